@@ -1,8 +1,9 @@
 """The onnx package's cases for single operators, as models that take a batch.
 
-Few cases have a batch axis of their own, so each is tried in up to four ways. Its first axis is the batch,
-or the whole case is one sample. Its first input is the data, alone or with those that are like it, and the
-others are initializers. `python -m tests.importing.conformance` prints what conformance.txt pins.
+Few cases have a batch axis of their own, so each is tried in up to four ways. Either its first axis is the
+batch, or a batch axis is put before it. Either only its first input is data, or all similar inputs are too;
+the other inputs become initializers. `python -m tests.importing.conformance` prints the counts that
+conformance.txt should hold.
 """
 
 import functools
@@ -27,7 +28,7 @@ AS_IT_IS, AS_A_SAMPLE = "as it is", "as a sample"
 
 
 def modules():
-    """Each makes the cases of about one operator."""
+    """Return the names of onnx's modules of cases. Most hold the cases of one operator."""
     return [module.name for module in pkgutil.iter_modules(definitions.__path__) if not module.ispkg]
 
 
@@ -43,7 +44,7 @@ class Counts(NamedTuple):
 
 
 def pinned():
-    """By module, for each that has a case which passes."""
+    """Return the expected counts by module. Modules in which no case passes are left out."""
     lines = map(str.split, Path(__file__).with_suffix(".txt").read_text().splitlines())
     return {module: Counts(operators, *map(int, counts)) for module, operators, *counts in lines}
 
@@ -62,7 +63,7 @@ def _all_cases_of(module):
 
 
 def counted(cases, path, device):
-    """A refusal has to name an operator of the case, or an input or output, or the opset."""
+    """Count the outcomes. A refusal has to name an operator of the case, an input, an output or the opset."""
     ways, operators = [], set()
     for case in cases:
         found = list(outcomes(case, path, device))
@@ -75,7 +76,7 @@ def counted(cases, path, device):
 
 
 def outcomes(case, path, device):
-    """Each way, with None if it passed and else the refusal. A wrong result raises."""
+    """Yield each way of trying the case, with its refusal, or None if it passed. A wrong result raises."""
     inputs, expected = ([_array(x) for x in arrays] for arrays in case.data_sets[0])
     if not inputs or not all(isinstance(x, np.ndarray) for x in (*inputs, *expected)):
         onnx.save(case.model, path)
@@ -153,7 +154,7 @@ def _since(node, opset):
 
 
 def _compare(case, found, expected, way):
-    """The case's own tolerance, and for what cancels to nearly 0 a millionth of the largest value."""
+    """Compare with the case's own tolerance, plus a millionth of the largest value for results near 0."""
     rounding = {"float16": 2.0**-10, "bfloat16": 2.0**-7}.get(expected.dtype.name, 0)
     expected, message = expected.astype(np.float64), f"{case.name} {way}"
     scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)

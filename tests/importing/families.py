@@ -1,4 +1,4 @@
-"""Small members of many families of models, each with the shape of a sample."""
+"""Small models of many families. Each is a function that builds the module, and the shape of one sample."""
 
 from functools import partial
 

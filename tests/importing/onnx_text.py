@@ -32,7 +32,7 @@ def saved(folder, model, **options):
 
 
 def agreeing(path, example=None, tolerance=1e-5):
-    """The net of a file, which gives for each of a batch of 5 what onnxruntime does."""
+    """Import the file, assert that it agrees with onnxruntime on a batch of 5, and return the net."""
     net, rng = import_model(path, example), np.random.default_rng(1)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 3

@@ -87,7 +87,7 @@ REAL = {
     "ViT-Ti": of_timm("vit_tiny_patch16_224", 224, drop_path_rate=0.1),
     "U-Net": (lambda: UNet([32, 64, 128, 256, 512]), (3, 128, 128)),
 }
-#: Others have none. Attention needs its heads apart, and a shuffle of the channels is a transpose.
+#: Attention transposes to separate its heads, and a channel shuffle is a transpose. Other nets may have none.
 MOST_TRANSPOSES = {
     "ViT-Ti": lambda net: 4 * count(net, "activation_softmax"),
     "ShuffleNetV2": lambda net: count(net, "concat"),
@@ -99,7 +99,7 @@ def count(net, layer_type):
 
 
 def made(make, shape, samples):
-    """Batch norm has measured its input, so that a deep net neither fades nor swells in evaluation."""
+    """Return a module and a batch. Its batch norms get real statistics, so that values keep their scale."""
     torch.manual_seed(0)
     module, x = make(), torch.randn(samples, *shape)
     norms = {part: part.momentum for part in module.modules() if isinstance(part, nn.BatchNorm2d)}
@@ -176,7 +176,7 @@ def test_from_pytorch(case, tmp_path):
 
 @cases()
 def test_gradients(case):
-    """In float64, since float32's rounding may tip a rectifier, which changes them by far more."""
+    """This uses float64, since rounding in float32 may flip a ReLU, which changes a gradient a lot."""
     _, module, x, device = case
     module, x = copy.deepcopy(module).double(), x.double()
     net = import_model(module, x)

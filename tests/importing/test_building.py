@@ -1,4 +1,4 @@
-"""The builder, held to NumPy on programs of views and formulas."""
+"""The builder is compared with NumPy on small programs of views and formulas."""
 
 import math
 import os
@@ -15,6 +15,7 @@ from veles_lite.importing.builder.trials import FREE_BATCH, build
 from veles_lite.importing.builder.views import View
 
 PROGRAMS = 3 * int(os.environ.get("SWEEP_EXAMPLES", 50))
+NO_AXIS = 99
 
 
 def net_of(function, *shapes, batch_sizes=FREE_BATCH):
@@ -73,7 +74,10 @@ def test_a_view_sees_what_numpy_does(seed):
 
 
 def random_program(random):
-    """Steps for both sides. The batch wanders among the axes, shares one with another, and comes back."""
+    """Return a sample shape and steps. Each step moves the batch, may merge it with an axis, and undoes both.
+
+    A step's axis is NO_AXIS if there is none to take a softmax along.
+    """
     shape = first = [*random_shape(random, 72), 1][:5]
     steps = []
     for _ in range(3):
@@ -86,7 +90,7 @@ def random_program(random):
         table = numbers(
             *(size if size > 0 and random.random() < 0.7 else 1 for size in merged), seed=len(steps)
         )
-        axis = int(random.choice([axis for axis, size in enumerate(merged) if size > 0] or [99]))
+        axis = int(random.choice([axis for axis, size in enumerate(merged) if size > 0] or [NO_AXIS]))
         back = [order.index(0), *(axis for axis in random.permutation(len(order)) if order[axis])]
         steps.append((shape, order, merged, table, axis, turned, back))
     return tuple(first), steps
@@ -101,13 +105,13 @@ def test_random_programs_compute_what_numpy_does(batch_sizes):
             for number, (shape, order, merged, table, axis, turned, back) in enumerate(steps):
                 x = x.reshaped((-1, *shape)).transposed(order).reshaped(merged)
                 x = graph.formula("x0 * x1 + x0", x, graph.constant(table, f"table{number}", learned=True))
-                x = (x if axis == 99 else along(graph, x, axis)).reshaped(turned).transposed(back)
+                x = (x if axis == NO_AXIS else along(graph, x, axis)).reshaped(turned).transposed(back)
             return x
 
         x = expected = numbers(3, *first)
         for shape, order, merged, table, axis, turned, back in steps:
             y = expected.reshape(-1, *shape).transpose(order).reshape(merged) * (table + 1)
-            expected = (y if axis == 99 else softmax(y, axis)).reshape(turned).transpose(back)
+            expected = (y if axis == NO_AXIS else softmax(y, axis)).reshape(turned).transpose(back)
         net = net_of(program, first, batch_sizes=batch_sizes)
         assert_close(net.run(x, device="numpy"), expected)
         tables = {f"table{number}": step[3] for number, step in enumerate(steps)}
@@ -206,7 +210,7 @@ def test_weights_that_are_used_twice_are_one_parameter():
     assert_close(one["a"], two["a"] + two["b"])
 
 
-def test_computed_filters_are_frozen_aloud(caplog):
+def test_computed_filters_are_frozen_with_a_warning(caplog):
     def doubled(graph, x):
         raw = graph.constant(numbers(2, 3, 2, 2), "raw", learned=True)
         graph.state = [raw.base]
@@ -221,7 +225,9 @@ def test_computed_filters_are_frozen_aloud(caplog):
 
 def test_a_token_is_repeated_for_any_batch():
     def token(graph, x):
-        table = graph.constant(numbers(1, 1, 4), "token", learned=True).over_batch((graph.batch_size, 1, 4))
+        table = graph.constant(numbers(1, 1, 4), "token", learned=True).expand_to_batch(
+            (graph.batch_size, 1, 4)
+        )
         return graph.formula("x0 + x1 + x2", x, table, np.ones((graph.batch_size, 2, 1), np.float32))
 
     x = numbers(5, 2, 4, seed=1)

@@ -33,7 +33,7 @@ def write(folder, tensors, **files):
 
 
 def timm_folder(folder, architecture="resnet18", **more):
-    """A ResNet's tensors tell its widths, so those may be small."""
+    """Save a model as timm does. A ResNet can be narrow, since its widths are read from its tensors."""
     import timm
 
     narrow = {"channels": (16, 16, 32, 32)} if "res" in architecture and not more else {}
@@ -57,8 +57,10 @@ def assert_gives(net, module, size, device="numpy", **keywords):
     x = torch.randn(2, 3, *size)
     expected, found = module(x, **keywords), net.run(x, device=device)
     expected = [expected] if torch.is_tensor(expected) else expected.to_tuple()
-    for ours, theirs in zip(found if isinstance(found, tuple) else [found], expected, strict=True):
-        assert_close(ours, theirs.detach().numpy())
+    for found_array, expected_array in zip(
+        found if isinstance(found, tuple) else [found], expected, strict=True
+    ):
+        assert_close(found_array, expected_array.detach().numpy())
 
 
 def assert_has_the_state_of(net, module):
@@ -206,7 +208,9 @@ def test_other_models_name_their_extra(config, extra, tmp_path, without_librarie
 )
 def test_a_damaged_config(text, tmp_path):
     (write(tmp_path, {}) / "config.json").write_text(text)
-    with pytest.raises(BadFormatError, match="config"):
+    with pytest.raises(
+        BadFormatError, match=r"config\.json .* cannot be read|config .* has an invalid setting"
+    ):
         import_model(tmp_path)
 
 
@@ -313,7 +317,7 @@ def test_weights_in_several_files_and_missing_ones(tmp_path):
         import_model(write(tmp_path / "whole", tensors))
 
 
-def test_of_two_towers_that_for_images_is_taken(tmp_path, caplog):
+def test_only_the_image_half_of_clip_is_imported(tmp_path, caplog):
     text = {key: VIT[key] for key in list(VIT)[:4]} | {"vocab_size": 4}
     module, folder = transformers_folder(tmp_path, "CLIPModel", vision_config=VIT, text_config=text)
     assert_gives(import_model(folder), module.vision_model, (32, 32))
@@ -390,7 +394,7 @@ def test_real_models_answer_for_photos_as_their_libraries_do(name):
                 **transformers.AutoImageProcessor.from_pretrained(name)(views, return_tensors="pt")
             ).logits
     model = load_model(name, device=device_for("cpu"), batch_size=4)
-    ours, theirs = model.predict(views), logits.softmax(1).numpy()
-    print(f"{name}: at most {np.abs(ours - theirs).max():.2g} off")
-    assert np.array_equal(ours.argmax(1), theirs.argmax(1)) and np.abs(ours - theirs).max() < 0.02
+    found, expected = model.predict(views), logits.softmax(1).numpy()
+    print(f"{name}: at most {np.abs(found - expected).max():.2g} off")
+    assert np.array_equal(found.argmax(1), expected.argmax(1)) and np.abs(found - expected).max() < 0.02
     assert model.class_names[442] == "bell cote, bell cot"

@@ -80,7 +80,7 @@ LOADING = {
 def test_no_key_that_fetches_code_gets_through_at_any_depth():
     plain = {"kernel_size": 3, "pretrained_window_sizes": [0], "id2label": {"0": "AC/DC"}}
     config = plain | LOADING | {"vision_config": plain | LOADING, "layers": [plain | LOADING]}
-    assert libraries._harmless(config, "it") == plain | {"vision_config": plain, "layers": [plain]}
+    assert libraries._sanitized(config, "it") == plain | {"vision_config": plain, "layers": [plain]}
 
 
 def test_a_config_that_names_code_makes_no_request_for_it(hub):
@@ -103,7 +103,7 @@ def test_a_library_cannot_ask_the_hub_of_its_own_accord(hub):
     assert hub.requests and not hub.strangers()
 
 
-def test_the_hub_is_never_used_unsaid(hub, caplog):
+def test_the_log_says_when_a_name_goes_to_the_hub(hub, caplog):
     transformers_folder(hub.folder, "ResNetModel", {"size": 32}, **RESNET)
     with caplog.at_level(logging.INFO, "veles_lite"):
         import_model("owner/model"), import_model("owner/model")
@@ -112,7 +112,7 @@ def test_the_hub_is_never_used_unsaid(hub, caplog):
 
 
 @pytest.mark.parametrize("command", [["predict", "runs/pets", "cat.jpg"], ["inspect", "runs/pets"]])
-def test_a_missing_model_is_first_a_missing_folder(command, hub, capsys):
+def test_a_missing_model_is_reported_as_a_missing_folder(command, hub, capsys):
     assert main(command) == 2
     assert "error: There is no file or folder runs/pets" in capsys.readouterr().err
 

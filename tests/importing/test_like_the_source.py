@@ -164,7 +164,7 @@ def decoder():
 
 
 @pytest.mark.parametrize("make", [twin_heads, pytest.param(decoder, marks=pytest.mark.full)])
-def test_copied_layers_that_the_exporter_has_made_one_are_said(make, tmp_path, caplog):
+def test_copied_layers_that_the_exporter_has_merged_give_a_warning(make, tmp_path, caplog):
     import_model(exported(make(), (torch.randn(2, 5, 16), torch.randn(2, 5, 16)), tmp_path))
     assert "lacks the layer 'linear_" in said(caplog)
 
@@ -211,7 +211,7 @@ def test_a_tracked_instance_norm_is_exported_with_its_running_statistics(tmp_pat
     ],
     ids=["lstm", "gru", "rnn"],
 )
-def test_dropout_in_a_recurrent_stack_is_said_only_if_lost(recurrent, kept, is_lost, caplog):
+def test_dropout_in_a_recurrent_stack_gives_a_warning_only_if_lost(recurrent, kept, is_lost, caplog):
     module = Module(lambda m, x: m.drop(m.stack(x)[0]), stack=recurrent, drop=nn.Dropout(0.1))
     assert random_layers(import_model(module, torch.randn(2, 2, 3))) == [*kept, ("dropout", 0.1)]
     assert bool(said(caplog)) == is_lost

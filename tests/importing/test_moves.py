@@ -43,7 +43,10 @@ def by_onnxruntime(operator, inputs, attributes, opset):
 
 
 def check(operator, inputs, attributes, opset=19, shape=SHAPE):
-    """An input that is a function takes the size of the batch. Gives the net for an input as it lies."""
+    """Compare with onnxruntime in each memory order, and return the net for an input that is not transposed.
+
+    An input may be a function of the batch size.
+    """
 
     def given(x, batch):
         return [x if each is X else each(batch) if callable(each) else each for each in inputs]
@@ -203,7 +206,7 @@ def test_folding_keeps_large_whole_numbers():
         ("Concat", [X, X], {"axis": 0}, "mixes the samples"),
         ("Concat", [X, numbers(1, 8, 4, 6)], {"axis": 1}, "of the shapes"),
         ("Gather", [X, 0], {}, "mixes the samples"),
-        ("Gather", [X, 8], {"axis": 1}, "names no place"),
+        ("Gather", [X, 8], {"axis": 1}, "out of range"),
         ("Gather", [X, X], {"axis": 1}, "with an index that is computed"),
         ("Pad", [X, [1, 0, 0, 0, 0, 0, 0, 0]], {}, "mixes the samples"),
         ("Pad", [X, [1, 1]], {}, "2 margins for 4 axes"),
@@ -212,7 +215,7 @@ def test_folding_keeps_large_whole_numbers():
         ("Tile", [[1.0, 2.0], [10**12]], {}, "268,435,456"),
         ("Resize", [X, None, floats(2, 1, 1, 1)], {}, "mixes the samples"),
         ("Resize", [X], {}, "without either a scale or a size"),
-        ("Resize", [X, None, floats(1, 1, np.nan, 1)], {}, "no whole number"),
+        ("Resize", [X, None, floats(1, 1, np.nan, 1)], {}, "not an integer"),
         ("Resize", [X, None, floats(1, 1, 1e6, 1e6)], {}, "268,435,456"),
         ("Resize", [X, None, floats(1, 1, 2, 2)], {"mode": "area"}, "'cubic', not 'area'"),
         ("DepthToSpace", [X], {"blocksize": 2, "mode": "RCD"}, "with the mode 'RCD'"),

@@ -1,4 +1,4 @@
-"""Damaged and absurd ONNX files are refused in words, by a process with little memory and time."""
+"""Damaged and absurd ONNX files get a clear error, even in a process with little memory and time."""
 
 import json
 import os
@@ -102,10 +102,10 @@ def many_constants(count):
 OUTSIDE = "leads out of the model's folder"
 BAD = {
     "missing": (lambda folder: None, "there is no such file"),
-    "a folder": (lambda folder: (folder / "model.onnx").mkdir(), "it is no file"),
-    "empty": (written(b""), "no ONNX file"),
-    "a page": (written(b"<!DOCTYPE html><title>404</title>"), "no ONNX file"),
-    "noise": (written(np.random.default_rng(0).bytes(10_000)), "no ONNX file"),
+    "a folder": (lambda folder: (folder / "model.onnx").mkdir(), "it is not a file"),
+    "empty": (written(b""), "not an ONNX file"),
+    "a page": (written(b"<!DOCTYPE html><title>404</title>"), "not an ONNX file"),
+    "noise": (written(np.random.default_rng(0).bytes(10_000)), "not an ONNX file"),
     "a pointer": (written(POINTER), "git lfs pull"),
     "a cycle": (graph("{ a = Add(x, y)  y = Relu(a) }"), "a cycle through"),
     "its own input": (graph("{ y = Add(x, y) }"), "a cycle through 'Add'"),
@@ -114,8 +114,8 @@ BAD = {
     "defined twice": (graph("{ y = Relu(x)  y = Exp(x) }"), "defines the value 'y' twice"),
     "a lacking input": (graph('{ y = Add("", x) }'), "Add without its input 'A'"),
     "a lacking attribute": (graph("{ y = Cast(x) }"), "Cast without the attribute 'to'"),
-    "text for a number": (graph('{ y = Elu<alpha = "1">(x) }'), "'alpha' is no FLOAT"),
-    "a tensor for a type": (graph("{ y = Cast<to = int64[2] {1, 10}>(x) }"), "'to' is no INT"),
+    "text for a number": (graph('{ y = Elu<alpha = "1">(x) }'), "'alpha' is not of the type FLOAT"),
+    "a tensor for a type": (graph("{ y = Cast<to = int64[2] {1, 10}>(x) }"), "'to' is not of the type INT"),
     "a step of 0": (graph("{ r = Range(a, b, z)  y = Gather(x, r) }", a=1, b=3, z=0), "Range"),
     "no parts": (graph("{ a = Split<num_outputs = 0>(w)  y = Add(x, a) }", w=(4,)), "Split"),
     "blocks of 0": (

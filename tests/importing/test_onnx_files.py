@@ -67,7 +67,7 @@ def test_nodes_in_any_order_and_initializers_among_the_inputs(imported):
 
 def test_open_sizes_need_an_example(tmp_path, refusal):
     text = "(float[N, 3, H, W] x) => (float[N, 2, A, B] y) { y = Conv(x, w) }"
-    assert "open sizes (N, 3, ?, ?). Settle that" in refusal(text, w=(2, 3, 2, 2))
+    assert "open sizes (N, 3, ?, ?). Give an example" in refusal(text, w=(2, 3, 2, 2))
     assert "(N, 3, ?, ?), and the example is float64 in the shape (1, 5, 5, 3)" in refusal(
         text, example=np.zeros((1, 5, 5, 3)), w=(2, 3, 2, 2)
     )

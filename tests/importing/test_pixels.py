@@ -55,7 +55,7 @@ def off_timm(stated):
 
 
 def off_transformers(name, saved):
-    """By the tolerance of each of the library's backends, how far its pixels are off."""
+    """Return the largest pixel difference from each of the library's backends, keyed by its tolerance."""
     import transformers
 
     def off(cls):

@@ -1,7 +1,8 @@
-"""What a model takes and gives is found at import and kept. Before training, it answers as its library."""
+"""A model's signature is worked out at import and saved, so that the model predicts as in its own library."""
 
 import json
 import warnings
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 
 import numpy as np
@@ -216,6 +217,20 @@ def test_timm_names_the_classes_of_imagenet():
         subset = timm.data.infer_imagenet_subset({"num_classes": count})
         names = read_config({"architecture": "a", "num_classes": count}, {}, "It").class_names
         assert list(names) == timm.data.ImageNetInfo(subset).label_descriptions()
+
+
+@pytest.mark.parametrize(
+    "spec", [None, ModuleSpec("timm", None, is_package=True)], ids=["absent", "a folder"]
+)
+def test_without_timm_no_class_names_come_from_the_working_folder(spec, tmp_path, monkeypatch):
+    from veles_lite.importing.configs import read_config
+
+    (folder := tmp_path / "data" / "_info").mkdir(parents=True)
+    (folder / "imagenet_synset_to_lemma.txt").write_text("n1\tstray")
+    (folder / "imagenet_synsets.txt").write_text("n1\n" * 1000)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: spec)
+    assert read_config({"architecture": "a", "num_classes": 1000}, {}, "It").class_names is None
 
 
 def test_a_new_head_forgets_the_old_ones_classes(tmp_path):

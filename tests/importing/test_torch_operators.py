@@ -1,4 +1,4 @@
-"""Each of PyTorch's operators between two parameters, so that outputs and gradients are both held to it."""
+"""Each of PyTorch's operators is put between two parameters, to compare both outputs and gradients."""
 
 import pytest
 import torch
@@ -217,7 +217,7 @@ def test_operators(group):
             r"depends on the values in a tensor, in line \d+ of test_torch",
         ),
         (lambda x, _: x.view(1, 120), r"fails on \(29, 4, 6, 5\)\. RuntimeError: shape"),
-        (nn.BatchNorm2d(4, track_running_stats=False), "measures the batch .*, at 'parts.0'"),
+        (nn.BatchNorm2d(4, track_running_stats=False), "the batch's statistics .*, at 'parts.0'"),
     ],
 )
 def test_refusals(function, message, capfd):

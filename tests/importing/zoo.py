@@ -1,4 +1,4 @@
-"""Other people's models, and holding an imported net to its module."""
+"""Helpers that prepare a PyTorch module for a test, and compare an imported net with it."""
 
 import copy
 import logging
@@ -16,7 +16,7 @@ logging.getLogger("torch.__trace").propagate = True
 
 
 def awake(module, seed=0):
-    """With parameters and statistics moved off their starting values, at which branches may be zero."""
+    """Add noise to the parameters and statistics, since a fresh module's zeros can hide a wrong branch."""
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for name, tensor in module.state_dict(keep_vars=True).items():
@@ -38,7 +38,7 @@ def as_tuple(found):
 
 
 def assert_like_module(net, module, inputs, device="numpy", training=False, tolerance=None):
-    """Outputs and the gradient of every parameter. In `training`, only batch norm changes its ways."""
+    """Compare the outputs and each parameter's gradient. `training` affects only batch norm, not dropout."""
     module = copy.deepcopy(module).eval()
     for part in module.modules():
         part.training = training and isinstance(part, torch.nn.modules.batchnorm._BatchNorm)
@@ -47,8 +47,8 @@ def assert_like_module(net, module, inputs, device="numpy", training=False, tole
         net = net.replace(*(node.changed(settings={**node.settings, "dropout_ratio": 0}) for node in random))
     expected = tensors_of(module(*(x.clone() for x in inputs)))
     found = as_tuple(net.run(*inputs, device=device, training=training))
-    for ours, theirs in zip(found, expected, strict=True):
-        assert_close(ours, theirs.detach().numpy().astype(ours.dtype), tolerance)
+    for from_net, from_module in zip(found, expected, strict=True):
+        assert_close(from_net, from_module.detach().numpy().astype(from_net.dtype), tolerance)
 
     generator = torch.Generator().manual_seed(1)
     errors = tuple(torch.randn(y.shape, generator=generator, dtype=torch.float64) for y in expected)
@@ -60,8 +60,8 @@ def assert_like_module(net, module, inputs, device="numpy", training=False, tole
     gradients = net.gradients(*inputs, err_output=errors, device=device, training=training)
     assert {name for name in gradients if gradients[name].any()} <= set(wanted) <= set(gradients)
     # Some gradients, such as that of a bias before batch norm, are zero but for rounding.
-    floor = 1e-3 * np.median([np.abs(gradient).max() for gradient in wanted.values()])
+    least_scale = 1e-3 * np.median([np.abs(gradient).max() for gradient in wanted.values()])
     for name, gradient in wanted.items():
-        error, largest = np.abs(gradients[name] - gradient).max(), max(np.abs(gradient).max(), floor)
+        error, largest = np.abs(gradients[name] - gradient).max(), max(np.abs(gradient).max(), least_scale)
         limit = tolerance or (1e-8 if net.dtype == np.float64 else 1e-3)
         assert error <= limit * largest, f"{name}: error {error:.3g} against {largest:.3g}"

@@ -1,4 +1,9 @@
-"""Importing nets from ONNX, PyTorch, the hub and snapshots, for `veles_lite.import_model`."""
+"""Turns a model from any source into a `Net`, for `veles_lite.import_model`.
+
+`onnx`, `torch` and `hub` each read one kind of source. They hand its operators to `builder`, whose *readers*
+in `operators` add the matching layers. `configs` and `processors` read how a model's images are prepared, and
+`signatures` records that in the net.
+"""
 
 from __future__ import annotations
 
@@ -23,6 +28,7 @@ from veles_lite.znicz.training.signatures import as_trained
 
 
 def import_net(source: Any, example: Any) -> Net:
+    """Import `source` with the importer for its kind. `import_model` describes the arguments."""
     if _is_onnx(source):
         return read_onnx(source, example)
     if _is_module(source):
@@ -31,7 +37,7 @@ def import_net(source: Any, example: Any) -> Net:
         return read_module(source, example)
     if is_repository(source):
         return read_repository(source, example)
-    net = _read(source)
+    net = _read_own(source)
     if example is not None:  # Our own nets have all their sizes, so an example is only checked.
         checked("an example", example if isinstance(example, tuple) else [example], net.inputs_as_in_source())
     return net
@@ -43,37 +49,39 @@ def is_foreign(source: Any) -> bool:
 
 
 def _is_module(source: Any) -> bool:
-    return isinstance(source, getattr(sys.modules.get("torch.nn"), "Module", ()))
+    nn = sys.modules.get("torch.nn")  # If PyTorch has not been imported, no module can exist.
+    return nn is not None and isinstance(source, nn.Module)
 
 
 def _is_onnx(source: Any) -> bool:
     return isinstance(source, str | os.PathLike) and os.fspath(source).lower().endswith(".onnx")
 
 
-def _read(source: Any) -> Net:
-    """Return the net of a `Net`, a workflow or a snapshot of our own."""
+def _read_own(source: Any) -> Net:
+    """Return the net of a `Net`, a workflow or a snapshot, without the layers appended for the loss."""
     if isinstance(source, Net):
         return without_softmax(source.replace())
     if isinstance(source, Workflow) and (net := net_of(source, with_state=True)) is not None:
         return as_trained(without_softmax(net), stored_preprocessing(snapshot_of(source)))
     snapshot = snapshot_of(source)
     if (missing := missing_types(snapshot)) is None:
-        predicting = remedy("{}", code("load_model(..., workflow=FILE)"), otherwise="predict --workflow FILE")
+        advice = remedy("{}", code("load_model(..., workflow=FILE)"), otherwise="predict --workflow FILE")
         raise SnapshotError(
-            f"The net of {snapshot.path} has units that only its workflow can make. Use {predicting}, "
+            f"The net of {snapshot.path} has units that only its workflow can make. Use {advice}, "
             "or train on with --start-from."
         )
     if missing:
         raise SnapshotError(
             f"{snapshot.path} has the layer types {missing}: import the module that defines them."
         )
-    whole, preprocessing = stored_net(snapshot), stored_preprocessing(snapshot)
-    net = without_softmax(whole)
+    with_loss_layers, preprocessing = stored_net(snapshot), stored_preprocessing(snapshot)
+    net = without_softmax(with_loss_layers)
     if preprocessing is None and snapshot.data is None:
         return net
     with snapshot.trusting():
         net = as_trained(net, preprocessing)
-    if APPENDED in whole and LOGITS not in whole and net.signature.output.is_probability:
-        # This run was trained with a softmax after probabilities, so its net has learned them as logits.
+    has_softmax_only = APPENDED in with_loss_layers and LOGITS not in with_loss_layers
+    if has_softmax_only and net.signature.output.is_probability:
+        # The output looks like probabilities, but this run applied a softmax to it, and so trained logits.
         return net.with_signature(net.signature.with_output(meaning="logits"))
     return net

@@ -1,4 +1,7 @@
-"""Reading the configs of timm and transformers, for what they say about a model's inputs and outputs."""
+"""Reads what a config of timm or transformers says about a model's input images and its outputs.
+
+The importers of hub models and of PyTorch modules call this, and put the result into the net's signature.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +27,7 @@ _PROBLEM_TYPES: dict[str, Meaning] = {
     "multi_label_classification": "independent_logits",
     "regression": "numbers",
 }
-#: The keys of timm's ``pretrained_cfg`` that we follow, with timm's defaults.
+#: The keys of timm's ``pretrained_cfg`` that describe the preprocessing, with timm's defaults.
 _TIMM_DEFAULTS = {
     "input_size": None,
     "interpolation": "bicubic",
@@ -70,25 +73,28 @@ class ModelConfig:
         return None if self.size is None else np.zeros((1, self.channels, *self.size), np.float32)
 
 
+def is_timm_config(config: Mapping[str, Any]) -> bool:
+    """Whether timm builds the model. Its key is ``architecture``; transformers has ``architectures``."""
+    return "architecture" in config
+
+
 def read_config(config: Mapping[str, Any], processor: Mapping[str, Any], label: str) -> ModelConfig:
     """Read a ``config.json`` and the settings of its image processor. `label` names the model in errors."""
     try:
-        return (
-            _read_timm_config(config, label)
-            if "architecture" in config
-            else _read_transformers_config(config, processor, label)
-        )
+        if is_timm_config(config):
+            return _read_timm_config(config, label)
+        return _read_transformers_config(config, processor, label)
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
-        raise BadFormatError(
-            f"The config of {label} does not make sense of its images: {str(error).rstrip('.'):.200}."
-        ) from None
+        cause = str(error).rstrip(".")
+        raise BadFormatError(f"The config of {label} has an invalid setting: {cause:.200}.") from None
 
 
 def config_of_module(module: Any, label: str) -> ModelConfig:
     """Read the config that a module of timm or transformers carries. Other modules have none."""
-    if isinstance(stated := getattr(module, "pretrained_cfg", None), dict):
+    if isinstance(pretrained_cfg := getattr(module, "pretrained_cfg", None), dict):
         count = getattr(module, "num_classes", None)
-        return read_config({"architecture": None, "num_classes": count, "pretrained_cfg": stated}, {}, label)
+        timm_config = {"architecture": None, "num_classes": count, "pretrained_cfg": pretrained_cfg}
+        return read_config(timm_config, {}, label)
     config: Any = getattr(module, "config", None)
     if not getattr(config, "model_type", None):
         return ModelConfig()
@@ -97,31 +103,41 @@ def config_of_module(module: Any, label: str) -> ModelConfig:
 
 
 def _read_timm_config(config: Mapping[str, Any], label: str) -> ModelConfig:
-    stated = config.get("pretrained_cfg", config)
-    channels, *sides = stated.get("input_size") or [3]
-    size, count = _sizes(sides or None), config.get("num_classes", stated.get("num_classes"))
+    pretrained_cfg = config.get("pretrained_cfg", config)
+    channels, *sides = pretrained_cfg.get("input_size") or [3]
+    size, count = _image_size(sides or None), config.get("num_classes", pretrained_cfg.get("num_classes"))
     try:
         if "pretrained_cfg" in config:  # Older files mix these keys with those of the architecture.
-            _require_known(stated)
-        taken = _timm_input(stated, size, _size(channels))
-    except UnsupportedPreprocessing as keys:
-        taken = _refused(keys, label)
-    names = _class_names(config.get("label_names") or config.get("labels") or stated.get("label_names"))
-    has_head = None if count is None else count > 0
-    meaning: Meaning | None = None if count == 1 else "logits"
-    return ModelConfig(taken, size, channels, meaning, has_head, count, names or _imagenet_names(count))
+            _require_known_keys(pretrained_cfg)
+        model_input = _timm_input(pretrained_cfg, size, _checked_size(channels))
+    except UnsupportedPreprocessing as error:
+        model_input = _refusing_input(error, label)
+    names = config.get("label_names") or config.get("labels") or pretrained_cfg.get("label_names")
+    return ModelConfig(
+        input=model_input,
+        size=size,
+        channels=channels,
+        meaning=None if count == 1 else "logits",  # A single output may be a logit or a predicted number.
+        has_head=None if count is None else count > 0,
+        class_count=count,
+        class_names=_class_names(names) or _imagenet_names(count),
+    )
 
 
-def _require_known(stated: Mapping[str, Any]) -> None:
-    if foreign := [key for key in stated if key not in (*_TIMM_DEFAULTS, *_TIMM_IGNORED) and stated[key]]:
-        raise UnsupportedPreprocessing(stated, *foreign)
+def _require_known_keys(pretrained_cfg: Mapping[str, Any]) -> None:
+    known = (*_TIMM_DEFAULTS, *_TIMM_IGNORED)
+    if unknown := [key for key, value in pretrained_cfg.items() if value and key not in known]:
+        raise UnsupportedPreprocessing(pretrained_cfg, *unknown)
 
 
-def _timm_input(stated: Mapping[str, Any], size: Size | None, channels: int) -> Input:
-    if not any(map(stated.get, _TIMM_DEFAULTS)):
+def _timm_input(pretrained_cfg: Mapping[str, Any], size: Size | None, channels: int) -> Input:
+    """Return the input as timm's evaluation transform prepares it: scaled, cropped and normalised."""
+    if not any(map(pretrained_cfg.get, _TIMM_DEFAULTS)):
         return Input()
-    settings: dict[str, Any] = {key: stated.get(key) or default for key, default in _TIMM_DEFAULTS.items()}
-    # timm keeps the statistics of colour images when it adapts a model to other channels.
+    settings: dict[str, Any] = {
+        key: pretrained_cfg.get(key) or default for key, default in _TIMM_DEFAULTS.items()
+    }
+    # timm keeps the mean and std of RGB when it adapts a model to other channels, so they do not apply.
     if channels != 3 and 3 in (np.size(settings["mean"]), np.size(settings["std"])):
         return Input()
     mean, std = (per_channel(255 * np.array(settings[key], float), channels) for key in ("mean", "std"))
@@ -138,17 +154,21 @@ def _timm_input(stated: Mapping[str, Any], size: Size | None, channels: int) -> 
             raise UnsupportedPreprocessing(settings, key)
     fit = fits[settings["crop_mode"]]
     fill = tuple(round(255 * value) for value in settings["mean"]) if fit == "contain" else (0,)
-    sizing = Sizing(size, (height, width), fit, settings["interpolation"], "round", fill)
+    sizing = Sizing(
+        size, scaled=(height, width), fit=fit, filter=settings["interpolation"], centering="round", fill=fill
+    )
     return Input(resize=sizing, mean=tuple(mean), std=tuple(std))
 
 
 def _imagenet_names(count: Any) -> tuple[str, ...] | None:
-    """Return ImageNet's class names from timm's data files. Importing timm would take seconds."""
+    """Return ImageNet's class names if timm is installed. Its files are read, since importing it is slow."""
     if count not in _IMAGENET_LISTS:
         return None
     try:
         spec = importlib.util.find_spec("timm")
-        folder = Path(str(spec and spec.origin)).parent / "data" / "_info"
+        if spec is None or spec.origin is None:  # A mere folder called timm has no origin.
+            return None
+        folder = Path(spec.origin).parent / "data" / "_info"
         lemmas = (folder / "imagenet_synset_to_lemma.txt").read_text("utf-8").splitlines()
         synsets = (folder / f"imagenet{_IMAGENET_LISTS[count]}_synsets.txt").read_text("utf-8").split()
         names = dict(line.split("\t") for line in lemmas)
@@ -161,47 +181,59 @@ def _read_transformers_config(
     config: Mapping[str, Any], processor: Mapping[str, Any], label: str
 ) -> ModelConfig:
     vision = config.get("vision_config") or config
-    channels = _size(vision.get("num_channels", 3))
+    channels = _checked_size(vision.get("num_channels", 3))
     try:
-        taken = processors.input_of(processor, config.get("model_type"), channels) if processor else Input()
-        size = taken.resize.size if isinstance(taken.resize, Sizing) else None
-    except UnsupportedPreprocessing as keys:
-        taken, size = _refused(keys, label), processors.likely_size(processor)
-    size = _sizes(size or vision.get("image_size"))
-    if size is not None and taken.mean is not None and taken.resize is None:
-        taken = dataclasses.replace(taken, resize=Sizing(size, size))
-    names, classes = _class_names(config.get("id2label")), " ".join(config.get("architectures") or ())
+        model_input = (
+            processors.input_of(processor, config.get("model_type"), channels) if processor else Input()
+        )
+        size = model_input.resize.size if isinstance(model_input.resize, Sizing) else None
+    except UnsupportedPreprocessing as error:
+        model_input, size = _refusing_input(error, label), processors.likely_size(processor)
+    size = _image_size(size or vision.get("image_size"))
+    if size is not None and model_input.mean is not None and model_input.resize is None:
+        model_input = dataclasses.replace(model_input, resize=Sizing(size, scaled=size))
+    names = _class_names(config.get("id2label"))
+    model_classes = " ".join(config.get("architectures") or ())
     count = len(names) if names else config.get("num_labels")
-    has_head = bool(re.search("Classification|SemanticSegmentation", classes)) if classes else None
-    # Where the config does not say, this is what the library's pipelines take the scores for.
-    meaning = _PROBLEM_TYPES.get(
-        config.get("problem_type") or "", "independent_logits" if count == 1 else "logits"
+    has_head = (
+        bool(re.search("Classification|SemanticSegmentation", model_classes)) if model_classes else None
     )
-    return ModelConfig(taken, size, channels, meaning, has_head, count, names)
+    # Without a problem_type, the library's pipelines apply a sigmoid to one score, and a softmax to several.
+    default_meaning: Meaning = "independent_logits" if count == 1 else "logits"
+    return ModelConfig(
+        input=model_input,
+        size=size,
+        channels=channels,
+        meaning=_PROBLEM_TYPES.get(config.get("problem_type") or "", default_meaning),
+        has_head=has_head,
+        class_count=count,
+        class_names=names,
+    )
 
 
-def _refused(keys: UnsupportedPreprocessing, label: str) -> Input:
+def _refusing_input(error: UnsupportedPreprocessing, label: str) -> Input:
+    """Return an input that refuses images because of `error`. The model still imports, and takes arrays."""
     return Input(
-        refusal=f"{label} asks for a preprocessing that veles_lite does not carry out: {keys}. "
+        refusal=f"{label} asks for preprocessing that veles_lite does not support: {error}. "
         "Prepare its inputs with the model's own library, and give the model those arrays."
     )
 
 
-def _sizes(stated: Any) -> Size | None:
-    if stated is None:
+def _image_size(value: Any) -> Size | None:
+    if value is None:
         return None
-    height, width = stated if isinstance(stated, list | tuple) else (stated, stated)
-    return _size(height), _size(width)
+    height, width = value if isinstance(value, list | tuple) else (value, value)
+    return _checked_size(height), _checked_size(width)
 
 
-def _size(stated: Any) -> int:
-    if not isinstance(stated, int) or not 0 < stated <= _LARGEST_SIZE:
-        raise ValueError(f"a size is from 1 to {_LARGEST_SIZE}, not {stated!r}")
-    return stated
+def _checked_size(value: Any) -> int:
+    if not isinstance(value, int) or not 0 < value <= _LARGEST_SIZE:
+        raise ValueError(f"a size must be an integer from 1 to {_LARGEST_SIZE}, not {value!r}")
+    return value
 
 
-def _class_names(stated: Any) -> tuple[str, ...] | None:
+def _class_names(value: Any) -> tuple[str, ...] | None:
     """Return the names in the order of their classes, or None unless every class has one."""
-    if isinstance(stated, Mapping):
-        stated = [stated.get(str(number), stated.get(number)) for number in range(len(stated))]
-    return tuple(map(str, stated)) if stated and None not in stated else None
+    if isinstance(value, Mapping):
+        value = [value.get(str(number), value.get(number)) for number in range(len(value))]
+    return tuple(map(str, value)) if value and None not in value else None

@@ -1,4 +1,4 @@
-"""Anybody's model as a snapshot, which is what predicts and what is saved."""
+"""Wraps a model from any source in a snapshot, since `load_model` and `save_model` work on snapshots."""
 
 from __future__ import annotations
 
@@ -14,7 +14,11 @@ from veles_lite.snapshots.sources import snapshot_of
 
 
 def any_snapshot(source: Any) -> Snapshot:
-    """Return any model as a snapshot. An imported one is marked to preprocess by its signature."""
+    """Return any model as a snapshot.
+
+    An imported model has no preprocessing from a training run, so its snapshot is marked to take that from
+    the net's signature.
+    """
     net = import_net(source, None) if is_foreign(source) else source
     snapshot = snapshot_of(net)
     if not (isinstance(net, Net) and net.source.inputs):

@@ -15,7 +15,7 @@ from veles_lite.net import Net
 from veles_lite.net.classifier import classifier_of
 from veles_lite.signature import Input, Output, Signature
 
-_End = TypeVar("_End", Input, Output)
+_Record = TypeVar("_Record", Input, Output)
 #: The fields of a signature that cannot be worked out from the net's layers.
 _INPUT_FIELDS = ("resize", "value_range", "channel_order", "mean", "std", "raw_dtype", "refusal")
 _OUTPUT_FIELDS = ("meaning", "class_names", "threshold", "mean", "std")
@@ -33,25 +33,27 @@ def with_types(net: Net, dtypes: Sequence[np.dtype]) -> Net:
     return net.with_signature(dataclasses.replace(signature, inputs=inputs))
 
 
-def with_config(net: Net, stated: ModelConfig) -> Net:
+def with_config(net: Net, config: ModelConfig) -> Net:
     """Return `net` with the preprocessing, the meaning and the class names that its config gives."""
     signature = net.signature
-    taken, output = signature.input, signature.output
-    if taken.layout in ("NCHW", "NHWC") and stated.input != Input():
-        fields = ("resize", "channel_order", "refusal", *(() if taken.dtype == "uint8" else ("mean", "std")))
-        signature = signature.with_input(**{name: getattr(stated.input, name) for name in fields})
-    if _is_head(net, output, stated):
-        names = stated.class_names if len(stated.class_names or ()) == output.channels else None
-        meaning = output.meaning if output.is_probability else stated.meaning
+    model_input, output = signature.input, signature.output
+    if model_input.layout in ("NCHW", "NHWC") and config.input != Input():
+        fields = ["resize", "channel_order", "refusal"]
+        if model_input.dtype != "uint8":  # A model that takes bytes normalises them itself.
+            fields += ["mean", "std"]
+        signature = signature.with_input(**{name: getattr(config.input, name) for name in fields})
+    if _is_head(net, output, config):
+        names = config.class_names if len(config.class_names or ()) == output.channels else None
+        meaning = output.meaning if output.is_probability else config.meaning
         signature = signature.with_output(meaning=meaning, class_names=names or output.class_names)
     return net.with_signature(signature)
 
 
-def _is_head(net: Net, output: Output, stated: ModelConfig) -> bool:
+def _is_head(net: Net, output: Output, config: ModelConfig) -> bool:
     """Whether `output` holds the class scores that the config describes."""
-    if stated.has_head is False or stated.class_count not in (None, output.channels):
+    if config.has_head is False or config.class_count not in (None, output.channels):
         return False
-    if stated.has_head or stated.class_count:
+    if config.has_head or config.class_count:
         return True
     return output.channels > 1 and (output.is_probability or net.nodes[-1] is classifier_of(net))
 
@@ -61,25 +63,26 @@ def with_exported(net: Net, metadata: Mapping[str, str]) -> Net:
     signature = net.signature
     try:
         if "signature" not in metadata:
-            return net.with_signature(_of_earlier_export(signature, metadata))
-        noted = Signature.from_stored(json.loads(metadata["signature"]))
+            return net.with_signature(_from_image_metadata(signature, metadata))
+        exported = Signature.from_stored(json.loads(metadata["signature"]))
         inputs = tuple(
-            _with_fields(*pair, _INPUT_FIELDS) for pair in zip(signature.inputs, noted.inputs, strict=True)
+            _with_fields(*pair, _INPUT_FIELDS) for pair in zip(signature.inputs, exported.inputs, strict=True)
         )
         outputs = tuple(
-            _with_fields(*pair, _OUTPUT_FIELDS) for pair in zip(signature.outputs, noted.outputs, strict=True)
+            _with_fields(*pair, _OUTPUT_FIELDS)
+            for pair in zip(signature.outputs, exported.outputs, strict=True)
         )
     except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
         raise BadFormatError(f"The metadata of the ONNX file is damaged: {error!s:.200}") from None
     return net.with_signature(Signature(inputs, outputs, signature.main))
 
 
-def _with_fields(record: _End, other: _End, names: Sequence[str]) -> _End:
+def _with_fields(record: _Record, other: _Record, names: Sequence[str]) -> _Record:
     return dataclasses.replace(record, **{name: getattr(other, name) for name in names})
 
 
-def _of_earlier_export(signature: Signature, metadata: Mapping[str, str]) -> Signature:
-    """Read the metadata of an exported run that has no signature. Such a file normalises itself."""
+def _from_image_metadata(signature: Signature, metadata: Mapping[str, str]) -> Signature:
+    """Read an export with ``images`` in its metadata and no signature. Its graph does the normalising."""
     if "images" not in metadata:
         return signature
     images: dict[str, Any] = json.loads(metadata["images"])

@@ -22,8 +22,8 @@ from veles_lite.znicz.forward_base import Forward, layers_of
 __all__ = ["PretrainedWeights", "load_pretrained"]
 
 #: A file must have these arrays. It may lack the other arrays of a user's layer, which PyTorch may not know.
-_ESSENTIAL = ("weights", "bias", "running_mean", "running_var")
-#: A new head accounts for one missing and one spare module. More mismatches mean another architecture.
+_REQUIRED_ARRAYS = ("weights", "bias", "running_mean", "running_var")
+#: A new head explains one missing and one unused module. With more, an error blames the architecture.
 _MOST_TO_SKIP = 2
 
 
@@ -34,7 +34,7 @@ def load_pretrained(
     skip: str | Iterable[str] = (),
     names: Mapping[str, str] | None = None,
 ) -> None:
-    """Give the layers of an initialized workflow the tensors of the modules or layers of the same names.
+    """Load weights into the layers of an initialized workflow, matching layers and modules by name.
 
     `source` is a safetensors file, a folder with ``model.safetensors``, a run's folder or a hub name.
     `names` maps layer names to module names where they differ. `skip` lists layers and modules to leave
@@ -48,13 +48,14 @@ def load_pretrained(
         unknown = next(iter(names))
         raise ConfigError(f"names= maps {unknown!r}, which is no layer. {nearest_hint(unknown, modules)}")
     checkpoint = open_checkpoint(find(source), str(source))
-    skipped = _matching(skip, {*modules, *modules.values(), *map(_module_of, checkpoint.shapes)})
+    skipped = _names_matching(skip, {*modules, *modules.values(), *map(_module_of, checkpoint.shapes)})
     skipped |= {modules[name] for name in skipped if name in modules}
     loaded = [layer for layer in layers if modules[layer.name] not in skipped]
-    slots = [slot for layer in loaded for slot in _slots(checkpoint, layer, modules[layer.name])]
-    _check(checkpoint, slots, skipped)
+    matches = [match for layer in loaded for match in _matches(checkpoint, layer, modules[layer.name])]
+    _require_same_tensors(checkpoint, matches, skipped)
+    # Everything is read and checked before any layer changes.
     states = {layer: checkpoint.other_state(modules[layer.name]) for layer in loaded}
-    for layer, attribute, tensor, form in slots:
+    for layer, attribute, tensor, form in matches:
         own = getattr(layer, attribute)
         values = checkpoint.read(tensor).astype(own.dtype)
         if not np.isfinite(values).all():
@@ -87,7 +88,7 @@ class PretrainedWeights(Unit):
         if self._has_loaded or self.workflow is None:
             return None
         if not all(layer.is_initialized for layer in layers_of(self.workflow)):
-            return True
+            return True  # This asks the workflow to call again, after the layers are ready.
         load_pretrained(self.workflow, self.source, skip=self.skip, names=self.names)
         self._has_loaded = True
         return None
@@ -96,12 +97,13 @@ class PretrainedWeights(Unit):
         pass
 
 
-class _Slot(NamedTuple):
+class _Match(NamedTuple):
     """An array of a layer, and its tensor in the file."""
 
     layer: Forward
     attribute: str
     tensor: str
+    #: The tensor's shape in the file, and how to convert it to the layer's layout.
     form: Foreign
 
 
@@ -109,7 +111,7 @@ def _module_of(tensor: str) -> str:
     return tensor.rpartition(".")[0] or tensor
 
 
-def _matching(patterns: str | Iterable[str], names: set[str]) -> set[str]:
+def _names_matching(patterns: str | Iterable[str], names: set[str]) -> set[str]:
     found: set[str] = set()
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
         if not (matches := {name for name in names if name == pattern or fnmatch.fnmatchcase(name, pattern)}):
@@ -120,37 +122,37 @@ def _matching(patterns: str | Iterable[str], names: set[str]) -> set[str]:
     return found
 
 
-def _slots(checkpoint: Checkpoint, layer: Forward, module: str) -> Iterator[_Slot]:
+def _matches(checkpoint: Checkpoint, layer: Forward, module: str) -> Iterator[_Match]:
     """Yield the arrays of `layer` to load. Tied weights are left to the layer that owns them."""
     for attribute in layer.state_names():
         if isinstance(array := getattr(layer, attribute), Array | np.ndarray) and array.size:
             form = checkpoint.form_of(layer, attribute)
-            if (tensor := f"{module}.{form.name}") in checkpoint.shapes or attribute in _ESSENTIAL:
-                yield _Slot(layer, attribute, tensor, form)
+            if (tensor := f"{module}.{form.name}") in checkpoint.shapes or attribute in _REQUIRED_ARRAYS:
+                yield _Match(layer, attribute, tensor, form)
             elif attribute in layer.PARAMETERS:
                 layer.warning("%s has no tensor %r, so that starts afresh.", checkpoint.label, tensor)
 
 
-def _check(checkpoint: Checkpoint, slots: list[_Slot], skipped: set[str]) -> None:
+def _require_same_tensors(checkpoint: Checkpoint, matches: list[_Match], skipped: set[str]) -> None:
     """Refuse a file whose tensors are missing, misshapen or left over.
 
     Left-over tensors count because a deeper net of the same family would otherwise load, and compute
     nonsense.
     """
     spare = {name for name in checkpoint.shapes if _module_of(name) not in skipped}
-    spare -= {slot.tensor for slot in slots} | set(fnmatch.filter(spare, "*.num_batches_tracked"))
-    misfits = [slot for slot in slots if checkpoint.shapes.get(slot.tensor) != slot.form.shape]
-    if not (misfits or spare):
+    spare -= {match.tensor for match in matches} | set(fnmatch.filter(spare, "*.num_batches_tracked"))
+    mismatches = [match for match in matches if checkpoint.shapes.get(match.tensor) != match.form.shape]
+    if not (mismatches or spare):
         return
-    if misfits:
-        cause = _misfit(checkpoint, misfits[0], spare)
-        remedy = f"To start the layer afresh, add {misfits[0].layer.name!r} to skip=."
+    if mismatches:
+        cause = _describe_mismatch(checkpoint, mismatches[0], spare)
+        remedy = f"To start the layer afresh, add {mismatches[0].layer.name!r} to skip=."
     else:
         others = f" and {len(spare) - 1} more" if len(spare) > 1 else ""
         cause = f"The net has no place for the tensor {min(spare)!r}{others} in {checkpoint.label}."
         remedy = "Use the net that they belong to, or add their modules to skip=."
-    faulty = set(map(_module_of, [*spare, *(slot.tensor for slot in misfits)]))
-    if len(faulty) > _MOST_TO_SKIP or len(misfits) == len(slots) > 0:
+    faulty = set(map(_module_of, [*spare, *(match.tensor for match in mismatches)]))
+    if len(faulty) > _MOST_TO_SKIP or len(mismatches) == len(matches) > 0:
         remedy = (
             f"The architecture differs: {len(faulty)} of the file's modules and the net's layers do not "
             "match. Use the net that it belongs to, or, if only the names differ, map them with names=."
@@ -158,8 +160,8 @@ def _check(checkpoint: Checkpoint, slots: list[_Slot], skipped: set[str]) -> Non
     raise BadFormatError(f"{cause} {remedy}")
 
 
-def _misfit(checkpoint: Checkpoint, slot: _Slot, spare: set[str]) -> str:
-    layer, _, tensor, form = slot
+def _describe_mismatch(checkpoint: Checkpoint, match: _Match, spare: set[str]) -> str:
+    layer, _, tensor, form = match
     if tensor in checkpoint.shapes:
         return (
             f"The tensor {tensor!r} in {checkpoint.label} has the shape {checkpoint.shapes[tensor]}, "

@@ -46,14 +46,14 @@ class Checkpoint:
         """Return the part of a layer's state that is not arrays."""
         return {}
 
-    def read(self, name: str, whole: bool = False) -> np.ndarray:
-        """Return a tensor, which must hold floats unless `whole` allows integers."""
+    def read(self, name: str, allow_integers: bool = False) -> np.ndarray:
+        """Return a tensor, which must hold floats, or with `allow_integers` may hold integers."""
         import safetensors
 
         importlib.import_module("ml_dtypes")  # It gives NumPy bfloat16.
         with safetensors.safe_open(self.path, "numpy") as file:
             kind = file.get_slice(self._prefix + name).get_dtype()
-            if kind not in _FLOATS and not (whole and kind.startswith("I")):
+            if kind not in _FLOATS and not (allow_integers and kind.startswith("I")):
                 raise BadFormatError(
                     f"The tensor {name!r} in {self.label} is {kind}, not {', '.join(_FLOATS)}."
                 )
@@ -78,11 +78,12 @@ class OwnCheckpoint(Checkpoint):
         state = self._states.get(module, {})
         return {name: value for name, value in state.items() if not isinstance(value, np.ndarray)}
 
-    def read(self, name: str, whole: bool = False) -> np.ndarray:
+    def read(self, name: str, allow_integers: bool = False) -> np.ndarray:
         return self._tensors[name]
 
 
 def open_checkpoint(path: Path, label: str) -> Checkpoint:
+    """Open a snapshot, which is told by its checksum, or else a PyTorch state dict."""
     return (OwnCheckpoint if container.checksum_of(path) else Checkpoint)(path, label)
 
 
@@ -91,10 +92,11 @@ def _all_start_with(names: Mapping[str, Any], prefix: str) -> bool:
 
 
 def _diagnosis(path: Path) -> str:
+    """Return a sentence that guesses why `path` is not a safetensors file."""
     with path.open("rb") as file:
         start = file.read(32)
     if start.startswith(b"version https://git-lfs"):
         return "It is a Git LFS pointer: fetch the weights with 'git lfs pull'."
-    if start.startswith((b"PK", b"\x80\x02\x8a")):
+    if start.startswith((b"PK", b"\x80\x02\x8a")):  # torch.save writes a zip file, or a bare pickle.
         return "If torch.save wrote it, save it again with safetensors.torch.save_file(state_dict, path)."
     return "It may have been cut short."

@@ -20,6 +20,7 @@ PICKLE_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
 
 
 def find(source: str | os.PathLike[str]) -> Path:
+    """Return the file of weights for a path, a folder or a hub name. A hub model is downloaded."""
     if not isinstance(source, str | os.PathLike):
         raise ConfigError(f"Pretrained weights come from a path or a hub name, not from {source!r}.")
     path = Path(source).expanduser()
@@ -35,7 +36,11 @@ def find(source: str | os.PathLike[str]) -> Path:
 
 
 def hub_name(source: object) -> re.Match[str] | None:
-    """Return the parts of `source` if it is a hub name, or None. A mistyped path must not go to the hub."""
+    """Return the parts of `source` if it is a hub name, or None.
+
+    A mistyped path should not go to the hub. So a name does not count if its owner is a local folder, or if
+    it ends like a model's file.
+    """
     name = _HUB_NAME.fullmatch(source) if isinstance(source, str) else None
     if name is None or (path := Path(name[0])).parent.is_dir():
         return None
@@ -48,7 +53,7 @@ def hub_library(repo_id: str) -> Any:
 
 
 def announce(repo_id: str, revision: str | None) -> None:
-    """Say that the hub is asked, since the name may be a mistyped path. A first download is a warning."""
+    """Log that a name goes to the hub, since it may be a mistyped path. Warn if the model is not cached."""
     hub, level = hub_library(repo_id), logging.WARNING
     with contextlib.suppress(Exception):  # A name that the client rejects is reported when it is fetched.
         files = (MODEL_FILE, f"{MODEL_FILE}.index.json", "model.onnx", "onnx/model.onnx")
@@ -60,7 +65,7 @@ def announce(repo_id: str, revision: str | None) -> None:
 
 def hub_failure(what: str, repo_id: str, *errors: BaseException | None) -> LoaderError:
     """Return the error to raise when the client's `errors` kept the hub from giving `what`."""
-    # Its first line is a status. The reason stands further down, or in the error that it wraps.
+    # The first line of a client's error is only a status. The reason is further down, or in its cause.
     lines = "\n".join(f"{each}\n{each.__cause__ or ''}" for each in errors if each).splitlines()
     cause = "\n  ".join(dict.fromkeys(filter(None, lines))) or type(errors[0]).__name__
     return LoaderError(

@@ -10,8 +10,11 @@ built-in readers are declared just as a user's own are::
         return frame.restored(graph.layer("activation_softmax", *frame.inputs, axis=frame.axes[0]))
 
 A `Tensor` has the shape that the source gives it, and is a view of a layer's output or of a constant. So
-reshaping and transposing add nothing to the net until a layer needs another order in memory. A reader that
-needs one particular order transposes to it, and back afterwards. Otherwise a `Frame` finds the cheapest one.
+reshaping and transposing add nothing to the net until a layer needs another order in memory. If a layer works
+in several layouts, its reader lets a `Frame` pick the one with the fewest transposes.
+
+`trials.build` drives an import. After the source has been walked, `simplify` merges small operators into
+larger layers, and `finishing` gives the layers their names and weights.
 """
 
 from veles_lite.importing.builder.frames import Frame

@@ -51,17 +51,19 @@ class Graph:
         self.batch_axes: dict[str, int] = {}
         #: The source's whole state dict, unused tensors too, so that the net can give it back.
         self.state: list[Constant] = []
-        #: These four are keyed by a running number. Names are assigned once it is known which nodes stay.
+        #: Each input and layer has a running number as its key in these four dicts. `names` holds the name
+        #: that it should get. Names are made unique at the end, when it is known which layers remain.
         self.nodes: dict[str, Node] = {}
         self.names: dict[str, str] = {}
         self.values: dict[str, Value] = {}
         self.parameters: dict[str, dict[str, Tensor]] = {}
         #: For each unsupported operator or setting, the scopes in which it occurs.
         self.unsupported: dict[str, list[str]] = defaultdict(list)
-        #: The keys of the values that depend on an input. With a batch of one, a view cannot tell.
+        #: The keys of the values that depend on an input. `View.has_batch` is not enough to tell, since a
+        #: view can lose track of a batch of one.
         self._data_dependent: set[str] = set()
-        #: The helper layers and parts of tensors that exist already, so that each is made only once.
-        self._made: dict[Any, Tensor] = {}
+        #: The reshapes, transposes, parameter layers and parts of tensors so far, so that each is made once.
+        self._cache: dict[Any, Tensor] = {}
 
     # For the importers
 
@@ -69,36 +71,38 @@ class Graph:
         """Add an input of the source, and return it. `shape` includes the batch."""
         if tuple(shape[:1]) != (self.batch_size,):
             raise Unsupported(f"of the shape {tuple(shape)}, whose first axis is not the batch")
-        is_moved = name in self._channels_first
-        sizes = (*shape[2:], shape[1]) if is_moved else shape[1:]
-        key = self._add(name, Value((None,), self.dtype, "N").channels_last(tuple(map(int, sizes))))
+        is_channels_first = name in self._channels_first
+        sizes = (*shape[2:], shape[1]) if is_channels_first else shape[1:]
+        key = self._add_value(name, Value((None,), self.dtype, "N").channels_last(tuple(map(int, sizes))))
         self._data_dependent.add(key)
         x = self._output_of(key, True, dtype)
-        self.inputs[name] = x.moved(-1, 1) if is_moved else x
+        self.inputs[name] = x.moved(-1, 1) if is_channels_first else x
         return self.inputs[name]
 
     def output(self, name: str, x: Tensor) -> None:
         """Make `x` the output `name`, with the batch as its first axis."""
         if x is UNKNOWN:
             return
-        if x.view.has_batch and x.shape[0] == 1:  # A batch of one is wherever an axis has the size 1.
-            x = x.seen_as(x.view.without_batch().with_batch(1, 0))
-        if x.batch_axis and x.view.axes[x.batch_axis] == (0,):
+        if x.view.has_batch and x.shape[0] == 1:  # Any axis of size 1 can be taken for a batch of one.
+            x = x.with_view(x.view.without_batch().with_batch(1, 0))
+        if x.batch_axis and x.view.axes[x.batch_axis] == (0,):  # The batch has a later axis to itself.
             self.batch_axes[name], x = x.batch_axis, x.moved(x.batch_axis, 0)
         if x.view.has_batch and (x.batch_axis != 0 or x.shape[0] != self.batch_size):
             raise Unsupported("in which the batch has no axis of its own")
-        if not x.view.has_batch:
+        if not x.view.has_batch:  # Find or add the batch axis of a constant, or of a batch of one.
             frame = Frame(x if x.shape[:1] in ((1,), (self.batch_size,)) else x.with_rank(x.ndim + 1))
             x = frame.restored(
-                self._output_of(self._stored(*frame.inputs), frame.inputs[0].view.has_batch, x.dtype)
+                self._output_of(self._materialize(*frame.inputs), frame.inputs[0].view.has_batch, x.dtype)
             )
             if not x.view.has_batch and x.shape[0] > 1:
                 raise Unsupported("that differs by a sample's place in the batch")
-        if x.ndim > 1 and math.prod(x.shape[1:]) == max(x.shape[1:]):  # A loss takes scores as a vector.
-            vector = self._stored(x.reshaped((x.shape[0], -1)))
+        # Samples such as (classes, 1, 1) are stored as vectors, which is how a loss takes class scores.
+        if x.ndim > 1 and math.prod(x.shape[1:]) == max(x.shape[1:]):
+            vector = self._materialize(x.reshaped((x.shape[0], -1)))
             x = self._output_of(vector, x.view.has_batch, x.dtype).reshaped(x.shape)
+        # Each output needs a layer of its own, so an input or a repeated output goes through an identity.
         if x.base not in self.nodes or any(x.base == other.base for other in self.outputs.values()):
-            x = self.layer("expression", self.as_stored(x), formula="x0").seen_as(x.view)
+            x = self.layer("expression", self.as_stored(x), formula="x0").with_view(x.view)
         self.outputs[name] = x
 
     def constant(self, array: Any, name: str | None = None, *, learned: bool = False) -> Tensor:
@@ -111,7 +115,7 @@ class Graph:
 
     @contextlib.contextmanager
     def reading(self, operator: str, scope: str) -> Iterator[None]:
-        """Record an unsupported or invalid operator and go on, so that one error can list them all."""
+        """Wrap the import of one operator. A failure is only recorded, so that one error can list all."""
         self.scope = scope
         try:
             yield
@@ -148,8 +152,8 @@ class Graph:
         arrays = {name: x for name, x in (parameters or {}).items() if x is not None}
         if any(x.view.has_batch or x.base in self._data_dependent for x in arrays.values()):
             raise Unsupported("with weights that are computed from the data")
-        sources = [self._stored(x) for x in inputs]
-        key = self._node(layer_type, sources, settings, arrays, self.scope)
+        sources = [self._materialize(x) for x in inputs]
+        key = self._add_node(layer_type, sources, settings, arrays, self.scope)
         if frozen is not None:
             self.nodes[key] = self.nodes[key].changed(frozen=frozen)
         dtype = next((x.dtype for x in inputs if x.dtype.kind == "f"), inputs[0].dtype)
@@ -164,12 +168,12 @@ class Graph:
         if not isinstance(base := x.base, Constant):
             raise Unsupported("with weights that are computed as the net runs")
         flat = x.view.merged()
-        how = Arrangement(str(base.name), base.array.shape, flat.factors, flat.order, (count, *picks))
-        if (base, how) not in self._made:
-            part = self.constant(values := how.to_ours(base.array, (-1,)))
-            own = dataclasses.replace(base, array=values, whole=(base, how))
-            self._made[base, how] = dataclasses.replace(part, base=own)
-        return self._made[base, how]
+        arrangement = Arrangement(str(base.name), base.array.shape, flat.factors, flat.order, (count, *picks))
+        if (base, arrangement) not in self._cache:
+            part = self.constant(values := arrangement.to_ours(base.array, (-1,)))
+            own = dataclasses.replace(base, array=values, whole=(base, arrangement))
+            self._cache[base, arrangement] = dataclasses.replace(part, base=own)
+        return self._cache[base, arrangement]
 
     def formula(self, text: str, *operands: Any, dtype: Any = None) -> Tensor:
         """Add an elementwise expression in ``x0``, ``x1`` and so on, and return its result.
@@ -180,21 +184,22 @@ class Graph:
         given = [x if isinstance(x, Tensor) else self.constant(x) for x in operands]
         typed = [x for x in operands if isinstance(x, Tensor)] or given
         dtype = dtype or next((x.dtype for x in typed if x.dtype.kind == "f"), typed[0].dtype)
-        names, shape = [f"x{place}" for place in range(len(given))], _broadcast(given)
-        if all(x.is_constant and not x.is_learned for x in given):
+        names, shape = [f"x{index}" for index in range(len(given))], _broadcast_shape(given)
+        if all(x.is_fixed for x in given):
             values = dict(zip(names, map(known, given), strict=True))
             (result,) = terms.evaluate([parse(text, names)], values, np.dtype(np.float64))
             return self.constant(np.broadcast_to(result, shape).astype(dtype))
         tensors: dict[Any, Tensor] = {}
 
-        def spelled(match: re.Match[str]) -> str:
+        def replace_operand(match: re.Match[str]) -> str:
+            """Write a fixed number into the formula, and number the distinct tensors from 0."""
             x = given[int(match[1])]
-            if x.size == 1 and x.is_constant and not x.is_learned:
+            if x.size == 1 and x.is_fixed:
                 return _literal(float(known(x).item()))
             tensors.setdefault((x.base, x.view), x.with_rank(len(shape)))
             return f"x{list(tensors).index((x.base, x.view))}"
 
-        text = OPERAND.sub(spelled, text)
+        text = OPERAND.sub(replace_operand, text)
         frame = Frame(*tensors.values())
         return frame.restored(self.layer("expression", *frame.inputs, formula=text)).as_type(dtype)
 
@@ -204,39 +209,41 @@ class Graph:
         """Return the layer's output of which `x` is a view, in that output's own shape."""
         return self._output_of(str(x.base), x.view.has_batch, x.dtype)
 
-    def computed(self, x: Tensor, shape: Shape | None = None) -> Tensor:
+    def as_layer_output(self, x: Tensor, shape: Shape | None = None) -> Tensor:
         """Return `x` as a layer's output. A constant gets a ``parameter`` layer with samples of `shape`."""
         if not isinstance(x.base, Constant):
             return x
-        if x.base not in self._made:
-            whole = x.seen_as(View.of(x.base.array.shape))
-            settings = _shaped(whole.shape if shape is None else shape)
+        if x.base not in self._cache:
+            whole = x.with_view(View.of(x.base.array.shape))
+            settings = _shape_settings(whole.shape if shape is None else shape)
             name = x.base.name or "constant"
             name = name if x.base.name and not x.base.is_derived else f"{self.scope}.{name}"
-            key = self._node("parameter", [next(iter(self.values))], settings, {"weights": whole}, name)
-            self._made[x.base] = self._output_of(key, False, x.dtype)
-        return self._made[x.base].seen_as(x.view).as_type(x.dtype)
+            first_input = next(iter(self.values))  # The layer reads only the batch size from it.
+            key = self._add_node("parameter", [first_input], settings, {"weights": whole}, name)
+            self._cache[x.base] = self._output_of(key, False, x.dtype)
+        return self._cache[x.base].with_view(x.view).as_type(x.dtype)
 
-    def uncomputed(self, x: Tensor) -> Tensor:
-        """Undo `computed`: return the constant behind a ``parameter`` layer's output, or else `x`."""
+    def as_constant(self, x: Tensor) -> Tensor:
+        """Undo `as_layer_output`: return the constant behind a ``parameter`` layer's output, or else `x`."""
         if x.base in self.nodes and self.nodes[str(x.base)].type == "parameter":
-            return x if x.view.has_batch else self.parameters[str(x.base)]["weights"].seen_as(x.view)
+            return x if x.view.has_batch else self.parameters[str(x.base)]["weights"].with_view(x.view)
         return x
 
-    def in_order(self, x: Tensor) -> Tensor:
+    def contiguous(self, x: Tensor) -> Tensor:
         """Return `x` laid out in memory in the order of its axes, adding a transpose if it is not."""
-        x = self.computed(x)
+        x = self.as_layer_output(x)
         sample, batch = x.view.without_batch(), x.view.has_batch
         if len((flat := sample.merged()).factors) > 1:
-            source = self._helper("reshape", str(x.base), _shaped(flat.factors))
-            key = self._helper("transpose", source, {"axes": tuple(1 + place for place in flat.order)})
+            source = self._layout_layer("reshape", str(x.base), _shape_settings(flat.factors))
+            key = self._layout_layer("transpose", source, {"axes": tuple(1 + index for index in flat.order)})
+            # Map each factor's old position in memory to its new one. A batch stays at 0, before the others.
             ranks = {0: 0} if batch else {}
             ranks |= {factor + batch: rank + batch for rank, factor in enumerate(sample.order)}
             axes = tuple(tuple(ranks[factor] for factor in axis) for axis in x.view.axes)
             return Tensor(self, key, View(tuple(x.view.factors[f] for f in ranks), axes, batch), x.dtype)
         return x
 
-    def _stored(self, x: Tensor) -> str:
+    def _materialize(self, x: Tensor) -> str:
         """Return the key of a node whose output is exactly `x`, adding reshapes and transposes as needed."""
         if not x.ndim or x.view.axes[0] != ((0,) if x.view.has_batch else ()):
             is_first = x.batch_axis in (0, None)
@@ -247,37 +254,39 @@ class Graph:
             raise Unsupported("on an empty tensor")
         if isinstance(x.base, Constant) and not (x.base.name or x.is_learned):
             x = self.constant(known(x))  # It is in no state dict, so it can be stored reordered.
-        x = self.in_order(self.computed(x, x.shape[1:] if len(x.view.merged().factors) < 2 else None))
-        return self._helper("reshape", str(x.base), _shaped(x.shape[1:]))
+        is_in_order = len(x.view.merged().factors) < 2
+        x = self.contiguous(self.as_layer_output(x, x.shape[1:] if is_in_order else None))
+        return self._layout_layer("reshape", str(x.base), _shape_settings(x.shape[1:]))
 
-    def _helper(self, layer_type: str, source: str, settings: dict[str, Any]) -> str:
+    def _layout_layer(self, layer_type: str, source: str, settings: dict[str, Any]) -> str:
         """Return the key of a reshape or transpose of `source`, reusing an equal one that exists."""
         if layer_type == "reshape":
             while self.values[source].sample_shape != settings["shape"] and self._is_reshape(source):
                 source = self.nodes[source].inputs[0]
             if self.values[source].sample_shape == settings["shape"]:
                 return source
-        if (key := (source, *settings.values())) not in self._made:
-            made = self._node(layer_type, [source], settings, {}, f"{self.scope}.{layer_type}")
-            self._made[key] = self._output_of(made, False, self.dtype)
-        return str(self._made[key].base)
+        if (key := (source, *settings.values())) not in self._cache:
+            made = self._add_node(layer_type, [source], settings, {}, f"{self.scope}.{layer_type}")
+            self._cache[key] = self._output_of(made, False, self.dtype)
+        return str(self._cache[key].base)
 
     def _is_reshape(self, key: str) -> bool:
         return key in self.nodes and self.nodes[key].type == "reshape"
 
-    def _node(
+    def _add_node(
         self, layer_type: str, sources: list[str], settings: Any, arrays: dict[str, Tensor], name: str
     ) -> str:
-        kind, key = layer_type, str(len(self.values))
-        settings = {setting: _plain(value) for setting, value in settings.items()}
-        node = Node(name, kind, forward_class(kind), tuple(sources), settings)
+        """Add a layer's node, and return its key. Weights called ``fc.weight`` give it the name ``fc``."""
+        key = str(len(self.values))
+        settings = {setting: _python_value(value) for setting, value in settings.items()}
+        node = Node(name, layer_type, forward_class(layer_type), tuple(sources), settings)
         output, shapes = node.layer.shapes_for(*(self.values[source] for source in sources))
         for array, shape in shapes.items():
             if array not in arrays or arrays[array].size != math.prod(shape):
                 raise Unsupported(f"whose {array} do not fit an input of {self.values[sources[0]]}")
         weights = getattr(arrays.get("weights"), "base", None)
         owner = (weights.name or "") if isinstance(weights, Constant) and not weights.is_derived else ""
-        self._add(owner.removesuffix(".weight") if owner.endswith(".weight") else name, output)
+        self._add_value(owner.removesuffix(".weight") if owner.endswith(".weight") else name, output)
         frozen = bool(arrays) and not any(x.is_learned for x in arrays.values())
         self.nodes[key] = node.changed(name=key, output=output, parameters=shapes, frozen=frozen)
         self.parameters[key] = arrays
@@ -285,7 +294,7 @@ class Graph:
             self._data_dependent.add(key)
         return key
 
-    def _add(self, name: str, value: Value) -> str:
+    def _add_value(self, name: str, value: Value) -> str:
         if min(value.sample_shape, default=1) < 1 or math.prod(value.sample_shape) > LARGEST_VALUE:
             limit = f"from 1 to {LARGEST_VALUE:,} numbers"
             raise Unsupported(f"with samples of the shape {value.sample_shape}: each may have {limit}")
@@ -298,11 +307,12 @@ class Graph:
         return Tensor(self, key, View.of(shape, has_batch), np.dtype(dtype))
 
 
-def _shaped(shape: Shape) -> dict[str, Any]:
-    return {"shape": shape} | ({"layout": "NTC"} if len(shape) == 2 else {})
+def _shape_settings(shape: Shape) -> dict[str, Any]:
+    """Return the settings of a layer whose samples have `shape`. Two axes count as steps and channels."""
+    return {"shape": shape, "layout": "NTC"} if len(shape) == 2 else {"shape": shape}
 
 
-def _broadcast(tensors: Sequence[Tensor]) -> Shape:
+def _broadcast_shape(tensors: Sequence[Tensor]) -> Shape:
     try:
         return np.broadcast_shapes(*(x.shape for x in tensors))
     except ValueError:
@@ -316,8 +326,8 @@ def _literal(value: float) -> str:
     return "(0 / 0)" if math.isnan(value) else f"({math.copysign(1, value):g} / 0)"
 
 
-def _plain(value: Any) -> Any:
+def _python_value(value: Any) -> Any:
     """Return a setting as Python's own numbers and tuples, which a snapshot can store."""
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
-    return tuple(map(_plain, value)) if isinstance(value, list | tuple) else value
+    return tuple(map(_python_value, value)) if isinstance(value, list | tuple) else value

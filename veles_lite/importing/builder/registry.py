@@ -21,7 +21,7 @@ UNKNOWN: Any = object()
 class Unsupported(Exception):
     """Raised by a reader for a use of its operator that it cannot import exactly.
 
-    The message follows the operator's name in the error, so write it as in ``"with 3 space axes"``.
+    The message follows the operator's name in the error, so write it as in ``"with a negative stride"``.
     """
 
 
@@ -94,11 +94,11 @@ def translates(names: str) -> Callable[[_Function], _Function]:
 def reader_of(operator: str, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> Callable[..., Any]:
     """Return the operator's reader. An attribute that it does not take is refused rather than ignored."""
     if (reader := READERS.load().get(operator)) is None:
-        raise Unsupported("")
+        raise Unsupported("")  # With no message, the error names just the operator.
     signature = inspect.signature(reader)
     try:
         signature.bind(None, *inputs, **attributes)
     except TypeError as error:
-        others = [name for name in attributes if name not in signature.parameters]
-        raise Unsupported(f"with the attribute {others[0]!r}" if others else f"({error})") from None
+        unknown = [name for name in attributes if name not in signature.parameters]
+        raise Unsupported(f"with the attribute {unknown[0]!r}" if unknown else f"({error})") from None
     return reader

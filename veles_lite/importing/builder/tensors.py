@@ -1,4 +1,4 @@
-"""The tensors of the model that is being imported."""
+"""`Tensor`, the symbolic value that readers take and return, and the `Constant` that one may stand for."""
 
 from __future__ import annotations
 
@@ -29,7 +29,8 @@ class Constant:
     is_learned: bool = False
     #: Whether its values were copied into a setting or another constant, so that they can no longer change.
     is_baked_in: bool = False
-    #: Whether it was computed from weights. Then its name says little, and it may depend on the batch.
+    #: Whether it was computed from other weights. Its name is then no module's, so no layer is named after
+    #: it, and its values may depend on the batch size.
     is_derived: bool = False
     #: For a part of a source's tensor: the whole tensor, and how this part is cut from it.
     whole: tuple[Constant, Arrangement] | None = None
@@ -46,7 +47,7 @@ class Tensor:
     #: A constant, or the key of the node whose output this is a view of.
     base: Constant | str
     view: View
-    #: Its type in the source. The net computes with integers and booleans as floats.
+    #: Its type in the source. The net does arithmetic on integers and booleans in floats.
     dtype: np.dtype
 
     @property
@@ -71,6 +72,11 @@ class Tensor:
         return isinstance(self.base, Constant) and self.base.is_learned
 
     @property
+    def is_fixed(self) -> bool:
+        """Whether the tensor is a constant that is not learned, so that it can be computed on at import."""
+        return isinstance(self.base, Constant) and not self.base.is_learned
+
+    @property
     def batch_axis(self) -> int | None:
         return self.view.batch_axis
 
@@ -87,12 +93,12 @@ class Tensor:
     def transposed(self, order: Sequence[int]) -> Tensor:
         if sorted(axes := [self.axis(axis) for axis in order]) != list(range(self.ndim)):
             raise Unsupported(f"with the order {list(order)} for {self.ndim} axes")
-        return self.seen_as(self.view.transposed(axes))
+        return self.with_view(self.view.transposed(axes))
 
-    def moved(self, axis: int, place: int) -> Tensor:
+    def moved(self, axis: int, destination: int) -> Tensor:
         """Move an axis, as `numpy.moveaxis` does. ``moved(1, -1)`` puts the channels last."""
         order = [each for each in range(self.ndim) if each != self.axis(axis)]
-        order.insert(self.axis(place), self.axis(axis))
+        order.insert(self.axis(destination), self.axis(axis))
         return self.transposed(order)
 
     def reshaped(self, shape: Sequence[int]) -> Tensor:
@@ -103,18 +109,18 @@ class Tensor:
         if math.prod(sizes) != self.size or min(sizes, default=0) < 0:
             raise Unsupported(f"from the shape {self.shape} to {tuple(map(int, shape))}")
         if self.size and (view := self.view.reshaped(sizes)) is not None:
-            return self.seen_as(view)
-        if self.is_constant and not self.is_learned:
+            return self.with_view(view)
+        if self.is_fixed:
             return self.graph.constant(known(self).reshape(sizes))
-        if (view := self.graph.in_order(self).view.reshaped(sizes)) is None:
+        if (view := self.graph.contiguous(self).view.reshaped(sizes)) is None:
             raise Unsupported(MIXES_SAMPLES)
-        return self.graph.in_order(self).seen_as(view)
+        return self.graph.contiguous(self).with_view(view)
 
     def with_rank(self, ndim: int) -> Tensor:
         """Return the tensor with leading axes of size 1, as broadcasting adds them."""
-        return self.seen_as(self.view._replace(axes=((),) * (ndim - self.ndim) + self.view.axes))
+        return self.with_view(self.view._replace(axes=((),) * (ndim - self.ndim) + self.view.axes))
 
-    def over_batch(self, shape: Sequence[int]) -> Tensor:
+    def expand_to_batch(self, shape: Sequence[int]) -> Tensor:
         """Begin to broadcast to `shape`: an axis that would grow to the batch size becomes the batch.
 
         In this way a ViT's class token is repeated for however many samples there will be.
@@ -124,15 +130,15 @@ class Tensor:
         growing = [axis for axis, size in enumerate(x.shape) if size == 1 and wanted[axis] == batch > 1]
         if x.view.has_batch or not growing:
             return x
-        x = self.graph.computed(x)
-        return x.seen_as(x.view.with_batch(batch, growing[0]))
+        x = self.graph.as_layer_output(x)
+        return x.with_view(x.view.with_batch(batch, growing[0]))
 
     def memory_order(self) -> list[int]:
-        """Return the axes from the outermost in memory to the innermost, after all of size 1."""
+        """Return the axes of size 1, and then the others from the outermost in memory to the innermost."""
         return sorted(range(self.ndim), key=lambda axis: self.view.axes[axis][-1:])
 
     def sorted_like(self, axis: int, other: Tensor, its_axis: int) -> Tensor:
-        """Reorder the positions along `axis` as those of `other` along `its_axis` lie in memory.
+        """Permute the values along `axis` into the order in which `its_axis` of `other` lies in memory.
 
         A matrix product that sums over these two axes stays the same if both tensors are sorted so. A dense
         layer after a flattened NCHW image can thus read NHWC memory without a transpose.
@@ -145,7 +151,7 @@ class Tensor:
         order = [*range(axis), *(axis + np.argsort(factors)), *range(axis + len(sizes), split.ndim)]
         return split.transposed(order).reshaped(self.shape)
 
-    def seen_as(self, view: View) -> Tensor:
+    def with_view(self, view: View) -> Tensor:
         return dataclasses.replace(self, view=view)
 
 
@@ -159,10 +165,10 @@ def known(value: Any, what: str = "a setting") -> np.ndarray:
     if not isinstance(value.base, Constant):
         raise Unsupported(f"with {what} that is computed as the net runs")
     value.base.is_baked_in = True
-    return seen(value.base.array, value.view)
+    return apply_view(value.base.array, value.view)
 
 
-def seen(array: np.ndarray, view: View) -> np.ndarray:
+def apply_view(array: np.ndarray, view: View) -> np.ndarray:
     """Return `array` in the shape and the order of `view`."""
     return array.reshape(view.factors).transpose(view.order).reshape(view.shape)
 

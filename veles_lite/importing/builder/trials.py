@@ -1,28 +1,39 @@
-"""Reading a source several times, to find its inputs' best layout and to check that any batch works."""
+"""`build`, which drives an import by reading the source several times.
+
+Some readings try the inputs with their channels first or last, to find the layout with the fewest transposes.
+Another has a different batch size, to check that the net does not depend on it.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from veles_lite.error import BadFormatError
-from veles_lite.importing.builder.finishing import finished, outline
+from veles_lite.importing.builder.finishing import draft_net, finish_net
 from veles_lite.importing.builder.graph import Graph
-from veles_lite.importing.builder.tensors import Constant, seen
-from veles_lite.net import Net
+from veles_lite.importing.builder.tensors import Constant, apply_view
+from veles_lite.net import Net, Node
 from veles_lite.net.source import as_array
 
-#: The batch sizes at which to read a source that takes any. The batch axis is recognised by its size, so
-#: these are primes of which no other axis is likely to be a multiple.
+#: The batch sizes at which a source is read, unless it fixes its own. Where a source reshapes or repeats a
+#: tensor, only the size tells which axis is the batch. So these are primes that rarely divide another axis.
 FREE_BATCH = (29, 31)
 #: The most numbers that one sample may have in all values together.
 LARGEST_TOTAL = 2**31
 #: An axis of up to this size may hold an image's colour channels.
 _MOST_COLOURS = 4
-_PLACES_SHOWN = 3
+_SCOPES_SHOWN = 3
+
+
+class _Trial(NamedTuple):
+    """The result of one reading of the source."""
+
+    graph: Graph
+    net: Net
 
 
 def build(
@@ -34,43 +45,45 @@ def build(
 ) -> Net:
     """Return the net that `read` adds to a graph. `shapes` are the source's sample shapes, by input.
 
-    The source is read at each of `batch_sizes`, and must give the same net. One whose batch is fixed has only
-    that size. If anything is unsupported, a single `BadFormatError` lists it all, and calls the model
-    `label`.
+    The source is read at each of `batch_sizes`, and must give the same net each time. For a source that fixes
+    its batch size, give just that one. If anything is unsupported, one `BadFormatError` lists it all. `label`
+    names the model in errors.
     """
 
-    def trial(batch_size: int, channels_first: Collection[str]) -> tuple[Graph, Net]:
+    def trial(batch_size: int, channels_first: Collection[str]) -> _Trial:
         read(graph := Graph(batch_size, dtype, channels_first))
-        _refuse_faults(graph, label)
-        return graph, outline(graph)
+        _raise_if_unsupported(graph, label)
+        return _Trial(graph, draft_net(graph))
 
     # Guess from the shapes which inputs have their channels first, then keep a change that spares transposes.
-    first = {name for name, shape in shapes.items() if len(shape) > 2 and shape[-1] > _MOST_COLOURS}
-    graph, net = trial(batch_sizes[0], first)
+    channels_first = {name for name, shape in shapes.items() if len(shape) > 2 and shape[-1] > _MOST_COLOURS}
+    best = trial(batch_sizes[0], channels_first)
     for name, shape in shapes.items():
-        # A short last axis need not hold colours: a board of 4 x 4 has its planes first.
-        is_plain = len(shape) > 2 and shape[0] <= _MOST_COLOURS < shape[-1]
-        if len(shape) > 1 and not is_plain and _transposes(net):
-            other = trial(batch_sizes[0], first ^ {name})
-            if _transposes(other[1]) < _transposes(net):
-                first, (graph, net) = first ^ {name}, other
+        # A shape such as (3, 224, 224) is clear. In (16, 4, 4), the short last axis need not hold colours.
+        is_clearly_channels_first = len(shape) > 2 and shape[0] <= _MOST_COLOURS < shape[-1]
+        if len(shape) > 1 and not is_clearly_channels_first and _count_transposes(best.net):
+            other = trial(batch_sizes[0], channels_first ^ {name})
+            if _count_transposes(other.net) < _count_transposes(best.net):
+                channels_first, best = channels_first ^ {name}, other
     for batch_size in batch_sizes[1:]:
-        if (place := _first_difference(graph, net, *trial(batch_size, first))) is not None:
-            raise BadFormatError(f"{label} cannot be imported: {place!r} depends on the size of the batch.")
+        if (layer := _first_difference(best, trial(batch_size, channels_first))) is not None:
+            raise BadFormatError(f"{label} cannot be imported: {layer!r} depends on the size of the batch.")
+    graph, net = best
     if (total := sum(math.prod(net.value_of(node.name).sample_shape) for node in net.nodes)) > LARGEST_TOTAL:
         raise BadFormatError(
             f"{label} cannot be imported: its layers give {total:,} numbers for one sample, "
             f"and the limit is {LARGEST_TOTAL:,}."
         )
-    return finished(graph, net)
+    return finish_net(graph, net)
 
 
-def _refuse_faults(graph: Graph, label: str) -> None:
+def _raise_if_unsupported(graph: Graph, label: str) -> None:
     lines = []
-    for fault, places in graph.unsupported.items():
-        more = f" and {len(places) - _PLACES_SHOWN} more" if len(places) > _PLACES_SHOWN else ""
-        shown = ", ".join(f"{place!r:.100}" for place in places[:_PLACES_SHOWN])
-        lines.append(f"\n  {repr(fault)[1:-1] if not fault.isprintable() else fault}, at {shown}{more}")
+    for problem, scopes in graph.unsupported.items():
+        more = f" and {len(scopes) - _SCOPES_SHOWN} more" if len(scopes) > _SCOPES_SHOWN else ""
+        shown = ", ".join(f"{scope!r:.100}" for scope in scopes[:_SCOPES_SHOWN])
+        printable = problem if problem.isprintable() else repr(problem)[1:-1]
+        lines.append(f"\n  {printable}, at {shown}{more}")
     if lines:
         raise BadFormatError(f"{label} cannot be imported. Not supported:{''.join(lines)}")
     if not (graph.inputs and graph.outputs):
@@ -79,30 +92,29 @@ def _refuse_faults(graph: Graph, label: str) -> None:
         )
 
 
-def _transposes(net: Net) -> int:
+def _count_transposes(net: Net) -> int:
     return sum(node.type == "transpose" for node in net.nodes)
 
 
-def _first_difference(graph: Graph, net: Net, other_graph: Graph, other: Net) -> str | None:
+def _first_difference(first: _Trial, second: _Trial) -> str | None:
     """Return the name of the first layer that differs between two readings, or None."""
 
-    def numbers(graph: Graph, key: str) -> list[bytes]:
+    def constant_bytes(graph: Graph, key: str) -> list[bytes]:
         """Return the node's constants, except stored weights, which cannot depend on the batch."""
         constants = [(x.base, x.view) for x in graph.parameters[key].values() if isinstance(x.base, Constant)]
         return [
-            seen(each.array, view).tobytes()
+            apply_view(each.array, view).tobytes()
             for each, view in constants
             if each.name is None or each.is_derived
         ]
 
-    for one, two in zip(net.nodes, other.nodes, strict=False):
-        facts = (
-            (node.type, repr(node.settings), node.output, numbers(each, node.name))
-            for each, node in ((graph, one), (other_graph, two))
-        )
-        if next(facts) != next(facts):
-            return graph.names[one.name]
-    return None if len(net.nodes) == len(other.nodes) else graph.names[net.outputs[0]]
+    def description(graph: Graph, node: Node) -> tuple[object, ...]:
+        return node.type, repr(node.settings), node.output, constant_bytes(graph, node.name)
+
+    for one, other in zip(first.net.nodes, second.net.nodes, strict=False):
+        if description(first.graph, one) != description(second.graph, other):
+            return first.graph.names[one.name]
+    return None if len(first.net.nodes) == len(second.net.nodes) else first.graph.names[first.net.outputs[0]]
 
 
 def batches_of(example: Any) -> list[np.ndarray]:

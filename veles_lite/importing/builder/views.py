@@ -20,15 +20,16 @@ class View(NamedTuple):
     factors: Shape
     #: For each axis of the tensor, the numbers of its factors, outermost first.
     axes: tuple[tuple[int, ...], ...]
-    #: Whether factor 0 is the batch. It is never split. Without it, each sample has the whole tensor.
+    #: Whether factor 0 is the batch, which is never split. If not, the tensor is the same for all samples,
+    #: or comes from a batch of one whose axis was lost in a reshape.
     has_batch: bool = False
 
     @classmethod
     def of(cls, shape: Sequence[int], has_batch: bool = False) -> View:
         """Return the view of a contiguous array of `shape`."""
-        real = [axis for axis, size in enumerate(shape) if size != 1 or (has_batch and axis == 0)]
-        axes = tuple((real.index(axis),) if axis in real else () for axis in range(len(shape)))
-        return cls(tuple(int(shape[axis]) for axis in real), axes, has_batch)
+        kept = [axis for axis, size in enumerate(shape) if size != 1 or (has_batch and axis == 0)]
+        axes = tuple((kept.index(axis),) if axis in kept else () for axis in range(len(shape)))
+        return cls(tuple(int(shape[axis]) for axis in kept), axes, has_batch)
 
     @property
     def shape(self) -> Shape:
@@ -42,7 +43,7 @@ class View(NamedTuple):
     @property
     def batch_axis(self) -> int | None:
         """The axis that is the batch or contains it."""
-        return next(place for place, axis in enumerate(self.axes) if 0 in axis) if self.has_batch else None
+        return next(index for index, axis in enumerate(self.axes) if 0 in axis) if self.has_batch else None
 
     def size_of(self, factors: Sequence[int]) -> int:
         return math.prod(self.factors[factor] for factor in factors)
@@ -54,20 +55,21 @@ class View(NamedTuple):
         """Return the view in another shape, or None if that needs a copy."""
         if self.has_batch and self.factors[0] == 1:
             return self._reshaped_with_one_sample(shape)
+        # Deal the factors out to the new axes in order, and split a factor that is too large for its axis.
         view = self.merged()
         waiting = [(factor, view.factors[factor]) for factor in reversed(view.order)]
         sizes: dict[tuple[int, int], int] = {}  # The key is the old factor and a running number.
         axes: list[list[tuple[int, int]]] = [[] for _ in shape]
-        for axis, left in zip(axes, shape, strict=True):
-            while left != 1:
+        for axis, remaining in zip(axes, shape, strict=True):
+            while remaining != 1:
                 factor, size = waiting.pop()
-                if left % size:
-                    if size % left or (self.has_batch and factor == 0):
+                if remaining % size:
+                    if size % remaining or (self.has_batch and factor == 0):
                         return None
-                    waiting.append((factor, size // left))
-                    size = left
+                    waiting.append((factor, size // remaining))
+                    size = remaining
                 axis.append((factor, len(sizes)))
-                sizes[axis[-1]], left = size, left // size
+                sizes[axis[-1]], remaining = size, remaining // size
         parts = sorted(sizes)
         numbered = tuple(tuple(map(parts.index, axis)) for axis in axes)
         return View(tuple(sizes[part] for part in parts), numbered, self.has_batch)
@@ -96,7 +98,7 @@ class View(NamedTuple):
         return View((size, *self.factors), tuple(axes), True)
 
     def _reshaped_with_one_sample(self, shape: Sequence[int]) -> View | None:
-        """A batch of one could be any axis of size 1, so it is tracked only if first."""
+        """Reshape a batch of one. Any axis of size 1 could be it, so it is kept only if it stays first."""
         view = self.without_batch().reshaped(shape)
         stays = self.order[0] == 0 and tuple(shape[:1]) == (1,)
         return view.with_batch(1, 0) if view and stays else view

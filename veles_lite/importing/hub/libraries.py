@@ -17,40 +17,43 @@ from typing import Any
 
 from veles_lite.error import BadFormatError, MissingExtraError, UserError
 from veles_lite.importing.builder.trials import batches_of
+from veles_lite.importing.configs import is_timm_config
 from veles_lite.importing.hub.repository import Repository
 from veles_lite.net import Net
 from veles_lite.pretrained.checkpoints import Checkpoint
 from veles_lite.support.extras import import_extra
 from veles_lite.support.text import first_line
 
-#: Settings that choose code, kernels or other weights. None of them changes what a model computes.
-_LOADING = re.compile(
+#: The keys that choose code, kernels or other weights. They are dropped from a config.
+_LOADING_KEYS = re.compile(
     r"^_|implementation|auto_map|remote_code|use_kernels|custom_pipelines|pretrained(?!_w|_cfg$)"
     r"|(kernel|fusion|distributed|compile)_config|(^|_)(path|file|files|url)$|^transformers_weights$"
 )
-#: Whatever its key, such text may name a repository, a URL or a file.
+#: A value with one of these characters may name a repository, a URL or a file, so it is dropped too.
 _LOCATION = re.compile(r"[/:\\]")
 #: The keys that name a part of the model, which cannot just be left out.
 _PARTS = ("backbone", "architecture")
+#: Class names may hold any character, so these keys are kept as they are.
 _LABELS = ("id2label", "label2id")
 _log = logging.getLogger("veles_lite")
 
 
 def read_with_library(repository: Repository, config: Mapping[str, Any], example: Any) -> Net:
-    name, make = ("timm", _timm_model) if "architecture" in config else ("transformers", _transformers_model)
+    """Have timm or transformers build the model's module, and import that."""
+    name, make = ("timm", _timm_model) if is_timm_config(config) else ("transformers", _transformers_model)
     label = repository.label
-    repository.weight_files()  # Without them, installing anything is in vain.
-    library, torch = _imported(name, f"Importing {label!r}"), sys.modules["torch"]
+    repository.weight_files()  # Report missing weights before asking the user to install a library.
+    library, torch = _import_library(name, f"Importing {label!r}"), sys.modules["torch"]
     from veles_lite.importing.torch import read_module
 
-    settings = _harmless(config, label)
-    _require_known(library, settings, label)
+    settings = _sanitized(config, label)
+    _require_known_model(library, settings, label)
     size = None if example is None else batches_of(example)[0].shape[2:]
     checkpoints = repository.checkpoints()
     with _offline():
         try:
             with torch.random.fork_rng(devices=[]):
-                model, keywords = make(library, settings, _tensors(checkpoints), size, label)
+                model, keywords = make(library, settings, _load_tensors(checkpoints), size, label)
         except UserError:
             raise
         except Exception as error:  # A library may raise anything at a config that it does not expect.
@@ -58,9 +61,9 @@ def read_with_library(repository: Repository, config: Mapping[str, Any], example
         return read_module(model, example, label, keywords)
 
 
-def _require_known(library: Any, config: Mapping[str, Any], label: str) -> None:
+def _require_known_model(library: Any, config: Mapping[str, Any], label: str) -> None:
     """Refuse a model that its library lacks, before the weights are downloaded."""
-    if "architecture" in config:
+    if is_timm_config(config):
         if not library.is_model(name := str(config["architecture"])):
             raise BadFormatError(f"{label} is a {name!r:.100}, which timm {library.__version__} lacks.")
     elif str(kind := config.get("model_type")) not in library.CONFIG_MAPPING:
@@ -72,19 +75,22 @@ def _require_known(library: Any, config: Mapping[str, Any], label: str) -> None:
 
 def _timm_model(
     timm: Any, config: dict[str, Any], tensors: dict[str, Any], size: Any, label: str
-) -> tuple[Any, Any]:
-    stated = config.get("pretrained_cfg", config)
-    channels, *own_size = stated.get("input_size") or [3]
+) -> tuple[Any, dict[str, bool]]:
+    """Return the module with its weights, and the keywords for its ``forward``."""
+    pretrained_cfg = config.get("pretrained_cfg", config)
+    channels, *own_size = pretrained_cfg.get("input_size") or [3]
     settings: dict[str, Any] = {key: config[key] for key in ("num_classes", "global_pool") if key in config}
     settings |= {"in_chans": channels} | (config.get("model_args") or {})
-    overlay = {key: stated[key] for key in ("input_size", "fixed_input_size") if key in stated}
+    overlay = {
+        key: pretrained_cfg[key] for key in ("input_size", "fixed_input_size") if key in pretrained_cfg
+    }
     model = timm.models.model_entrypoint(config["architecture"].partition(".")[0])(
         pretrained=False, pretrained_cfg_overlay=overlay, **settings
     )
     # transformers saves a model of timm as a part of its wrapper.
     tensors = {name.removeprefix("timm_model."): x for name, x in tensors.items()}
-    missing, spare = model.load_state_dict(tensors, strict=False)
-    _require_fit(label, missing, spare)
+    missing, unexpected = model.load_state_dict(tensors, strict=False)
+    _check_tensor_names(label, missing, unexpected)
     if size and list(size) != own_size and hasattr(model, "set_input_size"):
         model.set_input_size(img_size=size)
     return model, {}
@@ -92,7 +98,8 @@ def _timm_model(
 
 def _transformers_model(
     transformers: Any, config: dict[str, Any], tensors: dict[str, Any], size: Any, label: str
-) -> tuple[Any, Any]:
+) -> tuple[Any, dict[str, bool]]:
+    """Return the module with its weights, and the keywords for its ``forward``."""
     settings = transformers.CONFIG_MAPPING[config["model_type"]].from_dict(config)
     model_class: Any = getattr(transformers, (settings.architectures or ["AutoModel"])[0], None)
     if transformers.PreTrainedModel not in getattr(model_class, "__mro__", ()):
@@ -104,35 +111,36 @@ def _transformers_model(
     missing = sorted(found["missing_keys"])
     if missing and all(name.startswith("pooler.") for name in missing):
         model.pooler, missing = None, []  # Without weights, the pooler would give noise.
-    _require_fit(label, missing, sorted(found["unexpected_keys"]))
+    _check_tensor_names(label, missing, sorted(found["unexpected_keys"]))
     if hasattr(model, "text_model") and hasattr(model, "vision_model"):
         _log.warning("Of %s, only the half that reads images is imported.", label)
         model = model.vision_model
-    return model, _for_other_size(model, size)
+    return model, _keywords_for_size(model, size)
 
 
-def _for_other_size(model: Any, size: Any) -> dict[str, bool]:
+def _keywords_for_size(model: Any, size: Any) -> dict[str, bool]:
+    """Return the keywords with which a model takes images of another `size` than its config has."""
     own = getattr(getattr(model, "config", None), "image_size", None)
     is_other = size and own and size not in (own, (own, own)) and list(size) != own
     can_adapt = "interpolate_pos_encoding" in inspect.signature(model.forward).parameters
     return {"interpolate_pos_encoding": True} if is_other and can_adapt else {}
 
 
-def _harmless(settings: Any, label: str) -> Any:
-    """Return `settings` without anything, at any depth, that could make a library fetch or open a file."""
+def _sanitized(settings: Any, label: str) -> Any:
+    """Return `settings` without the entries, at any depth, that may make a library fetch or open a file."""
     if isinstance(settings, list):
-        return [_harmless(item, label) for item in settings]
+        return [_sanitized(item, label) for item in settings]
     if not isinstance(settings, Mapping):
         return settings
     if settings.get("quantization_config"):
-        raise BadFormatError(f"{label} is quantised, so cannot be trained.")
+        raise BadFormatError(f"{label} is quantised, so it cannot be trained.")
     for key in _PARTS:
         if _names_a_location(part := settings.get(key)):
             raise BadFormatError(f"{label} takes a part from elsewhere, {part!r:.100}, which is not opened.")
     return {
-        key: value if key in _LABELS else _harmless(value, label)
+        key: value if key in _LABELS else _sanitized(value, label)
         for key, value in settings.items()
-        if not (_LOADING.search(key) or _names_a_location(value))
+        if not (_LOADING_KEYS.search(key) or _names_a_location(value))
     }
 
 
@@ -156,20 +164,20 @@ def _offline() -> Iterator[None]:
         constants.HF_HUB_OFFLINE = before
 
 
-def _tensors(checkpoints: list[Checkpoint]) -> dict[str, Any]:
+def _load_tensors(checkpoints: list[Checkpoint]) -> dict[str, Any]:
     from safetensors.torch import load_file
 
     return {name: x for file in checkpoints for name, x in load_file(file.path).items()}
 
 
-def _require_fit(label: str, missing: list[str], spare: list[str]) -> None:
+def _check_tensor_names(label: str, missing: list[str], unexpected: list[str]) -> None:
     if missing:
         raise BadFormatError(f"{label} lacks {len(missing)} tensors, such as {missing[0]!r}.")
-    if spare := [name for name in spare if not name.endswith("num_batches_tracked")]:
-        _log.warning("%s has %d tensors that go unused, such as %r.", label, len(spare), spare[0])
+    if unexpected := [name for name in unexpected if not name.endswith("num_batches_tracked")]:
+        _log.warning("%s has %d tensors that go unused, such as %r.", label, len(unexpected), unexpected[0])
 
 
-def _imported(library: str, purpose: str) -> Any:
+def _import_library(library: str, purpose: str) -> Any:
     import_extra("torch", library, purpose)
     try:
         import_torchvision()
@@ -181,7 +189,8 @@ def _imported(library: str, purpose: str) -> Any:
 def import_torchvision() -> None:
     """Import torchvision, which both libraries need, even if it was built for another torch.
 
-    Such a build lacks only two detection operators, which they never call, so those are declared empty.
+    Such a build fails to import because two compiled detection operators are missing. Building a model does
+    not call them, so they are declared without an implementation.
     """
     try:
         with contextlib.suppress(ImportError):
@@ -197,13 +206,13 @@ def import_torchvision() -> None:
 
 
 @contextlib.contextmanager
-def _quiet(switches: Any) -> Iterator[None]:
-    level, has_bars = switches.get_verbosity(), switches.is_progress_bar_enabled()
-    switches.set_verbosity_error()
-    switches.disable_progress_bar()
+def _quiet(library_logging: Any) -> Iterator[None]:
+    level, has_bars = library_logging.get_verbosity(), library_logging.is_progress_bar_enabled()
+    library_logging.set_verbosity_error()
+    library_logging.disable_progress_bar()
     try:
         yield
     finally:
-        switches.set_verbosity(level)
+        library_logging.set_verbosity(level)
         if has_bars:
-            switches.enable_progress_bar()
+            library_logging.enable_progress_bar()

@@ -20,8 +20,9 @@ from veles_lite.pretrained.finding import (
 )
 
 CONFIG = "config.json"
+#: The file that lists the shards of a model whose weights are split over several files.
 _INDEX = f"{MODEL_FILE}.index.json"
-_USUAL_ONNX = ("model.onnx", "onnx/model.onnx")
+_DEFAULT_ONNX_FILES = ("model.onnx", "onnx/model.onnx")
 _LARGEST_CONFIG = 2**26
 
 
@@ -40,9 +41,9 @@ class Repository:
                 return
             except Exception as error:  # The hub's errors share no base with those of its HTTP client.
                 self._failure = hub_failure("the files", name["repo_id"], listing_error := error)
-            try:
+            try:  # Fall back on the model's folder in the client's cache.
                 self._folder = download(**remote, file=CONFIG).parent
-            except LoaderError as error:  # Either of the two may hold the reason.
+            except LoaderError as error:  # Either error may hold the real reason, so both are shown.
                 raise hub_failure("the files", name["repo_id"], listing_error, error.__cause__) from error
         found = (path for pattern in ("*", "onnx/*") for path in self._folder.glob(pattern))
         self.files = sorted(path.relative_to(self._folder).as_posix() for path in found if path.is_file())
@@ -75,24 +76,25 @@ class Repository:
 
     def onnx_file(self) -> Path | None:
         """Fetch the model's ONNX file with its external data. Return None if there is no clear one."""
-        every = [name for name in self.files if name.lower().endswith(".onnx")]
-        names = [name for name in _USUAL_ONNX if name in every][:1] or every
+        onnx_files = [name for name in self.files if name.lower().endswith(".onnx")]
+        names = [name for name in _DEFAULT_ONNX_FILES if name in onnx_files][:1] or onnx_files
         if len(names) > 1 and not {MODEL_FILE, _INDEX} & set(self.files):
             raise BadFormatError(
                 f"{self.label} has several ONNX files, {names!s:.300}. Give the path of one."
             )
         if len(names) != 1:
             return None
-        for name in self.files:
+        for name in self.files:  # External data is called model.onnx_data, model.data or the like.
             if name.startswith((names[0], f"{names[0].rpartition('.')[0]}.data")):
                 self.fetch(name)
         return self.fetch(names[0])
 
     def weight_files(self) -> list[str]:
+        """Return the names of the safetensors files with the weights, or raise if one is missing."""
         if MODEL_FILE in self.files:
             return [MODEL_FILE]
-        places = self.settings(_INDEX).get("weight_map")
-        names = sorted(set(map(str, places.values()))) if isinstance(places, dict) else [MODEL_FILE]
+        weight_map = self.settings(_INDEX).get("weight_map")
+        names = sorted(set(map(str, weight_map.values()))) if isinstance(weight_map, dict) else [MODEL_FILE]
         if missing := [name for name in names if name not in self.files]:
             self.require_listing()
             pickles = [name for name in self.files if name.endswith(PICKLE_SUFFIXES)]

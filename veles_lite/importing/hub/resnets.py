@@ -16,7 +16,7 @@ from veles_lite.net import Net
 from veles_lite.pretrained.checkpoints import Checkpoint
 
 #: The names of the timm architectures that compute exactly what torchvision's ResNets do.
-_PLAIN = re.compile(r"(?:wide_)?resnex?t(\d+)(?:_2|_\d+x\d+d)?")
+_PLAIN_ARCHITECTURES = re.compile(r"(?:wide_)?resnex?t(\d+)(?:_2|_\d+x\d+d)?")
 _DEPTHS = {
     "18": [2, 2, 2, 2],
     "26": [2, 2, 2, 2],
@@ -31,32 +31,34 @@ _STATISTICS = ("running_mean", "running_var")
 _CLASSIFIER, _BODY = "ResNetForImageClassification", "ResNetModel"
 
 
-class Form(NamedTuple):
+class Variant(NamedTuple):
     """How a library names a ResNet's modules, and where it puts the strides. The defaults are torchvision's.
 
     Each pair of names is that of a convolution and of its batch norm.
     """
 
     stem: tuple[str, str] = ("conv1", "bn1")
-    #: Stages, and the convolutions in a block, count from `first`.
+    #: The number of the first stage, and of the first convolution in a block.
     first: int = 1
+    #: A block's name, with the numbers of its stage and of the block.
     block: str = "layer{}.{}"
-    step: tuple[str, str] = ("conv{}", "bn{}")
+    numbered_pair: tuple[str, str] = ("conv{}", "bn{}")
     shortcut: tuple[str, str] = ("downsample.0", "downsample.1")
     head: str = "fc"
-    #: The names of the input and of the output.
-    ends: tuple[str, str] = ("x", "output")
-    #: The blocks in each stage, where a config states them.
-    depths: Any = None
+    input_name: str = "x"
+    output_name: str = "output"
+    #: The number of blocks in each stage, if a config gives that.
+    depths: list[int] | None = None
     first_stage_strides: bool = False
+    #: Whether a bottleneck block has its stride in the first convolution, and not in the middle one.
     bottleneck_strides_first: bool = False
 
 
-def form_in(config: Mapping[str, Any]) -> Form | None:
-    """Return the form of the ResNet that `config` describes, or None if it is not a plain ResNet."""
-    if name := _PLAIN.fullmatch(str(config.get("architecture"))):
+def variant_in_config(config: Mapping[str, Any]) -> Variant | None:
+    """Return the variant of the ResNet that `config` describes, or None if it is not a plain ResNet."""
+    if name := _PLAIN_ARCHITECTURES.fullmatch(str(config.get("architecture"))):
         is_plain = not config.get("model_args") and config.get("global_pool", "avg") == "avg"
-        return Form(depths=_DEPTHS[name[1]]) if is_plain and name[1] in _DEPTHS else None
+        return Variant(depths=_DEPTHS[name[1]]) if is_plain and name[1] in _DEPTHS else None
     kinds = config.get("architectures")
     if config.get("model_type") != "resnet" or kinds not in ([_CLASSIFIER], [_BODY]):
         return None
@@ -69,32 +71,42 @@ def form_in(config: Mapping[str, Any]) -> Form | None:
     )
 
 
-def form_of(checkpoint: Checkpoint) -> Form:
-    """Return the form whose names the tensors of `checkpoint` have."""
-    for form in (Form(), _of_transformers("resnet."), _of_transformers("")):
-        if f"{form.stem[0]}.weight" in checkpoint.shapes:
-            return form
+def variant_of_weights(checkpoint: Checkpoint) -> Variant:
+    """Return the variant whose names the tensors of `checkpoint` have."""
+    for variant in (Variant(), _of_transformers("resnet."), _of_transformers("")):
+        if f"{variant.stem[0]}.weight" in checkpoint.shapes:
+            return variant
     raise BadFormatError(
         f"{checkpoint.label} holds weights alone, and they are not a ResNet's. "
         "Give the model's hub name, its folder with config.json, or its .onnx file."
     )
 
 
-def _of_transformers(prefix: str) -> Form:
+def _of_transformers(prefix: str) -> Variant:
     def pair(module: str) -> tuple[str, str]:
         return f"{module}.convolution", f"{module}.normalization"
 
-    stem, block = pair(f"{prefix}embedder.embedder"), f"{prefix}encoder.stages.{{}}.layers.{{}}"
-    ends = "pixel_values", "logits" if prefix else "pooler_output"
-    return Form(stem, 0, block, pair("layer.{}"), pair("shortcut"), "classifier.1", ends)
+    return Variant(
+        stem=pair(f"{prefix}embedder.embedder"),
+        first=0,
+        block=prefix + "encoder.stages.{}.layers.{}",
+        numbered_pair=pair("layer.{}"),
+        shortcut=pair("shortcut"),
+        head="classifier.1",
+        input_name="pixel_values",
+        output_name="logits" if prefix else "pooler_output",
+    )
 
 
-def read_resnet(checkpoint: Checkpoint, form: Form, example: Any, usual_size: tuple[int, int]) -> Net:
-    arrays = {name: checkpoint.read(name, whole=name.endswith(_BATCH_COUNTER)) for name in checkpoint.shapes}
-    if spoiled := [name for name, array in arrays.items() if not np.isfinite(array).all()]:
-        raise BadFormatError(f"The tensor {spoiled[0]!r} in {checkpoint.label} is not finite.")
-    channels = checkpoint.shapes.get(f"{form.stem[0]}.weight", (0, 3))[1:2]
-    batch, *others = batches_of(np.zeros((1, *channels, *usual_size)) if example is None else example)
+def read_resnet(checkpoint: Checkpoint, variant: Variant, example: Any, default_size: tuple[int, int]) -> Net:
+    arrays = {
+        name: checkpoint.read(name, allow_integers=name.endswith(_BATCH_COUNTER))
+        for name in checkpoint.shapes
+    }
+    if not_finite := [name for name, array in arrays.items() if not np.isfinite(array).all()]:
+        raise BadFormatError(f"The tensor {not_finite[0]!r} in {checkpoint.label} is not finite.")
+    channels = checkpoint.shapes.get(f"{variant.stem[0]}.weight", (0, 3))[1:2]
+    batch, *others = batches_of(np.zeros((1, *channels, *default_size)) if example is None else example)
     if others or batch.ndim != 4 or batch.shape[1:2] != channels:
         raise BadFormatError(
             f"{checkpoint.label} takes one example, of the shape (batch, {', '.join(map(str, channels))}, "
@@ -102,91 +114,98 @@ def read_resnet(checkpoint: Checkpoint, form: Form, example: Any, usual_size: tu
         )
 
     def read(graph: Graph) -> None:
-        reader = _Reader(graph, form, arrays)
+        reader = _Reader(graph, variant, arrays)
         try:
-            reader.read(graph.input(form.ends[0], (graph.batch_size, *batch.shape[1:])))
-        except (Unsupported, ArithmeticError, IndexError, ValueError) as misfit:
+            reader.read(graph.input(variant.input_name, (graph.batch_size, *batch.shape[1:])))
+        except (Unsupported, ArithmeticError, IndexError, ValueError) as error:
             raise BadFormatError(
-                f"{checkpoint.label} does not fit a plain ResNet at {graph.scope!r}: {misfit}."
+                f"{checkpoint.label} does not fit a plain ResNet at {graph.scope!r}: {error}."
             ) from None
 
-    return trials.build(read, {form.ends[0]: batch.shape[1:]}, trials.FREE_BATCH[:1], label=checkpoint.label)
+    # A ResNet cannot depend on the batch size, so one size is enough.
+    return trials.build(
+        read, {variant.input_name: batch.shape[1:]}, trials.FREE_BATCH[:1], label=checkpoint.label
+    )
 
 
 class _Reader:
     """Adds a ResNet to the graph, and takes each tensor from the checkpoint exactly once."""
 
-    def __init__(self, graph: Graph, form: Form, arrays: Mapping[str, np.ndarray]) -> None:
-        self._graph, self._form = graph, form
-        self._left = {
+    def __init__(self, graph: Graph, variant: Variant, arrays: Mapping[str, np.ndarray]) -> None:
+        self._graph, self._variant = graph, variant
+        self._unused = {
             name: graph.constant(array, name, learned=not name.endswith((*_STATISTICS, _BATCH_COUNTER)))
             for name, array in arrays.items()
         }
-        graph.state = [x.base for x in self._left.values()]  # type: ignore[misc]
+        graph.state = [x.base for x in self._unused.values()]  # type: ignore[misc]
 
     def read(self, x: Tensor) -> None:
-        graph, form = self._graph, self._form
-        x = self._rectified(self._normalised(x, form.stem, 2), "relu")
+        graph, variant = self._graph, self._variant
+        x = self._relu(self._conv_and_norm(x, variant.stem, stride=2), "relu")
         graph.scope = "maxpool"
         x = graph.node("MaxPool", x, kernel_shape=(3, 3), strides=(2, 2), pads=(1,) * 4)
         depths: list[int] = []
-        for stage in itertools.count(form.first):
-            names = (form.block.format(stage, number) for number in itertools.count())
-            if not (blocks := list(itertools.takewhile(self._steps_of, names))):
+        for stage in itertools.count(variant.first):
+            names = (variant.block.format(stage, number) for number in itertools.count())
+            if not (blocks := list(itertools.takewhile(self._convolutions_of, names))):
                 break
+            downsamples = bool(depths) or variant.first_stage_strides
             for name in blocks:
-                x = self._block(
-                    x, name, 2 if name == blocks[0] and (depths or form.first_stage_strides) else 1
-                )
+                x = self._block(x, name, stride=2 if downsamples and name == blocks[0] else 1)
             depths.append(len(blocks))
-        if not depths or form.depths not in (None, depths):
-            raise Unsupported(f"its stages have {depths} blocks, not {form.depths or 'some'!s:.100}")
-        self._finish(x)
-        if spare := [name for name in self._left if not name.endswith(_BATCH_COUNTER)]:
+        if not depths or variant.depths not in (None, depths):
+            raise Unsupported(f"its stages have {depths} blocks, not {variant.depths or 'some'!s:.100}")
+        self._add_head(x)
+        if spare := [name for name in self._unused if not name.endswith(_BATCH_COUNTER)]:
             raise Unsupported(f"it has no place for {spare[0]!r:.200}")
 
-    def _finish(self, x: Tensor) -> None:
-        graph, head, output = self._graph, self._form.head, self._form.ends[1]
+    def _add_head(self, x: Tensor) -> None:
+        graph, head, output = self._graph, self._variant.head, self._variant.output_name
         graph.scope = "global_pool"
         y = graph.node("GlobalAveragePool", x)
         if output == "pooler_output":
             graph.output("last_hidden_state", x)
         else:
             y = graph.node("Flatten", y)
-        if f"{head}.weight" in self._left:
+        if f"{head}.weight" in self._unused:
             y = graph.node("Linear", y, self._take(head, "weight"), self._take(head, "bias"))
         graph.output(output, y)
 
-    def _steps_of(self, block: str) -> list[tuple[str, ...]]:
-        numbers = range(self._form.first, self._form.first + 3)
-        pairs = [tuple(f"{block}.{name.format(number)}" for name in self._form.step) for number in numbers]
-        return [pair for pair in pairs if f"{pair[0]}.weight" in self._left]
+    def _convolutions_of(self, block: str) -> list[tuple[str, ...]]:
+        """Return the names of each convolution in `block` and of its batch norm. There are up to three."""
+        numbers = range(self._variant.first, self._variant.first + 3)
+        pairs = [
+            tuple(f"{block}.{name.format(number)}" for name in self._variant.numbered_pair)
+            for number in numbers
+        ]
+        return [pair for pair in pairs if f"{pair[0]}.weight" in self._unused]
 
     def _block(self, x: Tensor, name: str, stride: int) -> Tensor:
-        y, steps = x, self._steps_of(name)
-        strides_in_middle = len(steps) == 3 and not self._form.bottleneck_strides_first
-        striding = steps[1] if strides_in_middle else steps[0]
-        for step in steps:
-            y = self._normalised(y, step, stride if step is striding else 1)
-            y = y if step is steps[-1] else self._rectified(y, f"{step[1]}.relu")
+        y, convolutions = x, self._convolutions_of(name)
+        strides_in_middle = len(convolutions) == 3 and not self._variant.bottleneck_strides_first
+        strided = convolutions[1] if strides_in_middle else convolutions[0]
+        for pair in convolutions:
+            y = self._conv_and_norm(y, pair, stride if pair is strided else 1)
+            if pair is not convolutions[-1]:
+                y = self._relu(y, f"{pair[1]}.relu")
         if y.shape != x.shape or stride > 1:
-            x = self._normalised(x, tuple(f"{name}.{part}" for part in self._form.shortcut), stride)
+            x = self._conv_and_norm(x, tuple(f"{name}.{part}" for part in self._variant.shortcut), stride)
         self._graph.scope = f"{name}.add"
-        return self._rectified(self._graph.formula("x0 + x1", y, x), f"{name}.relu")
+        return self._relu(self._graph.formula("x0 + x1", y, x), f"{name}.relu")
 
-    def _normalised(self, x: Tensor, names: tuple[str, ...], stride: int) -> Tensor:
+    def _conv_and_norm(self, x: Tensor, names: tuple[str, ...], stride: int) -> Tensor:
         weights = self._take(names[0], "weight")
         pads, group = [size // 2 for size in weights.shape[2:]] * 2, x.shape[1] // weights.shape[1]
         x = self._graph.node("Conv", x, weights, strides=(stride, stride), pads=pads, group=group)
         arrays = [self._take(names[1], name) for name in ("weight", "bias", *_STATISTICS)]
         return self._graph.node("BatchNormalization", x, *arrays)
 
-    def _rectified(self, x: Tensor, name: str) -> Tensor:
+    def _relu(self, x: Tensor, name: str) -> Tensor:
         self._graph.scope = name
         return self._graph.formula("relu(x0)", x)
 
     def _take(self, module: str, name: str) -> Tensor:
         self._graph.scope = module
-        if (key := f"{module}.{name}") not in self._left:
+        if (key := f"{module}.{name}") not in self._unused:
             raise Unsupported(f"it lacks {key!r}")
-        return self._left.pop(key)
+        return self._unused.pop(key)

@@ -1,9 +1,12 @@
 """The importer of ONNX files.
 
-`files` reads a file, and `programs` puts its nodes in order. `walking` hands each node to the builder, unless
-`folding` can compute it from constants or `schemas` spells it out in other operators. `weights` decides which
-tensors are learned, and `sharing` which are shared between layers. `scopes` names the layers, and `interface`
-settles the shapes of the inputs.
+Its modules do these parts of the work, roughly in this order:
+
+- `files` reads the file and its tensors, and `programs` checks and sorts its nodes.
+- `scopes` finds a name for each node, and `interface` finds the shapes and types of the inputs.
+- `sharing` works out which layers share their weights, and `weights` which tensors are learned.
+- `walking` hands each node to the builder. A node with only constant inputs is computed by `folding` instead,
+  and an operator without a reader is expanded into simpler ones by `schemas`.
 """
 
 from __future__ import annotations
@@ -30,17 +33,17 @@ def read_onnx(path: str | os.PathLike[str], example: Any = None) -> Net:
         inputs = interface.inputs_of(program, example)
     except BadFormatError as error:
         raise BadFormatError(f"{path} cannot be imported: {error}") from None
-    remarks = dict.fromkeys([*sharing.untie(program), *sharing.tie(program)])
+    warnings = dict.fromkeys([*sharing.untie(program), *sharing.tie(program)])
     net = build(
-        lambda graph: remarks.update(dict.fromkeys(walking.walk(graph, program, inputs))),
-        {end.name: end.sample_shape for end in inputs},
+        lambda graph: warnings.update(dict.fromkeys(walking.walk(graph, program, inputs))),
+        {each.name: each.sample_shape for each in inputs},
         interface.batch_sizes(inputs),
         program.dtype,
         str(path),
     )
-    for remark in remarks:
-        logging.getLogger("veles_lite").warning("%s %s", path, remark)
-    net = with_types(net, [end.dtype for end in inputs])
+    for warning in warnings:
+        logging.getLogger("veles_lite").warning("%s %s", path, warning)
+    net = with_types(net, [each.dtype for each in inputs])
     return with_exported(net, program.metadata) if program.producer == "veles_lite" else net
 
 
@@ -55,6 +58,6 @@ def declared_sample_shape(path: str | os.PathLike[str]) -> tuple[int | None, ...
     path = Path(path).expanduser()
     try:
         inputs = programs.Program(files.read_model(path), files.Tensors(path)).inputs
-    except BadFormatError:  # Reading it will say why.
+    except BadFormatError:  # The import itself will report the error.
         return ()
     return (interface.declared_sizes(inputs[0]) or ())[1:] if len(inputs) == 1 else ()

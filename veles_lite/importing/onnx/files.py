@@ -15,28 +15,28 @@ from veles_lite.error import BadFormatError
 
 _LARGEST_FILE = 2**31  # This is protobuf's limit.
 _LFS_POINTER = b"version https://git-lfs"
-_FETCH = "a Git LFS pointer. Fetch the file itself with `git lfs pull`."
+_LFS_ADVICE = "a Git LFS pointer. Fetch the file itself with `git lfs pull`."
 #: The narrowest type takes two bits, so a byte holds at most this many numbers.
-_MOST_IN_A_BYTE = 4
+_MOST_NUMBERS_PER_BYTE = 4
 
 
 def read_model(path: Path) -> onnx.ModelProto:
     try:
         if not path.is_file():
-            raise BadFormatError("it is no file." if path.exists() else "there is no such file.")
+            raise BadFormatError("it is not a file." if path.exists() else "there is no such file.")
         if (size := path.stat().st_size) >= _LARGEST_FILE:
             raise BadFormatError(f"it has {size:,} bytes, and an ONNX file has fewer than {_LARGEST_FILE:,}.")
         data = path.read_bytes()
     except OSError as error:
         raise BadFormatError(f"{error.strerror}.") from None
     if data.startswith(_LFS_POINTER):
-        raise BadFormatError(f"it is {_FETCH}")
+        raise BadFormatError(f"it is {_LFS_ADVICE}")
     try:
         model = onnx.load_model_from_string(data)
     except DecodeError:
         model = onnx.ModelProto()
-    if not (model.HasField("graph") and model.opset_import):  # The opsets lie after the graph.
-        raise BadFormatError("it is cut short, damaged, or no ONNX file.")
+    if not (model.HasField("graph") and model.opset_import):  # A cut file lacks its opsets, which come later.
+        raise BadFormatError("it is cut short, damaged, or not an ONNX file.")
     return model
 
 
@@ -58,7 +58,8 @@ class Tensors:
             if tensor.data_location == tensor.EXTERNAL:
                 data = self._external(tensor, label)
                 tensor = onnx.TensorProto(dims=shape, data_type=tensor.data_type, raw_data=data)
-            if min(shape, default=0) >= 0 and math.prod(shape) <= _MOST_IN_A_BYTE * tensor.ByteSize():
+            # A damaged shape must not make NumPy allocate more than the data could fill.
+            if min(shape, default=0) >= 0 and math.prod(shape) <= _MOST_NUMBERS_PER_BYTE * tensor.ByteSize():
                 self.count += math.prod(shape)
                 return onnx.numpy_helper.to_array(tensor)
         except BadFormatError:
@@ -70,23 +71,27 @@ class Tensors:
         raise BadFormatError(f"the data of {label} does not fit its type and its shape {shape!s:.100}.")
 
     def _external(self, tensor: onnx.TensorProto, label: str) -> bytes:
+        """Return a tensor's bytes from another file, which has to lie in the model's folder."""
         entries = {entry.key: entry.value for entry in tensor.external_data}
         location = entries.get("location", "")
-        where, spelled = f"the data of {label} lies in {location!r:.200}", PureWindowsPath(location)
-        path = Path(os.path.realpath(self._folder / spelled.as_posix()))
-        if spelled.anchor or ".." in spelled.parts or not any(map(path.is_relative_to, self._allowed)):
+        where = f"the data of {label} lies in {location!r:.200}"
+        relative = PureWindowsPath(location)  # This class understands both kinds of slash.
+        path = Path(os.path.realpath(self._folder / relative.as_posix()))
+        if relative.anchor or ".." in relative.parts or not any(map(path.is_relative_to, self._allowed)):
             raise BadFormatError(f"{where}, which leads out of the model's folder.")
         if not path.is_file():
             raise BadFormatError(f"{where}, which is missing. Put that file beside the model.")
-        most = math.prod(tensor.dims) * onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
-        offset, length = int(entries.get("offset", 0)), min(int(entries.get("length", most)), most + 1)
+        expected = math.prod(tensor.dims) * onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+        # One byte more than expected is enough to show that a length is wrong.
+        length = min(int(entries.get("length", expected)), expected + 1)
+        offset = int(entries.get("offset", 0))
         with path.open("rb") as file:
             if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
-                raise BadFormatError(f"{where}, which is {_FETCH}")
+                raise BadFormatError(f"{where}, which is {_LFS_ADVICE}")
             if min(offset, length) < 0 or offset + length > (size := path.stat().st_size):
                 raise BadFormatError(f"{where}, which is too short for {length:,} bytes from {offset:,} on.")
             self._bytes_read[path] += length
-            if self._bytes_read[path] > 2 * size:
+            if self._bytes_read[path] > 2 * size:  # Overlapping tensors could fill any amount of memory.
                 raise BadFormatError(f"{where}, whose bytes the tensors use over and over.")
             file.seek(offset)
             return file.read(length)

@@ -14,20 +14,14 @@ from veles_lite.importing.builder import Unsupported
 from veles_lite.importing.onnx.programs import schema_of
 
 #: The most numbers in one result, and in all results together. The total may also grow by
-#: `_FOR_EACH_STORED` for each number that the file holds.
-LARGEST_RESULT, LARGEST_TOTAL, _FOR_EACH_STORED = 2**27, 2**28, 8
+#: `_BUDGET_PER_STORED_NUMBER` for each number that the file holds.
+LARGEST_RESULT, LARGEST_TOTAL, _BUDGET_PER_STORED_NUMBER = 2**27, 2**28, 8
 #: These operators are never folded: they are random, may run without end, or quantise.
-_NEVER = {
+_NEVER_FOLDED = {
     *("Bernoulli", "Dropout", "Multinomial", "RandomNormal", "RandomUniform"),
     *("RandomNormalLike", "RandomUniformLike", "If", "Loop", "Scan", "SequenceMap", "Constant"),
-    *(
-        "QuantizeLinear",
-        "DynamicQuantizeLinear",
-        "ConvInteger",
-        "MatMulInteger",
-        "QLinearConv",
-        "QLinearMatMul",
-    ),
+    *("QuantizeLinear", "DynamicQuantizeLinear", "ConvInteger", "MatMulInteger"),
+    *("QLinearConv", "QLinearMatMul"),
 }
 #: The reference implements these operators only as they have been defined since the given opset.
 _KNOWN_SINCE = {"Softmax": 13, "LogSoftmax": 13, "Hardmax": 13, "Resize": 11, "Upsample": math.inf}
@@ -40,7 +34,7 @@ _LONGEST_SHAPE = 4096
 
 
 def can_fold(operator: str, opset: int) -> bool:
-    return operator not in _NEVER | _WINDOWED and opset >= _KNOWN_SINCE.get(operator, 0)
+    return operator not in _NEVER_FOLDED | _WINDOWED and opset >= _KNOWN_SINCE.get(operator, 0)
 
 
 def type_of(dtype: np.dtype, shape: Sequence[int]) -> onnx.TypeProto:
@@ -49,8 +43,8 @@ def type_of(dtype: np.dtype, shape: Sequence[int]) -> onnx.TypeProto:
 
 def node_of(schema: Any, inputs: Sequence[Any], outputs: int, attributes: Mapping[str, Any]) -> Any:
     """Return a node of the operator, with inputs named ``x0``, ``x1`` and outputs named ``y0``, ``y1``."""
-    names = ["" if x is None else f"x{place}" for place, x in enumerate(inputs)]
-    node = onnx.helper.make_node(schema.name, names, [f"y{place}" for place in range(outputs)])
+    names = ["" if x is None else f"x{index}" for index, x in enumerate(inputs)]
+    node = onnx.helper.make_node(schema.name, names, [f"y{index}" for index in range(outputs)])
     for name, value in attributes.items():
         value = onnx.numpy_helper.from_array(value) if isinstance(value, np.ndarray) else value
         node.attribute.append(
@@ -63,7 +57,7 @@ class ConstantFolder:
     """Computes operators on constants, within a budget of memory for the whole file."""
 
     def __init__(self, stored_numbers: int) -> None:
-        self._left = self._total = LARGEST_TOTAL + _FOR_EACH_STORED * stored_numbers
+        self._budget = self._total = LARGEST_TOTAL + _BUDGET_PER_STORED_NUMBER * stored_numbers
 
     def fold(
         self, operator: str, opset: int, inputs: Sequence[Any], outputs: int, attributes: Mapping[str, Any]
@@ -72,19 +66,23 @@ class ConstantFolder:
         from onnx.reference import ReferenceEvaluator  # It is slow to import.
 
         opset = max(opset, 19) if operator == "DequantizeLinear" else opset  # The reference has no older one.
-        if operator == "Range":  # Exporters give vectors of one number too.
+        if operator == "Range":  # It takes scalars, but some exporters give vectors of one number.
             inputs = [x.reshape(()) for x in inputs]
         node = node_of(schema_of(operator, opset), inputs, outputs, attributes)
         given = {name: x for name, x in zip(node.input, inputs, strict=True) if name}
         try:
             self._reserve_results(node, opset, given)
-            if operator == "Expand":  # Broadcasting takes no memory, here and below.
+            if operator == "Expand":  # This and ConstantOfShape become broadcasts, which take no memory.
                 return [np.broadcast_to(inputs[0], np.broadcast_shapes(inputs[0].shape, tuple(inputs[1])))]
             if operator == "ConstantOfShape":
                 return [np.broadcast_to(attributes.get("value", np.float32(0)).reshape(()), inputs[0])]
-            ends = (list(map(onnx.helper.make_empty_tensor_value_info, x)) for x in (given, node.output))
+            inputs_and_outputs = (
+                list(map(onnx.helper.make_empty_tensor_value_info, x)) for x in (given, node.output)
+            )
             with warnings.catch_warnings(action="ignore"):
-                evaluator = ReferenceEvaluator(onnx.helper.make_graph([node], "", *ends), opsets={"": opset})
+                evaluator = ReferenceEvaluator(
+                    onnx.helper.make_graph([node], "", *inputs_and_outputs), opsets={"": opset}
+                )
                 return list(map(np.asarray, evaluator.run(None, given)))
         except Unsupported:
             raise
@@ -115,6 +113,6 @@ class ConstantFolder:
                 raise Unsupported(
                     f"to the shape {shape}: a constant may have up to {LARGEST_RESULT:,} numbers"
                 )
-            self._left -= math.prod(shape)
-            if self._left < 0:
+            self._budget -= math.prod(shape)
+            if self._budget < 0:
                 raise Unsupported(f"of constants, once those have over {self._total:,} numbers in all")

@@ -24,15 +24,17 @@ def checked_schema(operator: str, opset: int, inputs: Sequence[Any], attributes:
         if name not in schema.attributes:
             raise Unsupported(f"with the attribute {name!r:.60}")
         if not _has_type(value, schema.attributes[name].type.name):
-            raise Unsupported(f"whose attribute {name!r} is no {schema.attributes[name].type.name}")
+            raise Unsupported(
+                f"whose attribute {name!r} is not of the type {schema.attributes[name].type.name}"
+            )
     if missing := [
         name for name, each in schema.attributes.items() if each.required and name not in attributes
     ]:
         raise Unsupported(f"without the attribute {missing[0]!r}")
     if not schema.min_input <= len(inputs) <= schema.max_input:
         raise Unsupported(f"with {len(inputs)} inputs")
-    for place, x in enumerate(inputs):
-        formal = schema.inputs[min(place, len(schema.inputs) - 1)]
+    for index, x in enumerate(inputs):
+        formal = schema.inputs[min(index, len(schema.inputs) - 1)]
         # Exporters left out the roi of Resize before that became optional.
         if x is None and formal.option.name != "Optional" and formal.name != "roi":
             raise Unsupported(f"without its input {formal.name!r}")
@@ -40,7 +42,7 @@ def checked_schema(operator: str, opset: int, inputs: Sequence[Any], attributes:
 
 
 def _has_type(value: Any, kind: str) -> bool:
-    if kind.endswith("S"):
+    if kind.endswith("S"):  # INTS, FLOATS and so on are lists.
         return isinstance(value, list) and (kind == "STRINGS" or all(_has_type(x, kind[:-1]) for x in value))
     types = {"INT": int, "FLOAT": float, "STRING": str, "TENSOR": np.ndarray, "GRAPH": Body}
     return isinstance(value, types.get(kind, object))
@@ -53,7 +55,8 @@ def definition_of(opset: int, step: Step, inputs: Sequence[Any]) -> tuple[onnx.F
     """
     schema = schema_of(step.operator, opset)
     versions = [*schema.function_opset_versions, *schema.context_dependent_function_opset_versions]
-    if not (versions and can_fold(schema.name, NEWEST_OPSET)):  # A random draw is no better when spelled out.
+    # The operators that are never folded, such as random ones, do not become importable by expanding them.
+    if not (versions and can_fold(schema.name, NEWEST_OPSET)):
         return None
     version = max((each for each in versions if each <= opset), default=min(versions))
     if version in schema.function_opset_versions:
@@ -70,11 +73,11 @@ def definition_of(opset: int, step: Step, inputs: Sequence[Any]) -> tuple[onnx.F
     function.attribute_proto.extend(
         x.default_value for x in schema.attributes.values() if x.default_value.name
     )
-    for place in range(len(function.output)):  # What nothing uses may not even be defined.
-        if not any(step.outputs[place : place + 1]):
-            function.output[place] = ""
+    for index in range(len(function.output)):  # The definition may not compute an unused output.
+        if not any(step.outputs[index : index + 1]):
+            function.output[index] = ""
     return function, version
 
 
-def is_defined(schema: Any) -> bool:
+def has_definition(schema: Any) -> bool:
     return schema.has_function or schema.has_context_dependent_function

@@ -23,6 +23,7 @@ class Origin(NamedTuple):
 
     @property
     def parameters(self) -> frozenset[str]:
+        """The arguments that are parameters, whose names ``torch.export`` begins with ``p_``."""
         return frozenset(name for name in self.arguments if name.startswith("p_"))
 
 
@@ -43,9 +44,11 @@ def origin_of(node: Any, producer: str) -> Origin:
 
 
 def _module_of(node: Any, producer: str) -> str:
+    """Return the path of the source's module that made `node`, or "" if the file does not tell."""
     for entry in node.metadata_props:
         if entry.key == _NAME_SCOPES:
-            return ["", "", *re.findall(r"'([^']*)'", str(entry.value))][-2]
+            names = re.findall(r"'([^']*)'", str(entry.value))
+            return names[-2] if len(names) > 1 else ""  # The last name is that of the call.
     if producer == "veles_lite":
         return node.name.rpartition("/")[0]
     if not node.name.startswith("/"):

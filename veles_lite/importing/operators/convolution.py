@@ -12,7 +12,7 @@ from veles_lite.support.arithmetic import ceil_div
 from veles_lite.znicz.compute.product.geometry import Axis
 
 #: The largest size of a window, a stride, a dilation or a padding.
-_LONGEST = 2**20
+_LARGEST_WINDOW_SETTING = 2**20
 
 
 def window_of(
@@ -24,8 +24,9 @@ def window_of(
         raise Unsupported(f"with {len(sizes)} space axes")
 
     def numbers(name: str, values: Any, least: int, count: int = len(sizes)) -> list[int]:
+        """Return the checked values of an attribute. Its default is also the `least` value allowed."""
         found = [least] * count if values is None else list(map(int, values))
-        if len(found) != count or not least <= min(found) <= max(found) <= _LONGEST:
+        if len(found) != count or not least <= min(found) <= max(found) <= _LARGEST_WINDOW_SETTING:
             raise Unsupported(f"with the {name} {found!s:.80} for an input of {x.ndim} axes")
         return found
 
@@ -62,20 +63,20 @@ def window_settings(axes: Sequence[Axis]) -> dict[str, Any]:
     }
 
 
-def filter_layer(
+def add_weighted_layer(
     graph: Graph, layer_type: str, x: Tensor, weights: Tensor, bias: Tensor | None, **settings: Any
 ) -> Tensor:
     """Add a dense or convolutional layer. A bias that the layer cannot own is added by a formula.
 
-    A layer can own a bias that is stored, and that is learned exactly if its weights are.
+    A layer can own only a constant bias, and the bias and the weights must be both learned or both frozen.
     """
-    is_own = bias is not None and bias.is_constant and bias.is_learned == weights.is_learned
-    parameters = {"weights": weights, "bias": bias if is_own else None}
-    y = graph.layer(layer_type, x, parameters=parameters, include_bias=is_own, **settings)
-    return y if bias is None or is_own else graph.formula("x0 + x1", y, bias)
+    owns_bias = bias is not None and bias.is_constant and bias.is_learned == weights.is_learned
+    parameters = {"weights": weights, "bias": bias if owns_bias else None}
+    y = graph.layer(layer_type, x, parameters=parameters, include_bias=owns_bias, **settings)
+    return y if bias is None or owns_bias else graph.formula("x0 + x1", y, bias)
 
 
-def check_filters(x: Tensor, weights: Tensor, kernel_shape: Any, channels: int) -> None:
+def _check_filters(x: Tensor, weights: Tensor, kernel_shape: Any, channels: int) -> None:
     """Refuse `weights` that do not fit `x`. `channels` is the number of input channels that they take."""
     if weights.ndim != x.ndim or channels != x.shape[1]:
         raise Unsupported(f"with weights of the shape {weights.shape} for samples of {x.shape[1:]}")
@@ -97,25 +98,25 @@ def _read_conv(
     pads: Any = None,
     strides: Any = None,
 ) -> Tensor:
-    check_filters(x, weights, kernel_shape, weights.shape[1] * group)
+    _check_filters(x, weights, kernel_shape, weights.shape[1] * group)
     axes = window_of(x, weights.shape[2:], strides, dilations, pads, auto_pad)
     frame = Frame(x, along=[*range(2, x.ndim), 1], last=True)
 
-    def convolved(images: Tensor, *axes: Axis) -> Tensor:
+    def convolve(images: Tensor, *axes: Axis) -> Tensor:
         settings = {"n_kernels": weights.shape[0], "groups": group, **window_settings(axes)}
         kind = "conv1d" if len(axes) == 1 else "conv"
-        return filter_layer(graph, kind, images, weights.moved(1, -1), bias, **settings)
+        return add_weighted_layer(graph, kind, images, weights.moved(1, -1), bias, **settings)
 
     (images,) = frame.inputs
     if images.ndim == x.ndim:
-        return frame.restored(convolved(images, *axes))
-    if len(axes) == 1:  # A sample's sequences are the lines of an image.
-        return frame.restored(convolved(images, Axis(), *axes))
-    return frame.restored(_one_below_another(graph, convolved, images, *axes))
+        return frame.restored(convolve(images, *axes))
+    if len(axes) == 1:  # Each sample holds several sequences, which become the rows of one image.
+        return frame.restored(convolve(images, Axis(), *axes))
+    return frame.restored(_convolve_stacked(graph, convolve, images, *axes))
 
 
-def _one_below_another(
-    graph: Graph, convolved: Callable[..., Tensor], images: Tensor, y: Axis, x: Axis
+def _convolve_stacked(
+    graph: Graph, convolve: Callable[..., Tensor], images: Tensor, y: Axis, x: Axis
 ) -> Tensor:
     """Convolve samples that hold several images each, such as attention windows or heads.
 
@@ -123,11 +124,10 @@ def _one_below_another(
     again.
     """
     batch, count, _, *line = images.shape
-    pitch = ceil_div(y.padded, y.stride)
-    padded = graph.node(
-        "Pad", images, [0, 0, y.before, 0, 0, 0, 0, pitch * y.stride - y.before - y.size, 0, 0]
-    )
-    tall = convolved(
+    pitch = ceil_div(y.padded, y.stride)  # Each image gives this many output rows, the mixed ones included.
+    below = pitch * y.stride - y.before - y.size
+    padded = graph.node("Pad", images, [y.before, below], None, [2])
+    tall = convolve(
         padded.reshaped((batch, -1, *line)), y._replace(before=0, after=max(0, y.span - y.stride)), x
     )
     return graph.node("Slice", tall.reshaped((batch, count, pitch, *tall.shape[2:])), [0], [y.outputs], [2])
@@ -149,34 +149,35 @@ def _read_conv_transpose(
     pads: Any = None,
     strides: Any = None,
 ) -> Tensor:
-    check_filters(x, weights, kernel_shape, weights.shape[0])
+    _check_filters(x, weights, kernel_shape, weights.shape[0])
     axes = window_of(x, weights.shape[2:], strides, dilations, pads, auto_pad)
     if output_shape is None:
         output_shape = [axis.size * axis.stride if auto_pad.startswith("SAME") else None for axis in axes]
     extras = [0] * len(axes) if output_padding is None else output_padding
     axes = [
-        _cropping(axis, extra, size, auto_pad == "SAME_UPPER")
+        _with_crop(axis, extra, size, auto_pad == "SAME_UPPER")
         for axis, extra, size in zip(axes, extras, output_shape[-len(axes) :], strict=True)
     ]
-    is_sequence = len(axes) == 1  # It becomes an image of one line.
+    is_sequence = len(axes) == 1  # A sequence becomes an image of one row.
     images = x.reshaped((*x.shape[:2], 1, -1)) if is_sequence else x
     if is_sequence:
         axes = [Axis(), *axes]
     settings = window_settings([axis._replace(after=max(0, axis.after)) for axis in axes])
     settings |= {"n_kernels": weights.shape[1] * group, "groups": group}
     settings |= {"output_padding": [max(0, -axis.after) for axis in reversed(axes)]}
-    y = filter_layer(graph, "deconv", images.moved(1, -1), weights.moved(1, -1), bias, **settings)
+    y = add_weighted_layer(graph, "deconv", images.moved(1, -1), weights.moved(1, -1), bias, **settings)
     y = y.moved(-1, 1)
     return y.reshaped((*y.shape[:2], -1)) if is_sequence else y
 
 
-def _cropping(axis: Axis, extra: int, size: int | None, is_odd_cell_last: bool) -> Axis:
+def _with_crop(axis: Axis, extra: int, size: int | None, is_odd_cell_last: bool) -> Axis:
     """Return `axis` with the margins to cut off a transposed convolution. A negative margin adds cells."""
     reached = (axis.size - 1) * axis.stride + axis.span
     if size is None:
         axis = axis._replace(after=axis.after - extra)
     else:
-        before = (max(0, reached + extra - size) + (not is_odd_cell_last)) // 2
+        excess = max(0, reached + extra - size)
+        before = excess // 2 if is_odd_cell_last else ceil_div(excess, 2)
         axis = axis._replace(before=before, after=reached - before - size)
     if extra < 0 or -axis.after >= axis.stride:
         raise Unsupported("whose output ends a whole stride or more beyond its last window")

@@ -12,10 +12,10 @@ def _read_dropout(
     graph: Graph, x: Tensor, ratio: Any = None, training_mode: Any = None, *, seed: int | None = None
 ) -> Tensor:
     """Add a layer that drops values in training, whichever mode the source was saved in."""
-    chance = 0.5 if ratio is None else _chance(ratio)
-    if chance and seed is not None and training_mode is not None and known(training_mode, "a mode"):
+    probability = 0.5 if ratio is None else _probability(ratio)
+    if probability and seed is not None and training_mode is not None and known(training_mode, "a mode"):
         raise Unsupported("in training, with a seed of its own")
-    return _dropped(graph, "dropout", x, chance)
+    return _add_dropout(graph, "dropout", x, probability)
 
 
 @reads("DropPath")
@@ -24,7 +24,9 @@ def _read_drop_path(
 ) -> Tensor:
     if ratio and per_sample:
         _require_samples_first(x)
-    return _dropped(graph, "drop_path", x, _chance(ratio), per_sample=bool(per_sample), scales=bool(scales))
+    return _add_dropout(
+        graph, "drop_path", x, _probability(ratio), per_sample=bool(per_sample), scales=bool(scales)
+    )
 
 
 @reads("ChannelDropout")
@@ -32,19 +34,19 @@ def _read_channel_dropout(graph: Graph, x: Tensor, *, ratio: float) -> Tensor:
     """Add PyTorch's ``Dropout2d``, which drops whole channels of axis 1."""
     if ratio:
         _require_samples_first(x)
-    return _dropped(graph, "channel_dropout", x, _chance(ratio), along=[1])
+    return _add_dropout(graph, "channel_dropout", x, _probability(ratio), along=[1])
 
 
-def _dropped(
-    graph: Graph, layer_type: str, x: Tensor, chance: float, along: Any = (), **settings: Any
+def _add_dropout(
+    graph: Graph, layer_type: str, x: Tensor, probability: float, along: Any = (), **settings: Any
 ) -> Tensor:
-    if not chance:
+    if not probability:
         return x
     frame = Frame(x, along=along, last=True)
-    return frame.restored(graph.layer(layer_type, *frame.inputs, dropout_ratio=chance, **settings))
+    return frame.restored(graph.layer(layer_type, *frame.inputs, dropout_ratio=probability, **settings))
 
 
-def _chance(ratio: Any) -> float:
+def _probability(ratio: Any) -> float:
     """Return the ratio as it was written: the float32 nearest to 0.1 gives exactly 0.1."""
     return float(str(known(ratio, "a ratio").reshape(())))
 

@@ -35,25 +35,28 @@ def _read_einsum(graph: Graph, *inputs: Tensor, equation: str) -> Tensor:
     if not re.fullmatch(f"{_TERM}(,{_TERM}){{{len(inputs) - 1}}}(->{_TERM})?", text):
         raise Unsupported(f"with the equation {equation!r:.80} for {len(inputs)} inputs")
     operands = [
-        _Operand(x, _labels(term, x.ndim - len(term) + 3))
+        _Operand(x, _labels(term, x.ndim - len(term.replace("...", ""))))
         for term, x in zip(terms.split(","), inputs, strict=True)
     ]
-    every = [label for operand in operands for label in operand.labels]
-    if not arrow:
-        result = "..." + "".join(sorted(n for n in every if n.isalpha() and every.count(n) == 1))
-    wanted = _labels(result, len({label for label in every if not label.isalpha()}))
+    all_labels = [label for operand in operands for label in operand.labels]
+    if not arrow:  # The result then has the labels that occur once, in alphabetical order.
+        result = "..." + "".join(sorted(n for n in all_labels if n.isalpha() and all_labels.count(n) == 1))
+    result_labels = _labels(result, len({label for label in all_labels if not label.isalpha()}))
     fits = all(len(labels) == x.ndim for x, labels in operands)
-    if not (fits and len(set(wanted) & set(every)) == len(wanted)):
+    if not (fits and len(set(result_labels) & set(all_labels)) == len(result_labels)):
         raise Unsupported(f"with the equation {equation!r:.80} for {[x.ndim for x in inputs]} axes")
     total, *others = (_diagonal(graph, operand) for operand in operands)
     while others:
-        total = _product(graph, total, others.pop(0), {*wanted, *(n for x in others for n in x.labels)})
-    return _summed(graph, total, wanted).arranged(*([label] for label in wanted))
+        total = _product(
+            graph, total, others.pop(0), {*result_labels, *(n for x in others for n in x.labels)}
+        )
+    return _sum_others(graph, total, result_labels).arranged(*([label] for label in result_labels))
 
 
-def _labels(term: str, dotted: int) -> list[str]:
+def _labels(term: str, ellipsis_axes: int) -> list[str]:
+    """Return a label for each axis of `term`, in which an ellipsis stands for `ellipsis_axes` axes."""
     before, dots, after = term.partition("...")
-    return [*before, *map(str, range(-dotted if dots else 0, 0)), *after]
+    return [*before, *map(str, range(-ellipsis_axes if dots else 0, 0)), *after]
 
 
 def _diagonal(graph: Graph, operand: _Operand) -> _Operand:
@@ -69,7 +72,8 @@ def _diagonal(graph: Graph, operand: _Operand) -> _Operand:
     return _diagonal(graph, _Operand(cells, [*others, label]))
 
 
-def _summed(graph: Graph, operand: _Operand, kept: Collection[str]) -> _Operand:
+def _sum_others(graph: Graph, operand: _Operand, kept: Collection[str]) -> _Operand:
+    """Sum `operand` over all labels but the `kept` ones."""
     x, labels = operand
     if axes := [axis for axis, label in enumerate(labels) if label not in kept]:
         is_trivial = all(x.shape[axis] == 1 and axis != x.batch_axis for axis in axes)
@@ -82,7 +86,8 @@ def _product(graph: Graph, a: _Operand, b: _Operand, kept: Collection[str]) -> _
     common = {n for n in a.labels if a.sizes[n] == b.sizes.get(n)}
     if any(min(a.sizes[n], b.sizes[n]) > 1 for n in {*a.labels} & {*b.labels} - common):
         raise Unsupported("of tensors whose sizes differ along one label")
-    a, b = (_summed(graph, operand, {*kept, *common}) for operand in (a, b))
+    a, b = (_sum_others(graph, operand, {*kept, *common}) for operand in (a, b))
+    # Arrange both as stacks of matrices, (leading..., rows, depth) and (leading..., depth, columns).
     batches = {operand.labels[axis] for operand in (a, b) if (axis := operand.x.batch_axis) is not None}
     labels = [label for label in dict.fromkeys(a.labels + b.labels) if label in kept]
     leading = [label for label in labels if label in batches or (label in a.labels and label in b.labels)]

@@ -17,16 +17,11 @@ from veles_lite.znicz.compute.moves import index_of
 from veles_lite.znicz.moves import Expand, Mover, Pad, Slice
 
 
-def is_fixed(x: Tensor) -> bool:
-    """Whether `x` never changes, so that an operator on it can be computed at import."""
-    return x.is_constant and not x.is_learned
-
-
 def integers_of(value: Any, what: str) -> list[int]:
     """Return the integers of an attribute or a constant input. `what` names it in a refusal."""
     numbers = known(value, what).ravel()
     if numbers.dtype.kind == "f" and (numbers % 1).any():
-        raise Unsupported(f"with {what} that is no whole number")
+        raise Unsupported(f"with {what} that is not an integer")
     return list(map(int, numbers.tolist()))
 
 
@@ -39,30 +34,34 @@ def axes_of(x: Tensor, axes: Any, count: int | None = None) -> list[int]:
     return found
 
 
-def require_holdable(shape: Sequence[int], samples: int = 1) -> None:
+def require_within_limit(shape: Sequence[int], samples: int = 1) -> None:
     if min(shape, default=0) < 0 or math.prod(shape) > LARGEST_VALUE * samples:
         raise Unsupported(f"to the shape {tuple(shape)}: a sample may have up to {LARGEST_VALUE:,} numbers")
 
 
-def moved(layer: type[Mover], x: Tensor, along: Sequence[int], key: str = "axes", **settings: Any) -> Tensor:
-    """Apply a layer that moves values `along` some axes, which it takes as its setting `key`.
+def apply_mover(
+    layer: type[Mover], x: Tensor, along: Sequence[int], axes_setting: str = "axes", **settings: Any
+) -> Tensor:
+    """Apply a layer that moves values `along` some axes, such as a slice or a padding.
 
-    A fixed tensor is moved at once, and adds no layer.
+    The layer takes those axes as its setting `axes_setting`. If `x` is a fixed constant, the result is
+    computed at once, and no layer is added.
     """
     if not along:
         return x
-    if not is_fixed(x):
+    if not x.is_fixed:
         frame = Frame(x, along=along)
-        settings[key] = frame.axes if key == "axes" else frame.axes[0]
+        settings[axes_setting] = frame.axes if axes_setting == "axes" else frame.axes[0]
         return frame.restored(x.graph.layer(str(layer.MAPPING), *frame.inputs, **settings))
-    settings[key] = [axis + 1 for axis in along] if key == "axes" else along[0] + 1
+    # Run the layer's own NumPy code on a batch whose only sample is the constant.
+    settings[axes_setting] = [axis + 1 for axis in along] if axes_setting == "axes" else along[0] + 1
     unit, value = layer(None, name=x.graph.scope, **settings), Value((1,), x.dtype, "N").with_samples(x.shape)
-    require_holdable(shape := unit.shapes_for(value)[0].shape)
+    require_within_limit(shape := unit.shapes_for(value)[0].shape)
     unit.move_for(value).apply(known(x)[None], result := np.empty(shape, x.dtype))
     return x.graph.constant(result.reshape(shape[1:]))
 
 
-def resized_shape(x: Tensor, sizes: Mapping[int, int]) -> list[int]:
+def shape_with(x: Tensor, sizes: Mapping[int, int]) -> list[int]:
     return [sizes.get(axis, size) for axis, size in enumerate(x.shape)]
 
 
@@ -74,21 +73,21 @@ def empty_like(x: Tensor, shape: Sequence[int]) -> Tensor:
 _MOST_PARTS = 2**14
 
 
-def sliced(x: Tensor, places: Mapping[int, range], as_written: Mapping[int, slice] | None = None) -> Tensor:
-    """Keep the given `places` of each axis. An axis that stays whole is not touched, so may be the batch.
+def sliced(x: Tensor, ranges: Mapping[int, range], as_written: Mapping[int, slice] | None = None) -> Tensor:
+    """Keep the given `ranges` of the axes. An axis that is kept in full is left alone, and may be the batch.
 
     `as_written` has the slices that the source counts from the end, which matters for padded sequences.
     """
-    if is_fixed(x):
-        return x.graph.constant(known(x)[index_of(places)])
-    if not all(places.values()):
-        return empty_like(x, resized_shape(x, {axis: len(kept) for axis, kept in places.items()}))
-    cut = {axis: index_of({0: kept})[0] for axis, kept in places.items() if kept != range(x.shape[axis])}
+    if x.is_fixed:
+        return x.graph.constant(known(x)[index_of(ranges)])
+    if not all(ranges.values()):
+        return empty_like(x, shape_with(x, {axis: len(kept) for axis, kept in ranges.items()}))
+    cut = {axis: index_of({0: kept})[0] for axis, kept in ranges.items() if kept != range(x.shape[axis])}
     cut |= {axis: part for axis, part in (as_written or {}).items() if axis in cut}
-    settings = {
-        f"{name}s": [getattr(part, name) for part in cut.values()] for name in ("start", "stop", "step")
-    }
-    return moved(Slice, x, list(cut), "axes", **settings)
+    starts, stops = [part.start for part in cut.values()], [part.stop for part in cut.values()]
+    return apply_mover(
+        Slice, x, list(cut), starts=starts, stops=stops, steps=[part.step for part in cut.values()]
+    )
 
 
 @reads("Slice")
@@ -97,13 +96,13 @@ def _read_slice(
 ) -> Tensor:
     starts, ends = integers_of(starts, "a start"), integers_of(ends, "an end")
     steps = [1] * len(starts) if steps is None else integers_of(steps, "a step")
-    places, from_the_end = {}, {}
+    ranges, from_the_end = {}, {}
     for axis, start, end, step in zip(axes_of(x, axes, len(starts)), starts, ends, steps, strict=True):
-        # Going backwards from before the first place, ONNX takes that place, and Python nothing.
-        places[axis] = range(x.shape[axis])[max(start, -x.shape[axis]) : end : step]
+        # ONNX clamps a start before the first element to that element. Going backwards, Python would not.
+        ranges[axis] = range(x.shape[axis])[max(start, -x.shape[axis]) : end : step]
         if step > 0 and min(start, end) < 0:
             from_the_end[axis] = slice(start, end if end < x.shape[axis] else None, step)
-    return sliced(x, places, from_the_end)
+    return sliced(x, ranges, from_the_end)
 
 
 @reads("Split")
@@ -119,14 +118,14 @@ def _read_split(
         each = ceil_div(length, count)
         sizes = [each] * (count - 1) + [length - each * (count - 1)]
     if min(sizes) < 0 or sum(sizes) != length:
-        raise Unsupported(f"of {length} places into {count} parts that do not add up to them")
+        raise Unsupported(f"of {length} values into {count} parts that do not add up to them")
     cuts = itertools.pairwise(itertools.accumulate(sizes, initial=0))
     return tuple(sliced(x, {axis: range(*cut)}) for cut in cuts)
 
 
-def _padded(x: Tensor, margins: Mapping[int, tuple[int, int]], **settings: Any) -> Tensor:
+def _pad(x: Tensor, margins: Mapping[int, tuple[int, int]], **settings: Any) -> Tensor:
     margins = {axis: pair for axis, pair in margins.items() if any(pair)}
-    return moved(Pad, x, list(margins), pads=list(margins.values()), **settings)
+    return apply_mover(Pad, x, list(margins), pads=list(margins.values()), **settings)
 
 
 @reads("Pad")
@@ -145,8 +144,8 @@ def _read_pad(
         raise Unsupported(f"with {len(pads)} margins for {len(axes)} axes")
     if constant_value is not None and constant_value.size:
         value = known(constant_value, "a value").item()
-    margins = {axis: (pads[place], pads[len(axes) + place]) for place, axis in enumerate(axes)}
-    return _padded(x, margins, mode=mode, value=float(value))
+    margins = {axis: (pads[index], pads[len(axes) + index]) for index, axis in enumerate(axes)}
+    return _pad(x, margins, mode=mode, value=float(value))
 
 
 @reads("CenterCropPad")
@@ -155,38 +154,38 @@ def _read_center_crop_pad(graph: Graph, x: Tensor, shape: Tensor, *, axes: Any =
     for axis, size in zip(axes_of(x, axes), integers_of(shape, "a shape"), strict=True):
         before = int((change := size - x.shape[axis]) / 2)
         margins[axis] = before, change - before
-    return _padded(x, margins)
+    return _pad(x, margins)
 
 
-def _repeated(x: Tensor, shape: Sequence[int]) -> Tensor:
-    require_holdable(shape, x.graph.batch_size)
-    x = x.with_rank(len(shape)) if is_fixed(x) else x.over_batch(shape)
+def _repeat_to(x: Tensor, shape: Sequence[int]) -> Tensor:
+    require_within_limit(shape, x.graph.batch_size)
+    x = x.with_rank(len(shape)) if x.is_fixed else x.expand_to_batch(shape)
     sizes = {axis: size for axis, size in enumerate(shape) if size != x.shape[axis]}
-    if any(x.shape[axis] > 1 for axis in sizes):
-        return _padded(x, {axis: (0, size - x.shape[axis]) for axis, size in sizes.items()}, mode="wrap")
-    if is_fixed(x):
+    if any(x.shape[axis] > 1 for axis in sizes):  # Tiling is the same as padding that wraps around.
+        return _pad(x, {axis: (0, size - x.shape[axis]) for axis, size in sizes.items()}, mode="wrap")
+    if x.is_fixed:
         return x.graph.constant(np.broadcast_to(known(x), shape))
-    return moved(Expand, x, list(sizes), size=list(sizes.values()))
+    return apply_mover(Expand, x, list(sizes), size=list(sizes.values()))
 
 
 @reads("Expand")
 def _read_expand(graph: Graph, x: Tensor, shape: Tensor) -> Tensor:
-    return _repeated(x, np.broadcast_shapes(x.shape, tuple(integers_of(shape, "a shape"))))
+    return _repeat_to(x, np.broadcast_shapes(x.shape, tuple(integers_of(shape, "a shape"))))
 
 
 @reads("Tile")
 def _read_tile(graph: Graph, x: Tensor, repeats: Tensor) -> Tensor:
-    return _repeated(
+    return _repeat_to(
         x, [size * count for size, count in zip(x.shape, integers_of(repeats, "a count"), strict=True)]
     )
 
 
 @reads("Trilu")
 def _read_trilu(graph: Graph, x: Tensor, k: Any = None, *, upper: int = 1) -> Tensor:
-    """Replace the values in the upper or lower triangle by zeros."""
+    """Keep the upper or the lower triangle, and replace the other values by zeros."""
     (diagonal,), (rows, columns) = [0] if k is None else integers_of(k, "a diagonal"), x.shape[-2:]
     triangle = np.triu if upper else np.tril
-    if is_fixed(x):
+    if x.is_fixed:
         return graph.constant(triangle(known(x), diagonal))
     return graph.formula(
         "where(x1, x0, 0)", x, triangle(np.ones((rows, columns), bool), diagonal), dtype=x.dtype
@@ -197,12 +196,12 @@ def _read_trilu(graph: Graph, x: Tensor, k: Any = None, *, upper: int = 1) -> Te
 def _read_concat(graph: Graph, first: Tensor, *others: Tensor, axis: int = 1) -> Tensor:
     parts = [x for x in (first, *others) if x.size] or [first]
     axis = parts[0].axis(axis)
-    if len({(x.ndim, *resized_shape(x, {axis: 0})) for x in parts}) > 1:
+    if len({(x.ndim, *shape_with(x, {axis: 0})) for x in parts}) > 1:
         raise Unsupported(f"of the shapes {' and '.join(dict.fromkeys(str(x.shape) for x in parts))}")
     if len(parts) == 1:
         return parts[0]
-    if all(map(is_fixed, parts)):
-        require_holdable([sum(x.size for x in parts)])
+    if all(x.is_fixed for x in parts):
+        require_within_limit([sum(x.size for x in parts)])
         return graph.constant(np.concatenate(list(map(known, parts)), axis))
     frame = Frame(*parts, along=[axis])
     return frame.restored(graph.layer("concat", *frame.inputs, axis=frame.axes[0]))

@@ -25,7 +25,7 @@ def _read_max_pool(
     strides: Any = None,
 ) -> Tensor:
     axes = window_of(x, kernel_shape, strides, dilations, pads, auto_pad)
-    return _windowed("max", graph, x, axes, ceil_mode=bool(ceil_mode))
+    return _pool_windows("max", graph, x, axes, ceil_mode=bool(ceil_mode))
 
 
 @reads("AveragePool")
@@ -42,28 +42,31 @@ def _read_average_pool(
     strides: Any = None,
 ) -> Tensor:
     axes = window_of(x, kernel_shape, strides, dilations, pads, auto_pad)
-    return _windowed(
+    return _pool_windows(
         "avg", graph, x, axes, ceil_mode=bool(ceil_mode), count_include_pad=bool(count_include_pad)
     )
 
 
-def _windowed(kind: str, graph: Graph, x: Tensor, axes: Sequence[Axis], **settings: Any) -> Tensor:
+def _pool_windows(kind: str, graph: Graph, x: Tensor, axes: Sequence[Axis], **settings: Any) -> Tensor:
+    """Add a sliding-window pooling of the `kind` "max" or "avg". One window over all of `x` is global."""
     if all(axis.taps == axis.span == axis.size == axis.padded for axis in axes):
-        return _global(kind, graph, x)
+        return _pool_globally(kind, graph, x)
     layer_type = f"{kind}_pooling1d" if len(axes) == 1 else f"{kind}_pooling"
-    return _pooled(graph, layer_type, x, **window_settings(axes), **settings)
+    return _add_pooling_layer(graph, layer_type, x, **window_settings(axes), **settings)
 
 
-def _global(kind: str, graph: Graph, x: Tensor) -> Tensor:
+def _pool_globally(kind: str, graph: Graph, x: Tensor) -> Tensor:
     batch, channels, *sizes = x.shape
     if set(sizes) <= {1}:
         return x
     images = x if len(sizes) <= 2 else x.reshaped((batch, channels, 1, -1))
-    return _pooled(graph, f"global_{kind}_pooling", images).reshaped((batch, channels, *(1 for _ in sizes)))
+    return _add_pooling_layer(graph, f"global_{kind}_pooling", images).reshaped(
+        (batch, channels, *(1 for _ in sizes))
+    )
 
 
-def _adaptive(kind: str, graph: Graph, x: Tensor, *, output_size: Sequence[int]) -> Tensor:
-    counts = tuple(output_size)
+def _read_adaptive_pool(kind: str, graph: Graph, x: Tensor, *, output_size: Sequence[int]) -> Tensor:
+    counts = tuple(output_size)  # This is the number of windows along each spatial axis.
     leading, sizes = x.shape[: -len(counts)], x.shape[-len(counts) :]
     if len(leading) not in (1, 2) or min(counts) < 1:
         raise Unsupported(f"to the size {list(counts)} from {x.ndim} axes")
@@ -71,26 +74,38 @@ def _adaptive(kind: str, graph: Graph, x: Tensor, *, output_size: Sequence[int])
         return x
     planes = x.reshaped((leading[0], -1, *sizes))  # PyTorch also pools without an axis of channels.
     if set(counts) == {1}:
-        y = _global(kind, graph, planes)
+        y = _pool_globally(kind, graph, planes)
     elif len(counts) > 2:
         raise Unsupported(f"with {len(counts)} space axes")
-    elif not any(size % count for size, count in zip(sizes, counts, strict=True)):
-        axes = [Axis(size, size // count, size // count) for size, count in zip(sizes, counts, strict=True)]
-        y = _windowed(kind, graph, planes, axes)
+    elif not any(size % count for size, count in zip(sizes, counts, strict=True)):  # The windows are equal.
+        axes = [
+            Axis(size, taps=size // count, stride=size // count)
+            for size, count in zip(sizes, counts, strict=True)
+        ]
+        y = _pool_windows(kind, graph, planes, axes)
     else:
-        images = planes.reshaped((*planes.shape[:2], -1, sizes[-1]))
-        y = _pooled(graph, f"adaptive_{kind}_pooling", images, size=(1, *counts)[-2:])
+        images = planes.reshaped((*planes.shape[:2], -1, sizes[-1]))  # A sequence becomes one row.
+        y = _add_pooling_layer(graph, f"adaptive_{kind}_pooling", images, size=(1, *counts)[-2:])
     return y.reshaped((*leading, *counts))
 
 
-def _pooled(graph: Graph, layer_type: str, x: Tensor, **settings: Any) -> Tensor:
-    """Add a pooling layer. All axes of a sample before the spatial ones count as its channels."""
+def _add_pooling_layer(graph: Graph, layer_type: str, x: Tensor, **settings: Any) -> Tensor:
+    """Add a pooling layer for `x`, which is (batch, channels, spatial axes...), and return it in that layout.
+
+    The first axis of `x` may hold more than the batch, such as attention windows. Pooling treats each channel
+    alike, so those count as further channels.
+    """
+    sizes = x.shape[2:]
     frame = Frame(x, along=range(2, x.ndim), last=True)
-    leading, sizes = frame.inputs[0].shape[: 2 - x.ndim], x.shape[2:]
-    y = graph.layer(layer_type, frame.inputs[0].reshaped((leading[0], -1, *sizes)).moved(1, -1), **settings)
-    return frame.restored(y.moved(-1, 1).reshaped((*leading, *(y.shape[1:-1] or [1] * len(sizes)))))
+    (planes,) = frame.inputs
+    batch, *channel_axes = planes.shape[: -len(sizes)]
+    channels_last = planes.reshaped((batch, -1, *sizes)).moved(1, -1)
+    y = graph.layer(layer_type, channels_last, **settings)
+    pooled_sizes = y.shape[1:-1] or [1] * len(sizes)  # A global pooling layer drops the spatial axes.
+    return frame.restored(y.moved(-1, 1).reshaped((batch, *channel_axes, *pooled_sizes)))
 
 
+# ONNX has no AdaptiveAveragePool or AdaptiveMaxPool. PyTorch's translators use these names.
 for _name, _kind in (("Average", "avg"), ("Max", "max")):
-    reads(f"Global{_name}Pool")(functools.partial(_global, _kind))
-    reads(f"Adaptive{_name}Pool")(functools.partial(_adaptive, _kind))
+    reads(f"Global{_name}Pool")(functools.partial(_pool_globally, _kind))
+    reads(f"Adaptive{_name}Pool")(functools.partial(_read_adaptive_pool, _kind))

@@ -6,7 +6,7 @@ import math
 
 from veles_lite.importing.builder import Frame, Graph, Tensor, Unsupported, known, reads
 from veles_lite.importing.builder.graph import LARGEST_VALUE
-from veles_lite.importing.operators.convolution import filter_layer
+from veles_lite.importing.operators.convolution import add_weighted_layer
 
 
 @reads("Linear")
@@ -25,12 +25,16 @@ def _read_linear(graph: Graph, x: Tensor, weight: Tensor, bias: Tensor | None = 
     frame = Frame(x, along=[-1], last=True)
     (rows,), size = frame.inputs, {"output_sample_shape": outputs}
     if not weight.is_constant:
-        y = multiplied(graph, rows.reshaped((rows.shape[0], -1, inputs)), weight.moved(0, 1).with_rank(3))
+        y = _add_matmul_layer(
+            graph, rows.reshaped((rows.shape[0], -1, inputs)), weight.moved(0, 1).with_rank(3)
+        )
         y = y if bias is None else graph.formula("x0 + x1", y, bias)
     elif math.prod(rows.shape[1:-1]) == 1:  # This layer flattens its samples itself.
-        y = filter_layer(graph, "all2all", graph.as_stored(graph.in_order(rows)), weight, bias, **size)
+        y = add_weighted_layer(
+            graph, "all2all", graph.as_stored(graph.contiguous(rows)), weight, bias, **size
+        )
     else:
-        y = filter_layer(graph, "dense", rows, weight, bias, **size)
+        y = add_weighted_layer(graph, "dense", rows, weight, bias, **size)
     return frame.restored(y.reshaped((y.shape[0], *rows.shape[1:-1], outputs)))
 
 
@@ -58,27 +62,29 @@ def _read_gemm(
     return graph.formula("x0 + x1", y, c) if beta == 1 else graph.formula("x0 + x1 * x2", y, c, beta)
 
 
-def multiplied(graph: Graph, a: Tensor, b: Tensor) -> Tensor:
+def _add_matmul_layer(graph: Graph, a: Tensor, b: Tensor) -> Tensor:
     """Add a layer for ``a @ b``. It reads a transposed operand as it lies in memory, without a copy."""
-    turned = [x.view.axes[-2][-1:] > x.view.axes[-1][-1:] > () for x in (a, b)]
-    inputs = (x.moved(-1, -2) if is_turned else x for x, is_turned in zip((a, b), turned, strict=True))
-    return graph.layer("matmul", *inputs, transpose_a=turned[0], transpose_b=turned[1])
+    # An operand is transposed if its rows are further inside in memory than its columns.
+    is_transposed = [x.view.axes[-2][-1:] > x.view.axes[-1][-1:] > () for x in (a, b)]
+    inputs = (x.moved(-1, -2) if swap else x for x, swap in zip((a, b), is_transposed, strict=True))
+    return graph.layer("matmul", *inputs, transpose_a=is_transposed[0], transpose_b=is_transposed[1])
 
 
 @reads("MatMul")
 def _read_matmul(graph: Graph, a: Tensor, b: Tensor) -> Tensor:
     if not (a.ndim and b.ndim) or a.shape[-1] != b.shape[-2:][0]:
         raise Unsupported(f"of tensors whose last axes are {a.shape[-2:]} and {b.shape[-2:]}")
-    if all(x.is_constant and not x.is_learned for x in (a, b)) and a.size * b.size <= LARGEST_VALUE:
+    if all(x.is_fixed for x in (a, b)) and a.size * b.size <= LARGEST_VALUE:
         return graph.constant(known(a) @ known(b))
     if b.ndim == 1:
         return graph.node("Squeeze", _read_matmul(graph, a, b.reshaped((-1, 1))), [-1])
     if a.ndim == 1:
         return graph.node("Squeeze", _read_matmul(graph, a.with_rank(2), b), [-2])
     rank = max(a.ndim, b.ndim)
-    if _is_one_matrix(b) and (b.is_constant or not (a.is_constant and _is_one_matrix(a))):
+    # A shared matrix acts as a dense layer. If both are shared, a constant one is preferred as the weights.
+    if _is_shared_matrix(b) and (b.is_constant or not (a.is_constant and _is_shared_matrix(a))):
         return graph.node("Linear", a.with_rank(rank), b.reshaped(b.shape[-2:]).moved(0, 1))
-    if _is_one_matrix(a):
+    if _is_shared_matrix(a):
         return graph.node("Linear", b.with_rank(rank).moved(-1, -2), a.reshaped(a.shape[-2:])).moved(-1, -2)
     a, b = a.with_rank(rank), b.with_rank(rank)
     # A layer's matrices lie within a sample, so rows or columns that hold the batch become a leading axis.
@@ -90,17 +96,17 @@ def _read_matmul(graph: Graph, a: Tensor, b: Tensor) -> Tensor:
     return _stacked_product(graph, a, b)
 
 
-def _is_one_matrix(x: Tensor) -> bool:
-    """Whether all samples share `x`, as they do a dense layer's weights."""
+def _is_shared_matrix(x: Tensor) -> bool:
+    """Whether `x` is a single matrix that is the same for all samples, like a dense layer's weights."""
     return not x.view.has_batch and math.prod(x.shape[:-2]) == 1
 
 
 def _stacked_product(graph: Graph, a: Tensor, b: Tensor) -> Tensor:
     frame = Frame(a, b, along=[-2, -1], last=True)
     a, b = frame.inputs
-    # The product's kernel needs matrices, where these two cases have only single numbers or lines.
+    # An outer product and a dot product are too narrow for the matrix kernel, so they become formulas.
     if a.shape[-1] == 1:
         return frame.restored(graph.formula("x0 * x1", a, b))
     if a.shape[-2] == b.shape[-1] == 1:
         return frame.restored(graph.node("ReduceSum", graph.formula("x0 * x1", a, b.moved(-1, -2)), [-1]))
-    return frame.restored(multiplied(graph, a, b))
+    return frame.restored(_add_matmul_layer(graph, a, b))

@@ -13,17 +13,17 @@ from veles_lite.importing.builder import Frame, Graph, Tensor, Unsupported, know
 from veles_lite.znicz.compute.reduction import OPERATORS, Reduction
 from veles_lite.znicz.reduction import running_sums
 
-#: As in PyTorch, the gradient of a norm is 0 at 0.
-_ROOT = "where(x0 == 0, 0, sqrt(where(x0 == 0, 1, x0)))"
+#: A square root whose gradient at 0 is 0 and not infinite, like that of a norm in PyTorch.
+_SAFE_SQRT = "where(x0 == 0, 0, sqrt(where(x0 == 0, 1, x0)))"
 #: These reductions are a sum with a formula before it, after it, or both.
 _AROUND_SUMS = {
     "ReduceL1": ("abs(x0)", None),
-    "ReduceL2": ("x0 * x0", _ROOT),
+    "ReduceL2": ("x0 * x0", _SAFE_SQRT),
     "ReduceSumSquare": ("x0 * x0", None),
     "ReduceLogSum": (None, "log(x0)"),
 }
 _OPERATIONS = {operator: operation for operation, operator in OPERATORS.items()}
-_GIVE_FRACTIONS = ("ReduceMean", "ReduceL2", "ReduceLogSum", "ReduceLogSumExp")
+_FOR_FLOATS = ("ReduceMean", "ReduceL2", "ReduceLogSum", "ReduceLogSumExp")
 
 
 def _read_reduction(
@@ -37,31 +37,31 @@ def _read_reduction(
     ties: str | None = None,
 ) -> Tensor:
     """Add a reduction. ONNX has no attribute `ties`: it serves PyTorch's ``max(dim)``."""
-    if operator in _GIVE_FRACTIONS and x.dtype.kind != "f":
+    if operator in _FOR_FLOATS and x.dtype.kind != "f":
         raise Unsupported(f"of {x.dtype}")
     listed = [] if axes is None else known(axes, "axes").ravel().tolist()
     along = sorted({*map(x.axis, listed or (() if noop_with_empty_axes else range(x.ndim)))})
     if operator in _OPERATIONS:
-        return _reduced(graph, _OPERATIONS[operator], x, along, keepdims, ties)
-    if operator == "ReduceLogSumExp":
-        largest = graph.formula("where(abs(x0) == x1, 0, x0)", _reduced(graph, "max", x, along, 1), math.inf)
-        total = _reduced(graph, "sum", graph.formula("exp(x0 - x1)", x, largest), along, 1)
+        return _reduce(graph, _OPERATIONS[operator], x, along, keepdims, ties)
+    if operator == "ReduceLogSumExp":  # Subtracting the maximum, if it is finite, keeps exp from overflowing.
+        largest = graph.formula("where(abs(x0) == x1, 0, x0)", _reduce(graph, "max", x, along, 1), math.inf)
+        total = _reduce(graph, "sum", graph.formula("exp(x0 - x1)", x, largest), along, 1)
         return graph.formula("log(x0) + x1", total, largest).reshaped(_shape_after(x, along, keepdims))
     before, after = _AROUND_SUMS[operator]
-    total = _reduced(graph, "sum", graph.formula(before, x) if before else x, along, keepdims)
+    total = _reduce(graph, "sum", graph.formula(before, x) if before else x, along, keepdims)
     return graph.formula(after, total) if after else total
 
 
-def _read_place(
+def _read_arg_reduction(
     operator: str, graph: Graph, x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
 ) -> Tensor:
     ties = "last" if select_last_index else "first"
-    return _reduced(graph, _OPERATIONS[operator], x, [x.axis(axis)], keepdims, ties)
+    return _reduce(graph, _OPERATIONS[operator], x, [x.axis(axis)], keepdims, ties)
 
 
 for _operator in (*_OPERATIONS, *_AROUND_SUMS, "ReduceLogSumExp"):
     reads(_operator)(
-        functools.partial(_read_place if _operator.startswith("Arg") else _read_reduction, _operator)
+        functools.partial(_read_arg_reduction if _operator.startswith("Arg") else _read_reduction, _operator)
     )
 
 
@@ -78,20 +78,20 @@ def _read_mean_variance_normalization(
 ) -> Tensor:
     centred = graph.formula("x0 - x1", x, graph.node("ReduceMean", x, axes))
     variance = graph.node("ReduceMean", graph.formula("x0 * x0", centred), axes)
-    return graph.formula("x0 / (x1 + x2)", centred, graph.formula(_ROOT, variance), epsilon)
+    return graph.formula("x0 / (x1 + x2)", centred, graph.formula(_SAFE_SQRT, variance), epsilon)
 
 
-def _reduced(
-    graph: Graph, operation: str, x: Tensor, along: list[int], keeps: int, ties: str | None = None
+def _reduce(
+    graph: Graph, operation: str, x: Tensor, along: list[int], keepdims: int, ties: str | None = None
 ) -> Tensor:
-    reduction, shape = Reduction(operation, tuple(along), ties or "share"), _shape_after(x, along, keeps)
+    reduction, shape = Reduction(operation, tuple(along), ties or "share"), _shape_after(x, along, keepdims)
     dtype = np.dtype(np.int64) if reduction.gives_indices else x.dtype
-    if x.is_constant and not x.is_learned:
+    if x.is_fixed:
         return graph.constant(reduction.of(known(x)).astype(dtype).reshape(shape))
     if x.batch_axis not in along and math.prod(shape) == x.size and not reduction.gives_indices:
-        return x.reshaped(shape)
+        return x.reshaped(shape)  # All reduced axes have the size 1.
     if ties is None:  # The order of the values then does not matter.
-        x, along = _in_runs(x, along)
+        x, along = _split_scattered_axes(x, along)
     elif len(along) > 1:
         raise Unsupported("with a rule for ties over several axes")
     frame = Frame(x, along=along)
@@ -99,25 +99,27 @@ def _reduced(
     if operation == "mean" and source.ndim == 4 and axes == [1, 2]:
         y = graph.layer("global_avg_pooling", source)
     else:
-        y = graph.layer("reduce", source, operation=operation, axes=axes, keep_axes=bool(keeps), ties=ties)
+        y = graph.layer("reduce", source, operation=operation, axes=axes, keep_axes=bool(keepdims), ties=ties)
     y = frame.restored(y.reshaped(_shape_after(source, axes, 1))).as_type(dtype)
     return y if list(y.shape) == shape else y.reshaped(shape)  # Reshaping can lose a batch of one.
 
 
-def _shape_after(x: Tensor, along: list[int], keeps: int) -> list[int]:
-    return [1 if axis in along else size for axis, size in enumerate(x.shape) if keeps or axis not in along]
+def _shape_after(x: Tensor, along: list[int], keepdims: int) -> list[int]:
+    return [
+        1 if axis in along else size for axis, size in enumerate(x.shape) if keepdims or axis not in along
+    ]
 
 
-def _in_runs(x: Tensor, along: list[int]) -> tuple[Tensor, list[int]]:
+def _split_scattered_axes(x: Tensor, along: list[int]) -> tuple[Tensor, list[int]]:
     """Split each axis of `x` that is scattered in memory, so that reducing it needs no transpose."""
     axes: list[tuple[int, ...]] = []
     reduced: list[int] = []
     for axis, factors in enumerate(x.view.axes):
-        is_whole = axis == x.batch_axis or (np.diff(factors) == 1).all()
-        parts = [factors] if is_whole else [(factor,) for factor in factors]
+        is_contiguous = axis == x.batch_axis or (np.diff(factors) == 1).all()
+        parts = [factors] if is_contiguous else [(factor,) for factor in factors]
         reduced += range(len(axes), len(axes) + len(parts)) if axis in along else ()
         axes += parts
-    return x.seen_as(x.view._replace(axes=tuple(axes))), reduced
+    return x.with_view(x.view._replace(axes=tuple(axes))), reduced
 
 
 @reads("CumSum")
@@ -125,7 +127,7 @@ def _read_cumulative_sum(
     graph: Graph, x: Tensor, axis: Any, *, exclusive: int = 0, reverse: int = 0
 ) -> Tensor:
     axis, exclusive, reverse = x.axis(known(axis, "an axis").item()), bool(exclusive), bool(reverse)
-    if x.is_constant and not x.is_learned:
+    if x.is_fixed:
         return graph.constant(running_sums(known(x), axis, exclusive, reverse).astype(x.dtype))
     frame = Frame(x, along=[axis])
     y = graph.layer("cumulative_sum", *frame.inputs, axis=frame.axes[0], exclusive=exclusive, reverse=reverse)
@@ -134,29 +136,29 @@ def _read_cumulative_sum(
 
 @reads("Softmax")
 def _read_softmax(graph: Graph, x: Tensor, *, axis: int | None = None) -> Tensor:
-    return _along(graph, x, axis, "activation_softmax")
+    return _add_softmax(graph, x, axis, "activation_softmax")
 
 
 @reads("LogSoftmax")
 def _read_log_softmax(graph: Graph, x: Tensor, *, axis: int | None = None) -> Tensor:
-    return _along(graph, x, axis, "activation_log_softmax")
+    return _add_softmax(graph, x, axis, "activation_log_softmax")
 
 
 @reads("Hardmax")
 def _read_hardmax(graph: Graph, x: Tensor, *, axis: int | None = None) -> Tensor:
-    lines, axis = _lines_of(graph, x, axis)
-    places = np.arange(lines.shape[axis]).reshape(-1, *[1] * (lines.ndim - axis - 1))
+    lines, axis = _with_softmax_axis(graph, x, axis)
+    positions = np.arange(lines.shape[axis]).reshape(-1, *[1] * (lines.ndim - axis - 1))
     winners = graph.node("ArgMax", lines, axis=axis)
-    return graph.formula("x0 == x1", winners, places, dtype=x.dtype).reshaped(x.shape)
+    return graph.formula("x0 == x1", winners, positions, dtype=x.dtype).reshaped(x.shape)
 
 
-def _along(graph: Graph, x: Tensor, axis: int | None, layer_type: str) -> Tensor:
-    lines, axis = _lines_of(graph, x, axis)
+def _add_softmax(graph: Graph, x: Tensor, axis: int | None, layer_type: str) -> Tensor:
+    lines, axis = _with_softmax_axis(graph, x, axis)
     frame = Frame(lines, along=[axis])
     return frame.restored(graph.layer(layer_type, *frame.inputs, axis=frame.axes[0])).reshaped(x.shape)
 
 
-def _lines_of(graph: Graph, x: Tensor, axis: int | None) -> tuple[Tensor, int]:
+def _with_softmax_axis(graph: Graph, x: Tensor, axis: int | None) -> tuple[Tensor, int]:
     """Return `x` and the axis of its softmax. Before opset 13, all axes from `axis` on count as one."""
     if graph.opset >= 13:
         return x, x.axis(-1 if axis is None else axis)

@@ -7,17 +7,17 @@ from typing import Any
 import numpy as np
 
 from veles_lite.importing.builder import Graph, Tensor, Unsupported, known, reads
-from veles_lite.importing.operators.moves import axes_of, integers_of, moved
+from veles_lite.importing.operators.moves import apply_mover, axes_of, integers_of
 from veles_lite.znicz.resizing import NEAREST_MODES, Resize
 
 
-def _given(value: Any, what: str) -> np.ndarray | None:
+def _optional_constant(value: Any, what: str) -> np.ndarray | None:
     """Return a constant input's values, or None if it is left out or, as in opsets 11 and 12, empty."""
     return None if value is None or not (numbers := known(value, what).ravel()).size else numbers
 
 
 def _sizes_and_scales(lengths: np.ndarray, scales: Any, sizes: Any, policy: str) -> tuple[Any, Any]:
-    scales, sizes = _given(scales, "a scale"), _given(sizes, "a size")
+    scales, sizes = _optional_constant(scales, "a scale"), _optional_constant(sizes, "a size")
     if (scales is None) == (sizes is None) or len(scales if sizes is None else sizes) != len(lengths):
         raise Unsupported("without either a scale or a size for each axis")
     if scales is not None:
@@ -50,12 +50,12 @@ def _read_resize(
 ) -> Tensor:
     """Add a resize layer. With None for the coordinates' mode, it follows PyTorch's ``interpolate``."""
     if graph.opset < 11 and scales is None and sizes is None:
-        return _read_upsample(graph, x, roi, mode=mode)
+        return _read_upsample(graph, x, roi, mode=mode)  # In opset 10, the second input holds the scales.
     axes = axes_of(x, axes)
     lengths = np.array([x.shape[axis] for axis in axes])
     sizes, scales = _sizes_and_scales(lengths, scales, sizes, keep_aspect_ratio_policy)
     crops = coordinate_transformation_mode == "tf_crop_and_resize"
-    roi = _given(roi, "a region") if crops else None
+    roi = _optional_constant(roi, "a region") if crops else None
     regions = np.tile([0, 1], (len(axes), 1)) if roi is None else roi.reshape(2, len(axes)).T
     changes = (sizes != lengths) | (scales != 1) | (regions != [0, 1]).any(1)
     settings: dict[str, Any] = {"size": integers_of(sizes[changes], "a size"), "mode": mode}
@@ -69,7 +69,7 @@ def _read_resize(
         settings |= {"antialias": bool(antialias), "exclude_outside": bool(exclude_outside)}
         settings |= {"cubic_coefficient": cubic_coeff_a} if mode == "cubic" else {}
     along = np.array(axes)[changes].tolist()
-    return moved(Resize, x, along, coordinates=coordinate_transformation_mode, **settings)
+    return apply_mover(Resize, x, along, coordinates=coordinate_transformation_mode, **settings)
 
 
 @reads("Upsample")

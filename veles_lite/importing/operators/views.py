@@ -31,19 +31,19 @@ def _read_flatten(graph: Graph, x: Tensor, *, axis: int = 1) -> Tensor:
 
 @reads("Squeeze")
 def _read_squeeze(graph: Graph, x: Tensor, axes: Any = None) -> Tensor:
-    every = [axis for axis, size in enumerate(x.shape) if size == 1]
-    gone = every if axes is None else list(map(x.axis, known(axes, "axes").ravel()))
-    if set(gone) - set(every):
-        raise Unsupported(f"of the axes {gone} of {x.shape}")
-    return x.reshaped([size for axis, size in enumerate(x.shape) if axis not in gone])
+    of_size_one = [axis for axis, size in enumerate(x.shape) if size == 1]
+    removed = of_size_one if axes is None else list(map(x.axis, known(axes, "axes").ravel()))
+    if set(removed) - set(of_size_one):
+        raise Unsupported(f"of the axes {removed} of {x.shape}")
+    return x.reshaped([size for axis, size in enumerate(x.shape) if axis not in removed])
 
 
 @reads("Unsqueeze")
 def _read_unsqueeze(graph: Graph, x: Tensor, axes: Any) -> Tensor:
-    places, seen = known(axes, "axes").ravel(), list(x.view.axes)
-    for axis in sorted(map(x.with_rank(x.ndim + len(places)).axis, places)):
-        seen.insert(axis, ())
-    return x.seen_as(x.view._replace(axes=tuple(seen)))
+    new_axes, view_axes = known(axes, "axes").ravel(), list(x.view.axes)
+    for axis in sorted(map(x.with_rank(x.ndim + len(new_axes)).axis, new_axes)):
+        view_axes.insert(axis, ())
+    return x.with_view(x.view._replace(axes=tuple(view_axes)))
 
 
 @reads("DepthToSpace")

@@ -1,7 +1,8 @@
 """The importer of PyTorch modules, which works through ``torch.export``.
 
-The net follows the module's program in evaluation mode. Dropout and stochastic depth are then added from its
-program in training mode.
+`tracing` exports the module as a *program*, which is a graph of PyTorch's operators. The net follows the
+program of evaluation mode, into which `randomness` copies dropout and stochastic depth from the program of
+training mode. `walking` then hands each operator to its translator in `operators`.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ from veles_lite.importing.builder import trials
 from veles_lite.importing.builder.trials import batches_of
 from veles_lite.importing.configs import config_of_module
 from veles_lite.importing.signatures import with_config, with_types
-from veles_lite.importing.torch.randomness import add_random_layers, random_layers
+from veles_lite.importing.torch.randomness import add_random_layers, training_graph
 from veles_lite.importing.torch.tracing import Tracer, without_writes_through_views
 from veles_lite.importing.torch.walking import State, read_program
 from veles_lite.net import Net
@@ -30,8 +31,8 @@ def read_module(
 ) -> Net:
     """Return the net of `module`. `label` names it in messages, and `keywords` go to its ``forward``."""
     label = label or type(module).__name__
-    stated = config_of_module(module, label)
-    if example is None and (example := stated.example()) is None:
+    config = config_of_module(module, label)
+    if example is None and (example := config.example()) is None:
         advice = remedy(
             "Give an example, as in {}.",
             code("import_model(model, torch.zeros(1, 3, 224, 224))"),
@@ -39,7 +40,8 @@ def read_module(
         )
         raise BadFormatError(f"{label} does not tell the shape of its input. {advice}")
     tracer = Tracer(module, batches := batches_of(example), keywords or {}, label)
-    programs, training = tracer.in_evaluation(), random_layers(tracer)
+    programs = tracer.evaluation_programs()
+    training = training_graph(tracer)
     for size, program in programs.items():
         add_random_layers(program, training, tracer)
         programs[size] = without_writes_through_views(program, tracer)
@@ -55,4 +57,4 @@ def read_module(
     for warning in tracer.warnings:
         logging.getLogger("veles_lite").warning("%s %s", label, warning)
     dtypes = [net.dtype if batch.dtype.kind == "f" else batch.dtype for batch in batches]
-    return with_config(with_types(net.changed(net.source.changed(aliases=state.aliases)), dtypes), stated)
+    return with_config(with_types(net.changed(net.source.changed(aliases=state.aliases)), dtypes), config)

@@ -27,12 +27,14 @@ def name_of(operator: Any) -> str:
     Another library's operator keeps its namespace, so that ``mylib::relu`` is never taken for PyTorch's.
     """
     name = operator.__name__.partition(".")[0]
+    # Python's operators look like __and__, or like __iand__ if they work in place.
     name = name.strip("_").removeprefix("i") if name.endswith("__") else name.removesuffix("_")
     namespace = getattr(operator, "namespace", "aten")
     return name if namespace in _PYTORCH_NAMESPACES else f"{namespace}::{name}"
 
 
 def uses_only_shapes(operator: Any) -> bool:
+    """Whether the operator ignores its tensor's values, as ``zeros_like`` and ``new_ones`` do."""
     name = name_of(operator)
     return "::" not in name and (name.endswith("_like") or name.startswith(_SHAPE_OPERATORS))
 
@@ -50,7 +52,7 @@ def translator_of(operator: Any) -> Callable[..., Any] | None:
     return translators.get(f"{name}.{operator._overloadname}", translators.get(name))
 
 
-def translated(call: Call, operator: Any, arguments: Mapping[str, Any]) -> Any:
+def translate(call: Call, operator: Any, arguments: Mapping[str, Any]) -> Any:
     """Return what the operator's translator gives, or `NotImplemented` if none takes these arguments."""
     if (translator := translator_of(operator)) is None:
         return NotImplemented

@@ -1,4 +1,9 @@
-"""Exporting a PyTorch module's programs, while leaving the module and all random generators unchanged."""
+"""Runs ``torch.export`` on a module, which gives a *program*: a graph of PyTorch's operators.
+
+Exporting runs the module's own code, which may have side effects. Afterwards these are restored: the modules'
+attributes with any dicts and lists among them, their parameters and buffers, and the global random generators
+of Python, NumPy and PyTorch. Changes inside other objects, such as a module's own generator, remain.
+"""
 
 from __future__ import annotations
 
@@ -27,9 +32,10 @@ from veles_lite.importing.builder.trials import FREE_BATCH
 from veles_lite.importing.torch.calls import name_of, uses_only_shapes
 from veles_lite.support.text import first_line
 
-#: The builder recognises the batch by its size, so these primes are tried until two divide no other axis.
-_BATCH_SIZES = (*FREE_BATCH, 37, 41, 43, 47, 53, 59, 61, 67, 71, 73, 79, 83, 89, 97)
-_USUAL_MOMENTUM = 0.1
+#: The builder tells the batch from other axes by its size, and compares the nets for two sizes. So these
+#: primes are tried in turn, until there are two that divide no other axis of the module's tensors.
+_CANDIDATE_BATCH_SIZES = (*FREE_BATCH, 37, 41, 43, 47, 53, 59, 61, 67, 71, 73, 79, 83, 89, 97)
+_DEFAULT_MOMENTUM = 0.1
 
 
 class Tracer:
@@ -51,29 +57,36 @@ class Tracer:
     def warn(self, text: str) -> None:
         self.warnings[text] = None
 
-    def in_evaluation(self) -> dict[int, Any]:
-        """Return the evaluation programs for two batch sizes that divide no other axis, by size."""
+    def evaluation_programs(self) -> dict[int, Any]:
+        """Export the module in evaluation mode at two batch sizes, and return the programs by batch size.
+
+        This also sets `input_names`.
+        """
         programs: dict[int, Any] = {}
-        taken: set[int] = set()
-        for size in _BATCH_SIZES:
-            if size in taken:
+        ambiguous: set[int] = set()
+        for size in _CANDIDATE_BATCH_SIZES:
+            if size in ambiguous:
                 continue
             program = self.program(size, training=False)
-            lengths = {n for node in program.graph.nodes for n in _lengths(node.meta.get("val"))}
-            taken |= {
-                other for other in _BATCH_SIZES if other != size and any(n % other == 0 for n in lengths)
+            # A program's own batch size divides its batch axes, so it can only rule out the other sizes.
+            axis_sizes = {n for node in program.graph.nodes for n in _axis_sizes(node.meta.get("val"))}
+            ambiguous |= {
+                other
+                for other in _CANDIDATE_BATCH_SIZES
+                if other != size and any(n % other == 0 for n in axis_sizes)
             }
-            programs = {other: each for other, each in programs.items() if other not in taken}
+            programs = {other: each for other, each in programs.items() if other not in ambiguous}
             programs[size] = program
             if len(programs) == len(FREE_BATCH):
-                self.input_names = [x for x in program.graph_signature.user_inputs if isinstance(x, str)]
-                del self.input_names[len(self._samples) :]
+                names = [x for x in program.graph_signature.user_inputs if isinstance(x, str)]
+                self.input_names = names[: len(self._samples)]  # The rest are the keywords.
                 return programs
         raise BadFormatError(
             f"{self.label} cannot be imported: its batch cannot be told from its other axes."
         )
 
     def program(self, batch_size: int, training: bool) -> Any:
+        """Export the module in one mode and at one batch size, without the assertions that PyTorch adds."""
         with self.in_mode(training), self.exporting(batch_size):
             program = torch.export.export(self.module, self._inputs(batch_size), self._keywords, strict=False)
         graphs = [part.graph for part in program.graph_module.modules() if hasattr(part, "graph")]
@@ -82,38 +95,39 @@ class Tracer:
                 node.graph.erase_node(node)
         return program
 
-    def draws_in_training(self) -> bool:
-        """Run the module once in training, and return whether it drew random numbers.
+    def is_random_in_training(self) -> bool:
+        """Run the module once in training mode, and return whether it may use PyTorch's random numbers.
 
-        This also reveals what an exported program hides: randomness in Python, and custom backward passes.
+        The answer is also True if that cannot be told, because the run fails or is not on the CPU. The run
+        adds `warnings` for what a program does not show: randomness in Python, and custom backward passes.
         """
         with self.in_mode(training=True), _quiet(), contextlib.suppress(Exception):
-            before, in_python = torch.get_rng_state(), _other_generators()
-            outputs = self.module(*self._inputs(2), **self._keywords)
-            if in_python != _other_generators():
+            before, in_python = torch.get_rng_state(), _python_random_state()
+            outputs = self.module(*self._inputs(batch_size=2), **self._keywords)
+            if in_python != _python_random_state():
                 self.warn("draws random numbers in Python as it trains. The net follows evaluation there.")
-            for name in _own_backwards(outputs):
+            for name in _custom_backward_names(outputs):
                 self.warn(f"has its own backward pass in {name}. The net differentiates the forward one.")
             return self._device.type != "cpu" or not torch.equal(before, torch.get_rng_state())
         return True
 
     @contextlib.contextmanager
     def in_mode(self, training: bool) -> Iterator[None]:
-        """Put the module into training or evaluation mode, and restore all its state afterwards."""
+        """Put the module into training or evaluation mode, and undo the side effects of running it."""
         with (
             torch.inference_mode(False),
             torch.enable_grad(),
-            _generators_kept(),
-            _attributes_kept(self.module),
-            _values_kept(self._tensors),
-            _set_for_tracing(),
+            _restoring_generators(),
+            _restoring_attributes(self.module),
+            _restoring_tensors(self._tensors),
+            _tracing_settings(),
         ):
             self.module.train()  # This empties the caches that some modules fill in evaluation.
             self.module.train(training)
             for part in self.module.modules():
                 if isinstance(part, torch.nn.modules.batchnorm._BatchNorm) and part.momentum is None:
-                    part.momentum = _USUAL_MOMENTUM
-                    self.warn(f"has batch norm with momentum=None. The net has {_USUAL_MOMENTUM} there.")
+                    part.momentum = _DEFAULT_MOMENTUM
+                    self.warn(f"has batch norm with momentum=None. The net has {_DEFAULT_MOMENTUM} there.")
             yield
 
     @contextlib.contextmanager
@@ -129,7 +143,7 @@ class Tracer:
             inputs = f" on {shapes}" if batch_size else ""
             raise BadFormatError(
                 f"{self.label} cannot be imported: torch.export fails{inputs}. "
-                f"{cause.rstrip('.')}{_place_of(error)}."
+                f"{cause.rstrip('.')}{_source_line_of(error)}."
             ) from error
 
     def _inputs(self, batch_size: int) -> tuple[Any, ...]:
@@ -139,12 +153,12 @@ class Tracer:
         return tuple(x.repeat_interleave(batch_size, 0) for x in samples)
 
 
-def _lengths(value: Any) -> list[int]:
+def _axis_sizes(value: Any) -> list[int]:
     shapes = (x.shape for x in tree_leaves(value) if torch.is_tensor(x))
     return [size for size in itertools.chain(*shapes) if isinstance(size, int) and size]
 
 
-def _place_of(error: BaseException) -> str:
+def _source_line_of(error: BaseException) -> str:
     """Return where in the module's own code `error` arose, as the end of a sentence."""
     libraries = [Path(torch.__file__).parent, Path(__file__).parent, Path(contextlib.__file__)]
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
@@ -153,7 +167,8 @@ def _place_of(error: BaseException) -> str:
     return ""
 
 
-def _own_backwards(outputs: Any) -> list[str]:
+def _custom_backward_names(outputs: Any) -> list[str]:
+    """Return the names of the ``torch.autograd.Function`` classes through which `outputs` were computed."""
     waiting, seen = [getattr(y, "grad_fn", None) for y in tree_leaves(outputs)], set()
     while waiting:
         if (step := waiting.pop()) is not None and step not in seen:
@@ -162,12 +177,12 @@ def _own_backwards(outputs: Any) -> list[str]:
     return sorted({step._forward_cls.__name__ for step in seen if hasattr(step, "_forward_cls")})
 
 
-def _other_generators() -> Any:
+def _python_random_state() -> Any:
     return random.getstate(), repr(np.random.get_state())
 
 
 @contextlib.contextmanager
-def _generators_kept() -> Iterator[None]:
+def _restoring_generators() -> Iterator[None]:
     of_python, of_numpy = random.getstate(), np.random.get_state()
     try:
         with torch.random.fork_rng(range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []):
@@ -178,7 +193,8 @@ def _generators_kept() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _attributes_kept(module: Any) -> Iterator[None]:
+def _restoring_attributes(module: Any) -> Iterator[None]:
+    """Restore the attributes of all submodules, and the contents of those that are dicts or lists."""
     own = [vars(part) for part in module.modules()]
     inner = [value for attributes in own for value in attributes.values() if isinstance(value, dict | list)]
     saved = [(container, copy.copy(container)) for container in (*own, *inner)]
@@ -194,7 +210,7 @@ def _attributes_kept(module: Any) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _values_kept(tensors: Sequence[Any]) -> Iterator[None]:
+def _restoring_tensors(tensors: Sequence[Any]) -> Iterator[None]:
     saved = [(x, x.detach().clone(), x.requires_grad) for x in tensors]
     try:
         yield
@@ -207,7 +223,7 @@ def _values_kept(tensors: Sequence[Any]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _set_for_tracing() -> Iterator[None]:
+def _tracing_settings() -> Iterator[None]:
     """Switch off fused attention, which hides its layers, and stack traces, which only take time."""
     was_enabled, settings = torch.backends.mha.get_fastpath_enabled(), vars(torch.fx.config)
     omitted = settings.get("do_not_emit_stack_traces")
@@ -251,20 +267,23 @@ def without_writes_through_views(program: Any, tracer: Tracer) -> Any:
 def _writes_through_views(graph: Any, constants: set[str]) -> bool:
     """Whether an in-place operator changes an input, the state, or a view that is read later.
 
-    Writes to constants do not count, because PyTorch itself computes those.
+    Writes to values that are computed from `constants` alone do not count, since PyTorch carries those out.
     """
-    roots: dict[Any, Any] = {}
-    views: dict[Any, list[Any]] = defaultdict(list)
-    live = {node for node in graph.find_nodes(op="placeholder") if node.name not in constants}
+    owners: dict[Any, Any] = {}  # For each node, the node that allocated its memory.
+    views: dict[Any, list[Any]] = defaultdict(list)  # For each owner, the nodes so far in its memory.
+    # These nodes depend on the inputs or the parameters.
+    variable = {node for node in graph.find_nodes(op="placeholder") if node.name not in constants}
     for node in graph.nodes:
         schema = getattr(node.target, "_schema", None)
-        if live.intersection(node.all_input_nodes) and not (schema and uses_only_shapes(node.target)):
-            live.add(node)
+        if variable.intersection(node.all_input_nodes) and not (schema and uses_only_shapes(node.target)):
+            variable.add(node)
         is_alias = schema and schema.arguments and schema.arguments[0].alias_info and node.args
-        roots[node] = roots.get(node.args[0], node) if is_alias or node.target is operator.getitem else node
+        owner = owners.get(node.args[0], node) if is_alias or node.target is operator.getitem else node
+        owners[node] = owner
         if schema and schema.is_mutable and name_of(node.target) != "detach":
-            is_read_later = any(user > node for view in views[roots[node]] for user in view.users)
-            if roots[node].op == "placeholder" or (node in live and (is_read_later or not is_alias)):
+            # Nodes compare by their position in the graph.
+            is_read_later = any(user > node for view in views[owner] for user in view.users)
+            if owner.op == "placeholder" or (node in variable and (is_read_later or not is_alias)):
                 return True
-        views[roots[node]].append(node)
+        views[owner].append(node)
     return False

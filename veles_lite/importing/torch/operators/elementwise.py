@@ -62,7 +62,7 @@ def _formula(text: str, call: Call, *operands: Any) -> Any:
 
 def _on_booleans(text: str, call: Call, *operands: Any) -> Tensor:
     if call.dtype.kind != "b":
-        raise Unsupported("of whole numbers")
+        raise Unsupported("of integers")
     return call.formula(text, *operands)
 
 
@@ -80,6 +80,7 @@ def _round(call: Call, x: Tensor) -> Tensor:
 @translates("add")
 def _add(call: Call, a: Any, b: Any, alpha: float = 1, sign: str = "+") -> Any:
     text, operands = (f"x0 {sign} x1", (a, b)) if alpha == 1 else (f"x0 {sign} x2 * x1", (a, b, alpha))
+    # In PyTorch, a sum of booleans is their logical or.
     return _formula(f"{text} > 0" if call.dtype.kind == "b" else text, call, *operands)
 
 
@@ -89,8 +90,8 @@ translates("rsub")(lambda call, a, b, alpha=1: _add(call, b, a, alpha, "-"))
 
 @translates("div floor_divide")
 def _divide(call: Call, a: Any, b: Any, *, rounding_mode: str | None = "floor") -> Tensor:
-    rest = {"floor": "mod", "trunc": "fmod"}.get(rounding_mode or "")
-    return call.formula(f"round((x0 - {rest}(x0, x1)) / x1)" if rest else "x0 / x1", a, b)
+    remainder = {"floor": "mod", "trunc": "fmod"}.get(rounding_mode or "")
+    return call.formula(f"round((x0 - {remainder}(x0, x1)) / x1)" if remainder else "x0 / x1", a, b)
 
 
 @translates("clamp clip clamp_min")
@@ -142,12 +143,12 @@ def _reduce(kind: str, call: Call, x: Tensor, dim: Any = None, keepdim: bool = F
     return call.node(f"Reduce{kind}", cast(call, x), _axes(x, dim), keepdims=int(keepdim))
 
 
-def _extreme(kind: str, call: Call, x: Tensor, dim: int, keepdim: bool) -> Any:
+def _extreme_and_index(kind: str, call: Call, x: Tensor, dim: int, keepdim: bool) -> Any:
     values = call.node(f"Reduce{kind}", x, [dim], keepdims=int(keepdim), ties="first")
-    return values, _place(kind, call, x, dim, keepdim)
+    return values, _arg_extreme(kind, call, x, dim, keepdim)
 
 
-def _place(kind: str, call: Call, x: Tensor, dim: int | None, keepdim: bool) -> Any:
+def _arg_extreme(kind: str, call: Call, x: Tensor, dim: int | None, keepdim: bool) -> Any:
     x = x.reshaped([-1]) if dim is None else x
     return call.node(f"Arg{kind}", x, axis=dim or 0).reshaped(call.shape)
 
@@ -155,12 +156,12 @@ def _place(kind: str, call: Call, x: Tensor, dim: int | None, keepdim: bool) -> 
 for _names, _kind in (_REDUCTIONS | {"any": "Max", "all": "Min"}).items():
     translates(_names)(functools.partial(_reduce, _kind))
 for _kind in ("Max", "Min"):
-    translates(f"{_kind.lower()}.dim")(functools.partial(_extreme, _kind))
-    translates(f"arg{_kind.lower()}")(functools.partial(_place, _kind))
+    translates(f"{_kind.lower()}.dim")(functools.partial(_extreme_and_index, _kind))
+    translates(f"arg{_kind.lower()}")(functools.partial(_arg_extreme, _kind))
 
 
 @translates("var_mean.correction")
-def moments(call: Call, x: Tensor, dim: Any, *, correction: Any = 0, keepdim: bool = True) -> Any:
+def variance_and_mean(call: Call, x: Tensor, dim: Any, *, correction: Any = 0, keepdim: bool = True) -> Any:
     mean = _reduce("Mean", call, x, dim, True)
     count = max(x.size // mean.size - (1 if correction is None else correction), 0)
     squares = _reduce("SumSquare", call, call.formula("x0 - x1", x, mean), dim, keepdim)
@@ -169,11 +170,11 @@ def moments(call: Call, x: Tensor, dim: Any, *, correction: Any = 0, keepdim: bo
 
 @translates("std_mean.correction")
 def _deviation_and_mean(call: Call, x: Tensor, dim: Any, **settings: Any) -> Any:
-    variance, mean = moments(call, x, dim, **settings)
+    variance, mean = variance_and_mean(call, x, dim, **settings)
     return call.formula("where(x0 == 0, 0, sqrt(where(x0 == 0, 1, x0)))", variance), mean
 
 
-translates("var.correction")(lambda call, x, dim, **settings: moments(call, x, dim, **settings)[0])
+translates("var.correction")(lambda call, x, dim, **settings: variance_and_mean(call, x, dim, **settings)[0])
 translates("std.correction")(lambda call, x, dim, **more: _deviation_and_mean(call, x, dim, **more)[0])
 
 

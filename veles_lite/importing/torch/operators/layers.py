@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from veles_lite.importing.builder import Call, Tensor, Unsupported, known, translates
-from veles_lite.importing.torch.operators.elementwise import moments
-from veles_lite.importing.torch.operators.moves import swapped, windows
+from veles_lite.importing.torch.operators.elementwise import variance_and_mean
+from veles_lite.importing.torch.operators.moves import swap_axes, unfold
 
 _INTERPOLATIONS: dict[str, dict[str, Any]] = {
     "upsample_nearest1d upsample_nearest2d upsample_nearest3d": {"mode": "nearest"},
@@ -54,12 +54,15 @@ def _convolution(
         return call.node(
             "Conv", x, weights, bias, strides=strides, pads=pads, dilations=dilations, group=groups
         )
-    # Computed weights, such as standardised ones, get their gradient only as a factor of a product.
+    # A convolution layer owns its weights, so it cannot pass a gradient on to computed ones, such as
+    # standardised weights. Those multiply the unfolded windows (im2col) in a matrix product instead.
     x = call.node("Pad", x, pads, 0, list(range(2, x.ndim)))
     for axis, window in enumerate(zip(kernel, strides, dilations, strict=True), 2):
-        x = windows(call, x, axis, *window)
-    rank, (count, _, *places) = len(kernel), call.shape
-    rows = x.reshaped((count, groups, -1, math.prod(places), math.prod(kernel))).transposed((0, 1, 3, 4, 2))
+        x = unfold(call, x, axis, *window)
+    rank, (count, _, *output_size) = len(kernel), call.shape
+    rows = x.reshaped((count, groups, -1, math.prod(output_size), math.prod(kernel))).transposed(
+        (0, 1, 3, 4, 2)
+    )
     columns = weights.reshaped((groups, -1, weights.shape[1], math.prod(kernel))).transposed((0, 3, 2, 1))
     rows, columns = rows.reshaped((*rows.shape[:3], -1)), columns.reshaped((groups, -1, columns.shape[-1]))
     y = call.node("MatMul", rows, columns).moved(-1, 2).reshaped(call.shape)
@@ -68,8 +71,8 @@ def _convolution(
 
 @translates("conv_transpose1d conv_transpose2d conv_transpose3d")
 def _transposed_convolution(call: Call, x: Tensor, weights: Tensor, bias: Any, *settings: Any) -> Any:
-    strides, pads, more, groups, dilations = settings
-    lists = {"strides": strides, "output_padding": more, "dilations": dilations}
+    strides, pads, output_padding, groups, dilations = settings
+    lists = {"strides": strides, "output_padding": output_padding, "dilations": dilations}
     lists = {name: _for_axes(values, x.ndim - 2) for name, values in lists.items()}
     pads = _for_axes(pads, 2 * (x.ndim - 2))
     return call.node("ConvTranspose", x, weights, bias, pads=pads, group=groups, **lists)
@@ -77,19 +80,23 @@ def _transposed_convolution(call: Call, x: Tensor, weights: Tensor, bias: Any, *
 
 @translates("convolution")
 def _any_convolution(call: Call, *arguments: Any) -> Any:
-    *first, dilations, is_transposed, more, groups = arguments
+    x, weights, bias, strides, pads, dilations, is_transposed, output_padding, groups = arguments
     if is_transposed:
-        return _transposed_convolution(call, *first, more, groups, dilations)
-    return _convolution(call, *first, dilations, groups)  # type: ignore[call-arg]
+        return _transposed_convolution(
+            call, x, weights, bias, strides, pads, output_padding, groups, dilations
+        )
+    return _convolution(call, x, weights, bias, strides, pads, dilations, groups)
 
 
-def _pooled(operator: str, rank: int, call: Call, x: Tensor, window: Sequence[Any], **more: Any) -> Any:
+def _add_pooling(operator: str, rank: int, call: Call, x: Tensor, window: Sequence[Any], **more: Any) -> Any:
     """Add an ONNX pooling `operator` over `rank` axes. Unlike ONNX, PyTorch allows `x` to lack channels."""
     kernel, strides, pads = window
     more |= {"kernel_shape": _for_axes(kernel, rank), "strides": _for_axes(strides or kernel, rank)}
+    # PyTorch writes local response normalisation as a 3-D pooling along the first axis only. With the other
+    # two axes merged, that is a 2-D pooling.
     if rank == 3 and [*more["kernel_shape"], *more["strides"]] == [kernel[0], 1, 1, more["strides"][0], 1, 1]:
         flat = {name: values[:2] if isinstance(values, list) else values for name, values in more.items()}
-        rows = _with_channels(x, 3)  # PyTorch writes local response normalisation as such a pooling.
+        rows = _with_channels(x, 3)
         rows = rows.reshaped((*rows.shape[:3], -1))
         return call.node(operator, rows, pads=[pads[0], 0] * 2, **flat).reshaped(call.shape)
     y = call.node(operator, _with_channels(x, rank), pads=_for_axes(pads, 2 * rank), **more)
@@ -102,22 +109,29 @@ def _with_channels(x: Tensor, rank: int) -> Tensor:
 
 def _max_pooling(rank: int, call: Call, x: Tensor, *settings: Any) -> Any:
     *window, dilations, ceil_mode = settings
-    return _pooled(
+    return _add_pooling(
         "MaxPool", rank, call, x, window, dilations=_for_axes(dilations, rank), ceil_mode=ceil_mode
     )
 
 
 def _average_pooling(rank: int, call: Call, x: Tensor, *settings: Any) -> Any:
-    ceil_mode, counts_padding, divisor = (*settings[3:], None)[:3]
-    if divisor is not None:
+    kernel, strides, pads, ceil_mode, counts_padding, *divisor = settings  # In 1-D there is no divisor.
+    if divisor and divisor[0] is not None:
         raise Unsupported("with divisor_override")
-    return _pooled(
-        "AveragePool", rank, call, x, settings[:3], ceil_mode=ceil_mode, count_include_pad=counts_padding
+    return _add_pooling(
+        "AveragePool",
+        rank,
+        call,
+        x,
+        (kernel, strides, pads),
+        ceil_mode=ceil_mode,
+        count_include_pad=counts_padding,
     )
 
 
 def _adaptive_pooling(kind: str, rank: int, call: Call, x: Tensor, _: Any) -> Any:
     y = call.node(f"Adaptive{kind}Pool", _with_channels(x, rank), output_size=list(call.shape[-rank:]))
+    # Max pooling gives (values, indices). The list leaves the indices out, so any use of them is refused.
     return [y.reshaped(call.shape)] if kind == "Max" else y.reshaped(call.shape)
 
 
@@ -131,25 +145,28 @@ for _rank in (1, 2, 3):
     )
 
 
-def _interpolated(settings: dict[str, Any], call: Call, x: Tensor, _: Any, *more: Any) -> Any:
+def _interpolate(settings: dict[str, Any], call: Call, x: Tensor, _: Any, *more: Any) -> Any:
     """Add a ``Resize``. Depending on the overload, the scales come as one list or one by one."""
-    aligns = "nearest" not in settings["mode"] and more[0]
-    if aligns and "antialias" in settings:
+    aligns_corners = "nearest" not in settings["mode"] and more[0]
+    if aligns_corners and "antialias" in settings:
         raise Unsupported("with align_corners")
     scales = more[-1] if isinstance(more[-1], list) else more[-(x.ndim - 2) :]
     sizes = call.shape[2:]
-    by_scale = not aligns and None not in scales
+    by_scale = not aligns_corners and None not in scales
     return call.node(
         "Resize",
-        *(x, None, np.array(scales, float) if by_scale else None, None if by_scale else sizes),
+        x,
+        None,  # There is no region of interest.
+        np.array(scales, float) if by_scale else None,
+        None if by_scale else sizes,
         axes=list(range(2, x.ndim)),
-        coordinate_transformation_mode="align_corners" if aligns else None,
+        coordinate_transformation_mode="align_corners" if aligns_corners else None,
         **settings,
     )
 
 
 for _names, _settings in _INTERPOLATIONS.items():
-    translates(_names)(functools.partial(_interpolated, _settings))
+    translates(_names)(functools.partial(_interpolate, _settings))
 
 
 @translates("batch_norm")
@@ -160,8 +177,8 @@ def _batch_norm(call: Call, x: Tensor, *arguments: Any) -> Any:
             "BatchNormalization", x, weight, bias, mean, variance, epsilon=epsilon, momentum=1 - momentum
         )
     if x.view.has_batch:
-        raise Unsupported("that measures the batch in evaluation too, and so mixes its samples")
-    return _standardised(call, x, *moments(call, x, [0, *range(2, x.ndim)]), epsilon, weight, bias)
+        raise Unsupported("that uses the batch's statistics in evaluation too, and so mixes its samples")
+    return _normalise_by(call, x, *variance_and_mean(call, x, [0, *range(2, x.ndim)]), epsilon, weight, bias)
 
 
 translates("native_batch_norm _native_batch_norm_legit")(lambda *arguments: [_batch_norm(*arguments)])
@@ -173,7 +190,8 @@ translates("_native_batch_norm_legit_no_training")(
 )
 
 
-def _standardised(call: Call, x: Tensor, variance: Tensor, mean: Tensor, epsilon: float, *affine: Any) -> Any:
+def _normalise_by(call: Call, x: Tensor, variance: Tensor, mean: Tensor, epsilon: float, *affine: Any) -> Any:
+    """Normalise `x` by given statistics for each channel. `affine` is the weight and the bias."""
     channels = (-1, *[1] * (x.ndim - 2))
     y = call.formula(
         "(x0 - x1) / sqrt(x2 + x3)", x, mean.reshaped(channels), variance.reshaped(channels), epsilon
@@ -199,7 +217,7 @@ def _instance_norm(call: Call, x: Tensor, *arguments: Any) -> Any:
             epsilon=epsilon,
             momentum=momentum,
         )
-    return _standardised(call, x, variance, mean, epsilon, weight, bias)
+    return _normalise_by(call, x, variance, mean, epsilon, weight, bias)
 
 
 @translates("layer_norm")
@@ -235,7 +253,7 @@ def _attention(
             call.node("Gather", x, np.arange(heads) * x.shape[-3] // heads, axis=-3) for x in (keys, values)
         )
     queries = call.formula("x0 * x1", queries, queries.shape[-1] ** -0.5 if scale is None else scale)
-    scores = call.node("MatMul", queries, swapped(call, keys, -1, -2))
+    scores = call.node("MatMul", queries, swap_axes(call, keys, -1, -2))
     if is_causal:
         mask = call.graph.constant(np.tri(*scores.shape[-2:], dtype=bool))
     weights = call.node("Softmax", scores, axis=-1) if mask is None else _masked_softmax(call, scores, mask)
@@ -245,9 +263,11 @@ def _attention(
 def _masked_softmax(call: Call, scores: Tensor, mask: Tensor) -> Any:
     """Return the attention weights. As in PyTorch, a query whose keys are all masked gets zeros."""
     mask = call.formula("where(x0, 0, x1)", mask, -math.inf) if mask.dtype.kind == "b" else mask
-    is_fixed = mask.is_constant and not mask.is_learned
-    if np.isfinite(known(mask)).any(-1).all() if is_fixed else not mask.view.has_batch:
+    # A mask that is learned or computed, but the same for all samples, is taken for a position bias. That
+    # leaves each query some key.
+    may_mask_all_keys = not np.isfinite(known(mask)).any(-1).all() if mask.is_fixed else mask.view.has_batch
+    if not may_mask_all_keys:
         return call.node("Softmax", call.formula("x0 + x1", scores, mask), axis=-1)
-    sees = call.node("ReduceMax", call.formula("x0 > x1", mask, -math.inf), [-1])
-    weights = call.node("Softmax", call.formula("where(x2, x0 + x1, 0)", scores, mask, sees), axis=-1)
-    return call.formula("x0 * x1", weights, sees)
+    has_any_key = call.node("ReduceMax", call.formula("x0 > x1", mask, -math.inf), [-1])
+    weights = call.node("Softmax", call.formula("where(x2, x0 + x1, 0)", scores, mask, has_any_key), axis=-1)
+    return call.formula("x0 * x1", weights, has_any_key)
