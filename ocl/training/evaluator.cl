@@ -1,19 +1,22 @@
 /* Losses and their gradients.
  *
  * Layout: `output` and `err_output` are (rows, values), of which the first `batch_size` rows hold samples.
- * `records` is (steps, rows, fields). A launch fills step `slot` with a record for each row: its mass,
- * which is negative where the row does not count, a place for its weight (weighing.cl), and its loss.
+ * `records` is (steps, rows, fields). A launch fills step `slot` with a record for each row. Its fields are the
+ * mass, the sample weight and the loss, as evaluator_base.py explains. The weight is 1 until weighing.cl sets it.
  * Work split: softmax gives a row to a group of group.cl. MSE gives each work-item a part of a row: all of
  * it on a CPU, interleaved values on a GPU.
  * Why it is fast: loss and gradient share one launch, and the host fetches the records of many steps at once.
  */
 #include "group.cl"
 
+/* The fields of a record. They match the constants in evaluator_base.py and evaluator.py. */
+enum { MASS, WEIGHT, LOSS, LABEL, PREDICTION, SOFTMAX_FIELDS };
+
 #define SMALLEST ((dtype)FLT_MIN)
 
 #define WEIGHT_OF(c) (class_weights ? class_weights[c] : 1)
 /* With logits, -log p[c] = z[best] - z[c] - log p[best], and p[best] is never too small for a dtype. */
-#define SURPRISE(c) (logits ? z[best] - z[c] - log_best : -log(MAX(SMALLEST, p[c])))
+#define LOG_LOSS(c) (logits ? z[best] - z[c] - log_best : -log(MAX(SMALLEST, p[c])))
 
 /* Records the label and the prediction too. `logits` and `class_weights` may be null. */
 __kernel void evaluate_softmax(const int slot, const int batch_size, const dtype scale, const dtype smoothing,
@@ -37,20 +40,23 @@ __kernel void evaluate_softmax(const int slot, const int batch_size, const dtype
             err_output[row * classes + c] = error * scale;
         }
         const dtype log_best = log(p[best]);
-        dtype spread = 0, loss = 0, mass = label < 0 ? -1 : 0;
-        FOR_IN_GROUP(c, is_class && smoothing != 0 ? classes : 0) spread += WEIGHT_OF(c) * SURPRISE(c);
-        ACROSS_GROUP(scratch, spread, PLUS);
+        dtype sum_over_classes = 0, loss = 0, mass = label < 0 ? -1 : 0;
+        FOR_IN_GROUP(c, is_class && smoothing != 0 ? classes : 0) sum_over_classes += WEIGHT_OF(c) * LOG_LOSS(c);
+        ACROSS_GROUP(scratch, sum_over_classes, PLUS);
         if (is_class) {
             mass = WEIGHT_OF(label);
-            loss = (1 - smoothing) * mass * SURPRISE(label) + smoothing * spread / classes;
+            loss = (1 - smoothing) * mass * LOG_LOSS(label) + smoothing * sum_over_classes / classes;
         }
-        __global dtype *record = records + (slot * rows + row) * 5;
-        if (leads_group) record[0] = mass, record[1] = 1, record[2] = loss, record[3] = label, record[4] = best;
+        __global dtype *record = records + (slot * rows + row) * SOFTMAX_FIELDS;
+        if (leads_group) {
+            record[MASS] = mass, record[WEIGHT] = 1, record[LOSS] = loss;
+            record[LABEL] = label, record[PREDICTION] = best;
+        }
     }
 }
 
-/* The loss is the sum of squared errors in each of the row's `parts`. `units` is null, or
- * what one unit of each of a row's values was before normalisation. */
+/* A record has a sum of squared errors for each of the row's `parts`, which the host adds up. `units` is null,
+ * or has a factor for each value of a row that undoes the targets' normalisation. */
 __kernel void evaluate_mse(const int slot, const int batch_size, const dtype scale,
                            __global const dtype *target, const int rows, const int length, const int parts,
                            __global const dtype *output, __global const dtype *units,
@@ -77,8 +83,8 @@ __kernel void evaluate_mse(const int slot, const int batch_size, const dtype sca
             sum += error * error;
         }
         for (int i = 0; i < WIDTH; i++) sum += squares.lane[i];
-        __global dtype *record = records + (slot * rows + row) * (2 + parts);
-        record[2 + part] = sum;
-        if (part == 0) record[0] = counts ? 1 : -1, record[1] = 1;
+        __global dtype *record = records + (slot * rows + row) * (LOSS + parts);
+        record[LOSS + part] = sum;
+        if (part == 0) record[MASS] = counts ? 1 : -1, record[WEIGHT] = 1;
     }
 }

@@ -1,4 +1,5 @@
-/* What prepares gradients for update.cl: their sums over layers or minibatches, and their norm.
+/* Prepares gradients for update.cl. With ADDS it sums them over layers or minibatches, and otherwise it
+ * computes their norm, for clipping.
  *
  * Layout and work: see bundles.cl. Every sum has a fixed order.
  */
@@ -6,7 +7,7 @@
 
 #if ADDS
 
-/* A member is a `gradient` and its `total`. */
+/* A member is a `gradient` and its `total`. With `fresh`, the total starts again from zero. */
 __kernel void add_gradients(const int fresh, const dtype share, BUNDLE) {
     FOR_EACH_PIECE {
         TAKE_PIECE
@@ -17,7 +18,7 @@ __kernel void add_gradients(const int fresh, const dtype share, BUNDLE) {
 
 #else
 
-/* `squares` has a place for each piece. */
+/* Writes each piece's sum of squares to `squares`. */
 __kernel void sum_squares(__global dtype *squares, BUNDLE) {
     SCRATCH(dtype, scratch);
     FOR_EACH_PIECE {
@@ -31,7 +32,7 @@ __kernel void sum_squares(__global dtype *squares, BUNDLE) {
     }
 }
 
-/* One group turns those into `clipping`: the norm, and the factor that caps it. */
+/* One work-group adds up `squares`. It writes the norm, and the factor that clips it to `limit`, to `clipping`. */
 __kernel void measure_norm(const dtype scale, const dtype limit, const int count, __global const dtype *squares,
                            __global dtype *clipping) {
     SCRATCH(dtype, scratch);

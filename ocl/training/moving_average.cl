@@ -1,32 +1,32 @@
-/* The moving average of a net's state, and its change of places with that.
+/* Updates the moving average of a net's arrays, or with SWAPS exchanges each array with its average.
  *
- * Layout and work: see bundles.cl. A member is a `value` and its `other`.
- * Speed: one launch and one pass over memory.
+ * Layout and work split: see bundles.cl. A member is a layer's array, `value`, and its average, `shadow`.
+ * Why it is fast: one launch serves many arrays, in one pass over memory.
  */
 #include "bundles.cl"
 
-#if TRADES
-INLINE void trade_values(__global dtype *value, __global dtype *other, const int count) {
+#if SWAPS
+INLINE void swap_values(__global dtype *value, __global dtype *shadow, const int count) {
     const vec held = load(value, count);
-    store(value, count, load(other, count));
-    store(other, count, held);
+    store(value, count, load(shadow, count));
+    store(shadow, count, held);
 }
 
-__kernel void trade(BUNDLE) {
+__kernel void swap(BUNDLE) {
     FOR_EACH_PIECE {
         TAKE_PIECE
-        FOR_OWN_VALUES(trade_values(value + at, other + at, count))
+        FOR_OWN_VALUES(swap_values(value + at, shadow + at, count))
     }
 }
 #else
-INLINE vec moved(const vec average, const vec value, const dtype share) {
-    return share == 1 ? value : average + share * (value - average);
+INLINE vec blend(const vec average, const vec value, const dtype weight) {
+    return weight == 1 ? value : average + weight * (value - average);
 }
 
-__kernel void follow(const dtype share, BUNDLE) {
+__kernel void update_average(const dtype weight, BUNDLE) {
     FOR_EACH_PIECE {
         TAKE_PIECE
-        FOR_OWN_VALUES(store(other + at, count, moved(load(other + at, count), load(value + at, count), share)))
+        FOR_OWN_VALUES(store(shadow + at, count, blend(load(shadow + at, count), load(value + at, count), weight)))
     }
 }
 #endif

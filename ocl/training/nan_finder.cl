@@ -1,18 +1,18 @@
 /* Notes which arrays hold NaN or infinity in the first step whose loss does.
  *
- * Layout: `records` is an evaluator's (steps, record_count). `extents` gives each of the WATCHED arrays a
- * number of values, and 1 if that is the number per valid row. `findings` has a row for each work-item: the
- * step in which it looked, or 0, and then a flag for each array.
- * The arrays fill the holes of bundles.cl.
- * Work split: every work-item reads the step's few records; only after a bad one do they share out the
- * arrays' values.
+ * Layout: `records` is an evaluator's (steps, record_count). `extents` has a pair for each of the WATCHED
+ * arrays: (row length, 1) if it has a row for each sample, and otherwise (size, 0). `findings` has a row for
+ * each work-item: the first bad step, or 0, and then a flag for each array.
+ * MEMBERS, ARRAYS and CHOICES are placeholders for the list of arrays, as in bundles.cl.
+ * Work split: every work-item reads the step's few records. Only if one of those is bad do the work-items
+ * divide the arrays' values among them.
  * Why it is fast: a healthy step reads no array, and the host learns of a bad one when it next fetches
  * the records, without waiting for it.
  */
 int holds_bad_value(__global const dtype *values, const int first, const int count, const int stride) {
     if (values)
         for (long i = first; i < count; i += stride)
-            if (values[i] - values[i] != 0) return 1;
+            if (values[i] - values[i] != 0) return 1; /* This holds only for NaN and infinity. */
     return 0;
 }
 

@@ -1,6 +1,7 @@
-/* The term that pushes each row of `weights`, which is (rows, columns), away from the others.
+/* The gradient of the `factor_ortho` penalty, which pushes each row of `weights` away from the other rows.
  *
- * Work split: an item is a vector of columns, and walks down them twice.
+ * Layout: `weights` and `penalty` are (rows, columns).
+ * Work split: a work-item takes a vector of columns. It sums them over the rows, and then writes the penalty.
  */
 #include "vector.cl"
 

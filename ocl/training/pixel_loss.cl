@@ -1,16 +1,19 @@
-/* Cross-entropy for each pixel, with a Dice term: each picture's loss, mass and gradient.
+/* Cross-entropy for each pixel, with an optional Dice loss. It gives each image's loss, mass and gradient.
+ * The mass is the sum of the class weights of the image's labelled pixels.
  *
- * Layout: `logits` and `errors` are (ROWS, PIXELS, CLASSES), and `labels` (ROWS, PIXELS). A picture has FIELDS
- * sums: its loss, its mass, its labels that are no class, and with Dice for each class the overlap and the sum
- * of both areas. `parts` holds them for each of its PARTS.
- * Work split: an item is a part of a picture: a run of pixels on a CPU, interleaved ones on a GPU. Later it is
- * one sum, one picture, and one pixel.
+ * Layout: `logits` and `errors` are (ROWS, PIXELS, CLASSES), and `labels` is (ROWS, PIXELS). An image has FIELDS
+ * sums: its loss, its mass and its number of invalid labels. With Dice, each class adds two: the overlap of the
+ * predicted and the true area, and the sum of both areas. `parts` holds these sums for each of an image's PARTS.
+ * Work split: the kernels run in the order of this file. A work-item takes one part of an image in the first,
+ * which is consecutive pixels on a CPU and interleaved ones on a GPU. In the others it takes one sum, one image
+ * and one pixel.
  * Why it is fast: each exponential is taken once, and `errors` keeps the probabilities between the passes.
  */
 #include "vector_math.cl"
 
+/* The index of the first Dice field. Without Dice, it equals FIELDS. */
 #define FIRST_OF_CLASSES 3
-/* The class of a label; -1 if it is ignored, and CLASSES if it is none. */
+/* The class of a label. It is -1 if the label is ignored, and CLASSES if it is invalid. */
 #define CLASS_OF(x) ((x) < 0 || (x) == ignored ? -1 : (x) < CLASSES && (int)(x) == (x) ? (int)(x) : CLASSES)
 #define WEIGHT_OF(c) (class_weights ? class_weights[c] : 1)
 
@@ -22,10 +25,10 @@ __kernel void score_pixels(const dtype ignored, __global const dtype *logits, __
         const int end = start + (GPU_PROFILE ? PIXELS : MIN(PIXELS, (part + 1) * run));
         __global dtype *sums = parts + item * FIELDS, *of_classes = sums + FIRST_OF_CLASSES;
         for (int field = FIRST_OF_CLASSES; field < FIELDS; field++) sums[field] = 0;
-        dtype loss = 0, mass = 0, strays = 0;
+        dtype loss = 0, mass = 0, invalid = 0;
         for (int pixel = start + part * (GPU_PROFILE ? 1 : run); pixel < end; pixel += GPU_PROFILE ? PARTS : 1) {
             const int label = CLASS_OF(labels[pixel]);
-            strays += label == CLASSES;
+            invalid += label == CLASSES;
             if (label < 0 || label == CLASSES) continue;
             __global const dtype *z = logits + pixel * CLASSES;
             __global dtype *p = errors + pixel * CLASSES;
@@ -39,7 +42,7 @@ __kernel void score_pixels(const dtype ignored, __global const dtype *logits, __
             of_classes[2 * label] += p[label];
             for (int c = 0; c < CLASSES; c++) of_classes[2 * c + 1] += p[c] + (c == label);
         }
-        sums[0] = loss, sums[1] = mass, sums[2] = strays;
+        sums[0] = loss, sums[1] = mass, sums[2] = invalid;
     }
 }
 
@@ -52,10 +55,11 @@ __kernel void add_pixel_parts(__global const dtype *parts, __global dtype *total
     }
 }
 
-/* Each class's two totals become the slopes of the Dice term: at its own pixels beyond the others, and at all.
- * A picture with stray labels gets a negative loss. */
-__kernel void finish_pictures(const dtype dice, __global dtype *totals, __global dtype *losses,
-                              __global dtype *masses SIZES) {
+/* Writes each image's loss and mass. An image with invalid labels gets the loss -1, which the host reports.
+ * Each class's two totals are replaced by the two parts of the Dice loss's gradient at its probability: the
+ * first applies only to pixels of that class, and the second to all pixels. */
+__kernel void finish_images(const dtype dice, __global dtype *totals, __global dtype *losses,
+                            __global dtype *masses SIZES) {
     FOR_EACH(row, ROWS) {
         __global dtype *sums = totals + row * FIELDS;
         const dtype share = dice * sums[1] / CLASSES;

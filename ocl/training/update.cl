@@ -1,9 +1,9 @@
-/* The update rule, the twin of veles_lite/znicz/_update/rule.py.
+/* The optimizers' update rule. veles_lite/znicz/compute/update/rule.py has the same rule for NumPy.
  *
- * Layout and work: see bundles.cl. A member is a tensor's `value`, its `gradient` and `penalty`, and the
- * optimizer's slots. What its settings do not need is null.
- * Speed: one launch takes a whole net. The update is bound by memory, so each array is read once and written
- * once, in whole vectors. The branches on settings are the same for all values and hide behind the loads.
+ * Layout and work split: see bundles.cl. A member is a tensor's `value`, its `gradient` and `penalty`, and the
+ * optimizer's state for it. An array that the tensor's settings do not need is null.
+ * Why it is fast: one launch serves many tensors. The update is bound by memory, so each array is read once and
+ * written once, in whole vectors. The branches on settings go the same way for all values, and cost little.
  */
 #include "bundles.cl"
 #include "vector_math.cl"
@@ -18,7 +18,7 @@ typedef struct {
 
 #define SMALLEST ((vec)(sizeof_dtype == 4 ? FLT_MIN : 0))
 
-/* A moment without gradient decays into subnormal numbers and stays there, which many CPUs crawl through. */
+/* A moment without gradient decays into subnormal numbers and stays there, and those are slow on many CPUs. */
 INLINE vec flush(const vec x) { return ((x < SMALLEST) & (x > -SMALLEST)) ? ZERO : x; }
 
 /* PoCL calls sqrt out of line, which spills every register. Clang joins these lanes into one instruction. */
@@ -67,7 +67,7 @@ INLINE void apply_rule(const Rule rule, const Step step, const dtype scale, cons
     store(value + at, count, x - rate * direction);
 }
 
-/* `rules` has one for each member. `clipping` is null, or what measure_norm wrote. */
+/* `rules` has a Rule for each member. `clipping` is null, or what measure_norm wrote. */
 __kernel void update(const Step step, __global const Rule *rules, __global const dtype *clipping, BUNDLE) {
     const dtype scale = step.gradient_scale * (clipping ? clipping[1] : 1);
     FOR_EACH_PIECE {

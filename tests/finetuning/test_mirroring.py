@@ -48,14 +48,14 @@ def test_the_measurement_decides_says_so_and_is_not_repeated(finetune, rng, dire
 
 def test_the_measurement_reads_only_some_training_images(finetune, rng):
     write_wedges(rng, ("left", "right"), count=80)
-    with mock.patch.object(mirroring, "_some_of_each_class", wraps=mirroring._some_of_each_class) as spy:
+    with mock.patch.object(mirroring, "_sample_each_class", wraps=mirroring._sample_each_class) as spy:
         assert "of 128 training images" in finetune("--data", "wedges", "--dry-run", "exec").err
     (loader,) = spy.call_args.args
-    assert set(mirroring._some_of_each_class(loader)) < set(loader.schedule_.members[2])
+    assert set(mirroring._sample_each_class(loader)) < set(loader.schedule_.members[2])
 
 
 def features(rng, steady, turning, count=30):
-    """Those of images and of their mirror images, from each class's mean that stays or changes its sign."""
+    """Return features of images and of their mirror images. Mirroring negates the `turning` class means."""
     labels = np.arange(count * len(steady)) % len(steady)
     parts = [
         np.array(means, float)[labels] + rng.normal(0, 0.3, (len(labels), 12)) for means in (steady, turning)

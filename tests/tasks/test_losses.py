@@ -22,13 +22,13 @@ dtypes = pytest.mark.parametrize("dtype", [np.float32, np.float64])
 weighted = pytest.mark.parametrize("is_weighted", [False, True])
 
 
-def agrees(evaluator, device, logits, arrays, loss_of, weights=None):
-    """`loss_of` takes the rows that count. The others hold NaN."""
+def assert_matches_torch(evaluator, device, logits, arrays, loss_of, weights=None):
+    """Compare with `loss_of`, which gets the rows that hold samples. The other rows are filled with NaN."""
     logits = logits.copy()
     logits[SIZE:] = np.nan
     for name, values in ({"output": logits} | arrays).items():
         setattr(evaluator, name, Array(values.copy()))
-    if weights is not None:  # By the samples' numbers, which are not their rows.
+    if weights is not None:  # Weights are looked up by sample index, which differs from the row.
         evaluator.sample_weights, evaluator.indices = (
             Array(weights[::-1].astype(logits.dtype)),
             Array(np.int32([5, 4, 3, 2, -1, -1])),
@@ -72,7 +72,7 @@ def test_softmax_with_class_weights(device, rng, dtype, is_weighted, smoothing):
         )
 
     evaluator = evaluators.EvaluatorSoftmax(DummyWorkflow(), class_weights=classes, label_smoothing=smoothing)
-    agrees(evaluator, device, logits, arrays, loss_of, weights)
+    assert_matches_torch(evaluator, device, logits, arrays, loss_of, weights)
 
 
 def binary(**options):
@@ -133,7 +133,9 @@ def test_losses_of_single_values(device, rng, dtype, is_weighted, name):
     def loss_of(y):
         return mean_of(theirs(y, torch.tensor(target[:SIZE]).double()).flatten(1).mean(1), weights)
 
-    agrees(cls(DummyWorkflow(), **settings), device, logits, {"target": target}, loss_of, weights)
+    assert_matches_torch(
+        cls(DummyWorkflow(), **settings), device, logits, {"target": target}, loss_of, weights
+    )
 
 
 def test_binary_is_exact_for_logits_of_any_size(device):
@@ -143,7 +145,7 @@ def test_binary_is_exact_for_logits_of_any_size(device):
     )
     theirs = binary()
     evaluator = evaluators.EvaluatorBinary(DummyWorkflow())
-    agrees(
+    assert_matches_torch(
         evaluator,
         device,
         logits,
@@ -182,7 +184,7 @@ def test_pixels(device, rng, dtype, is_weighted, dice, size):
         return mean_of(entropy.sum((1, 2)) + dice * masses * (1 - scores.mean(1)), weights, masses)
 
     evaluator = evaluators.EvaluatorPixels(DummyWorkflow(), class_weights=classes, dice=dice)
-    agrees(evaluator, device, logits, {"target": labels.astype(dtype)}, loss_of, weights)
+    assert_matches_torch(evaluator, device, logits, {"target": labels.astype(dtype)}, loss_of, weights)
 
 
 def pixel_evaluator(device, labels):

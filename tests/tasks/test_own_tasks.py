@@ -101,6 +101,20 @@ def test_a_subclass_of_a_built_in_task_ranks_by_its_own_metric():
     assert decision.scores[VALID].confusion_matrix.sum() == 12
 
 
+def test_an_epoch_whose_metric_is_nan_does_not_stay_the_best():
+    gaps = iter([np.nan, 2, 1])
+
+    class Late(Task):
+        NAME, METRICS = "late", {"gap": Metric("gap", ".1f", is_error=True)}
+
+        def measure(self, answers, targets):
+            is_baseline = np.ptp(answers) == 0
+            return {"gap": 9 if is_baseline else next(gaps, 3)}
+
+    decision = trained("late").decision
+    assert decision.history[0]["validation_metrics"] == {} and decision.best_epoch == 3
+
+
 def test_the_default_loss_has_the_tasks_settings():
     type("Robust", (Task,), {"NAME": "robust", "LOSS": "huber", "LOSS_SETTINGS": {"delta": 0.25}})
     assert trained("robust").evaluator.delta == 0.25

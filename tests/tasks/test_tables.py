@@ -74,7 +74,7 @@ def test_a_bad_cell_is_named_by_its_row(tmp_path, row, cause):
         answers_of(tmp_path / "t.csv", **table_with(tmp_path / "t.csv", row))
 
 
-def test_a_row_with_a_gap_is_left_out_aloud(tmp_path):
+def test_a_row_with_a_missing_value_is_left_out_with_a_warning(tmp_path):
     summary = describe(tmp_path / "t.csv", **table_with(tmp_path / "t.csv", "9,,0,1"))
     assert summary.class_lengths[TRAIN] == 29 and any(
         "no 'red' to predict: 1 row (11)" in note for note in summary.notes

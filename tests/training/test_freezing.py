@@ -1,4 +1,4 @@
-"""Layers that are frozen for their first epochs, and the features that are kept meanwhile."""
+"""Layers that are frozen for their first epochs, and the cache of their features."""
 
 import copy
 import logging
@@ -40,6 +40,7 @@ TRAINING, VALIDATION, TESTING = 3, 1, 1
 
 
 def fresh(layers=LAYERS, epochs=4, **settings):
+    """Return a new workflow, and the list that will collect its state after each step."""
     workflow = workflow_of(layers, epochs=epochs, **RECIPE | settings)
     return workflow, workflow.link_after_step(Probe(workflow, lambda: state_of(workflow))).seen
 
@@ -48,26 +49,26 @@ def frozen(*names):
     return [layer | {"frozen": layer["name"] in names} for layer in LAYERS]
 
 
-def test_a_waiting_body_costs_no_gradients_and_keeps_all_its_state(device):
+def test_a_frozen_body_costs_no_gradients_and_keeps_all_its_state(device):
     workflow, states = fresh(frozen_epochs=2)
     workflow.initialize(device=device)
     start = state_of(workflow)
     workflow.run()
-    waited, after = states[2 * (TRAINING + VALIDATION) - 1], states[-1]
+    at_unfreezing, after = states[2 * (TRAINING + VALIDATION) - 1], states[-1]
     for name in ("stem", "norm", "drop", "branch"):
-        np.testing.assert_equal(waited[name], start[name])
+        np.testing.assert_equal(at_unfreezing[name], start[name])
         assert workflow[f"gd_{name}"].run_calls == 2 * TRAINING
-    assert not any(value.any() for key, value in waited["updater"].items() if key.startswith("stem/"))
-    assert waited["head"]["bias"].any() and after["norm"]["running_mean"].any()
+    assert not any(value.any() for key, value in at_unfreezing["updater"].items() if key.startswith("stem/"))
+    assert at_unfreezing["head"]["bias"].any() and after["norm"]["running_mean"].any()
     assert after["updater"]["adam_steps"] == {"head": 8, "stem": 4, "norm": 4, "branch": 4}
     assert workflow["err_sum_drop"].run_calls == workflow["drop"].step == 2 * TRAINING
 
 
-@pytest.mark.parametrize("waiting", [("stem", "norm"), ("norm",)], ids=["front", "middle"])
-def test_against_torch(waiting):
+@pytest.mark.parametrize("frozen_names", [("stem", "norm"), ("norm",)], ids=["first", "middle"])
+def test_against_torch(frozen_names):
     root.common.engine.precision_type = "double"
     layers, arrays = [LAYERS[0], LAYERS[1], LAYERS[-1]], blobs(valid=0, test=0)
-    recipe = RECIPE | {"updater_config": {"clip_norm": 0.05}, "frozen_epochs": dict.fromkeys(waiting, 3)}
+    recipe = RECIPE | {"updater_config": {"clip_norm": 0.05}, "frozen_epochs": dict.fromkeys(frozen_names, 3)}
     workflow = workflow_of(layers, arrays, epochs=9, batch=40, **recipe)
     workflow.initialize(device=NUMPY)
     nn = torch.nn
@@ -77,11 +78,11 @@ def test_against_torch(waiting):
         for ours, tensor in zip(("weights", "bias"), module.double().parameters(), strict=False):
             tensor.data = torch.tensor(getattr(workflow[name], ours).mem)
             decay = 0.1 * (ours == "weights")
-            groups.append({"params": [tensor], "weight_decay": decay, "start": 3 * (name in waiting)})
+            groups.append({"params": [tensor], "weight_decay": decay, "start": 3 * (name in frozen_names)})
     net = nn.Sequential(modules["stem"], modules["norm"], nn.ReLU(), modules["head"])
     optimizer = torch.optim.AdamW(groups)
     for step in range(9):
-        for name in waiting:
+        for name in frozen_names:
             modules[name].train(step >= 3).requires_grad_(step >= 3)
         for group in optimizer.param_groups:
             own, length = step - group["start"], 9 - group["start"] - 2
@@ -97,7 +98,7 @@ def test_against_torch(waiting):
     assert_close(workflow["norm"].running_var.mem, modules["norm"].running_var.numpy(), 1e-8)
 
 
-def test_errors_pass_through_a_waiting_layer_on_a_device(ocl_device):
+def test_gradients_pass_through_a_frozen_layer_on_a_device(ocl_device):
     ours, wanted = (trained(fresh(frozen_epochs={"[nb]*": 2})[0], each) for each in (ocl_device, NUMPY))
     assert_close(ours.evaluator.step_losses, wanted.evaluator.step_losses, 1e-4)
 
@@ -117,15 +118,15 @@ def test_resume_after_any_step(device, frozen_epochs):
 
 
 @pytest.mark.kernels
-def test_rows_are_kept_by_sample_and_spare_ones_are_cleared(device):
+def test_rows_are_cached_by_sample_and_unused_ones_are_cleared(device):
     rows = np.arange(15, dtype=np.float32).reshape(3, 5)
     layer = DummyUnit(output=Array(rows.copy()))
-    cache = FeatureCache(None, front=[], kept=[layer], samples=range(4, 7))
+    cache = FeatureCache(None, frozen_layers=[], cached_layers=[layer], samples=range(4, 7))
     cache.indices = Array(np.array([6, 4, -1], np.int32))
     cache.initialize(device=device)
     cache.run()
     cache.indices.assign([4, 6, -1])
-    cache.recalling <<= True
+    cache.reading <<= True
     cache.run()
     assert np.array_equal(layer.output.mem, [rows[1], rows[0], np.zeros(5)])
 
@@ -133,17 +134,17 @@ def test_rows_are_kept_by_sample_and_spare_ones_are_cleared(device):
 @pytest.mark.parametrize("streaming", [False, True])
 def test_a_frozen_body_runs_once_and_the_results_are_the_same(device, streaming):
     settings = {"frozen_epochs": math.inf, "epochs": 3, "loader": {"streaming": streaming}}
-    kept, plain = (trained(fresh(feature_cache_mb=mb, **settings)[0], device) for mb in (None, 0))
-    assert kept["stem"].run_calls == TRAINING + VALIDATION + TESTING
+    cached, plain = (trained(fresh(feature_cache_mb=mb, **settings)[0], device) for mb in (None, 0))
+    assert cached["stem"].run_calls == TRAINING + VALIDATION + TESTING
     assert plain["stem"].run_calls == 3 * (TRAINING + VALIDATION) + TESTING
-    assert [gd.name for gd in kept.gds] == ["gd_head"] and not kept["drop"].step
-    assert_close(kept.evaluator.step_losses, plain.evaluator.step_losses, 1e-6)
+    assert [gd.name for gd in cached.gds] == ["gd_head"] and not cached["drop"].step
+    assert_close(cached.evaluator.step_losses, plain.evaluator.step_losses, 1e-6)
     if device.backend == "ocl":  # NumPy's products round a sample by its row.
-        assert results_of(kept) == results_of(plain)
+        assert results_of(cached) == results_of(plain)
 
 
-def test_all_that_is_read_of_the_front_is_kept():
-    """The net reads the last of its layers, and a unit of the user's the first."""
+def test_each_frozen_output_that_is_read_is_cached():
+    """The net reads the last frozen layer, and a user's unit reads the first."""
     losses, seen = [], []
     for mb in (1, 0):
         workflow, _ = fresh(frozen_epochs={"stem": 9, "norm": 9, "drop": 9}, feature_cache_mb=mb)
@@ -156,12 +157,12 @@ def test_all_that_is_read_of_the_front_is_kept():
     assert_close(*seen, 1e-5)
 
 
-def test_dropout_that_is_only_marked_frozen_still_draws_and_ends_the_front():
+def test_dropout_that_is_only_marked_frozen_still_draws_and_is_not_cached():
     layers = frozen("stem", "norm", "drop", "branch")
-    plain, kept = trained(fresh(layers)[0], NUMPY), trained(fresh(layers, feature_cache_mb=1)[0], NUMPY)
-    assert plain["stem"].run_calls == kept["drop"].run_calls > kept["norm"].run_calls
-    assert kept["drop"].step == 4 * TRAINING
-    assert_close(kept.evaluator.step_losses, plain.evaluator.step_losses, 1e-5)
+    plain, cached = trained(fresh(layers)[0], NUMPY), trained(fresh(layers, feature_cache_mb=1)[0], NUMPY)
+    assert plain["stem"].run_calls == cached["drop"].run_calls > cached["norm"].run_calls
+    assert cached["drop"].step == 4 * TRAINING
+    assert_close(cached.evaluator.step_losses, plain.evaluator.step_losses, 1e-5)
 
 
 @pytest.mark.parametrize("overrides", [False, True])
@@ -174,7 +175,7 @@ def test_a_subclass_is_cached_unless_it_overrides_the_computation(monkeypatch, o
     assert (workflow["stem"].run_calls == workflow["head"].run_calls) == overrides
 
 
-def test_a_net_keeps_its_features_unasked_and_can_still_be_stored_and_copied():
+def test_a_net_caches_features_by_default_and_can_still_be_stored_and_copied():
     net = Net.from_layers(LAYERS, (6,)).frozen("stem", "norm")
     workflow = trained(workflow_of(net, epochs=3, arrays=blobs(test=0)), NUMPY)
     assert workflow["stem"].run_calls == TRAINING + VALIDATION and workflow["stem"].gate_skip
@@ -196,7 +197,7 @@ class Noise(Operation):
 
 
 @pytest.mark.parametrize("operation", ["random_horizontal_flip", Noise()], ids=["flip", "own"])
-def test_augmented_samples_are_not_kept(operation):
+def test_augmented_samples_are_not_cached(operation):
     settings = {"arrays": blobs((3, 3, 1)), "loader": {"pipeline": [operation]}, "frozen_epochs": math.inf}
     workflow = trained(fresh(**settings)[0], NUMPY)
     assert workflow["stem"].run_calls == workflow["head"].run_calls
@@ -216,7 +217,7 @@ def test_weights_that_are_changed_from_outside_outdate_the_features():
     assert_close(*losses, 1e-5)
 
 
-def test_features_past_the_limit_are_not_kept_and_that_is_said(caplog):
+def test_features_past_the_limit_are_not_cached_and_the_log_says_so(caplog):
     caplog.set_level(logging.INFO, "veles_lite")
     workflow = trained(fresh(frozen_epochs=3, feature_cache_mb=52 * 8 * 4 / 2**20 * 0.99)[0], NUMPY)
     assert workflow["stem"].run_calls == workflow["head"].run_calls and "the limit is" in caplog.text

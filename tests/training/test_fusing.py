@@ -54,7 +54,8 @@ def fusions(workflow):
     }
 
 
-def follows(layers, device, **settings):
+def checked_fusions(layers, device, **settings):
+    """Assert that fused training on `device` matches unfused training on NumPy, and return the fusions."""
     fused = poisoned(run_of(layers, keep="needed", **settings), device)
     assert_alike(fused, trained(run_of(layers, keep="all", **settings), device_for("numpy")))
     return fusions(fused)
@@ -62,7 +63,7 @@ def follows(layers, device, **settings):
 
 def test_a_block_is_fused_and_learns_the_same():
     vanishing = dict.fromkeys(("last", "gd_scale", "gd_squeeze"), (True, False))
-    assert follows(block(), device_for("cpu")) == vanishing | {
+    assert checked_fusions(block(), device_for("cpu")) == vanishing | {
         **{"before": (True, False), "after": (False, True)},
         **{"gd_after": (True, False), "gd_before": (False, True)},
     }
@@ -78,7 +79,7 @@ def test_a_block_is_fused_and_learns_the_same():
     ],
 )
 def test_other_windows_and_devices(options, settings):
-    assert "before" in follows(block(*settings), device_for("cpu", **options))
+    assert "before" in checked_fusions(block(*settings), device_for("cpu", **options))
 
 
 #: Whole vectors, so that formulas take sums too, and write over what they read.
@@ -100,7 +101,7 @@ EVEN = [
 
 
 def test_writers_of_errors_take_their_readers_sums():
-    found = follows(EVEN, device_for("cpu"))
+    found = checked_fusions(EVEN, device_for("cpu"))
     assert {name for name, (_, is_given) in found.items() if is_given} == {
         "gd_stem",
         "gd_last",
@@ -110,7 +111,7 @@ def test_writers_of_errors_take_their_readers_sums():
     assert found["norm"] == found["drop"] == (True, False)
 
 
-def test_a_result_is_written_over_a_spent_value():
+def test_a_result_overwrites_a_buffer_that_is_no_longer_needed():
     for layers, name, is_even in ((EVEN, "gd_norm", True), (block(), "gd_before", False)):
         unit = trained(run_of(layers, keep="needed"), device_for("cpu"))[name]
         assert (unit.err_input.offset == unit.err_output.offset) == is_even
@@ -118,23 +119,23 @@ def test_a_result_is_written_over_a_spent_value():
 
 @pytest.mark.full
 def test_a_gpu_fuses_formulas():
-    assert set(follows(block(), device_for("gpu"))) == {"last", "gd_scale", "gd_squeeze"}
+    assert set(checked_fusions(block(), device_for("gpu"))) == {"last", "gd_scale", "gd_squeeze"}
 
 
 @pytest.mark.parametrize(
     "last_waiting",
     ["depthwise", *(pytest.param(x, marks=pytest.mark.full) for x in ("expand", "before", "after"))],
 )
-def test_waiting_layers_and_their_cached_features(last_waiting):
+def test_frozen_layers_and_their_cached_features(last_waiting):
     names = [layer["name"] for layer in block()[:-1]]
     waits = dict.fromkeys(names[: names.index(last_waiting) + 1], 2)
-    assert follows(block(), device_for("cpu"), frozen_epochs=waits, epochs=3)
+    assert checked_fusions(block(), device_for("cpu"), frozen_epochs=waits, epochs=3)
 
 
 @pytest.mark.full
 def test_frozen_layers_pass_errors_on():
     layers = [layer | {"frozen": layer.get("name") in ("before", "depthwise", "after")} for layer in block()]
-    assert "gd_after" in follows(layers, device_for("cpu"))
+    assert "gd_after" in checked_fusions(layers, device_for("cpu"))
 
 
 def test_what_is_linked_or_listed_does_not_vanish():
@@ -179,7 +180,7 @@ def test_the_later_of_two_convolutions_adds_the_other(activation):
         total,
         {"type": "softmax"},
     ]
-    assert follows(layers, device_for("cpu")) == {"sum": (True, False)}
+    assert checked_fusions(layers, device_for("cpu")) == {"sum": (True, False)}
 
 
 @pytest.mark.kernels

@@ -1,4 +1,4 @@
-"""``keep="needed"``: values take turns in memory, and training computes the same."""
+"""``keep="needed"``: buffers reuse each other's memory, and training computes the same."""
 
 import copy
 import os
@@ -79,7 +79,7 @@ def run_of(layers, **settings):
 
 
 def poisoned(workflow, device):
-    """Before each unit runs, all of the arena is NaN that holds nothing by the plan."""
+    """Before each unit runs, write NaN to all parts of the arena that the plan says are unused."""
     workflow.initialize(device=device)
     arena, plan = workflow.memory_policy.planner.arena, workflow.plan
 
@@ -152,7 +152,7 @@ def test_an_arena_keeps_to_the_devices_alignment(precision, repeating, monkeypat
 
 
 @pytest.mark.kernels
-def test_kernels_stay_within_their_turns(repeating):
+def test_kernels_use_buffers_only_while_they_are_live(repeating):
     arrays = images(train=3, test=0)
     runs = [
         new_run(

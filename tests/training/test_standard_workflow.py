@@ -86,6 +86,15 @@ def test_without_validation_the_last_weights_are_the_best():
     assert results["test_loss"] == pytest.approx(expected, rel=1e-4)
 
 
+def test_without_validation_the_training_loss_stands_in_for_a_metric():
+    config = {"best_by": "macro_f1", "fail_iterations": 1}
+    workflow = trained(workflow_of(arrays=blobs(valid=0, noise=3), epochs=99, decision_config=config), NUMPY)
+    results = workflow.gather_results()
+    losses = [epoch["train_loss"] for epoch in results["epochs"]]
+    assert results["stopped_by"] == "fail_iterations"
+    assert results["best_epoch"] == len(losses) == np.argmin(losses) + 3
+
+
 def test_without_a_test_set():
     workflow = trained(workflow_of(arrays=blobs(test=0)), NUMPY)
     assert workflow.gather_results()["test_accuracy"] is None

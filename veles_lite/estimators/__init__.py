@@ -30,15 +30,16 @@ __all__ = ["Classifier", "Regressor"]
 class Classifier(ClassifierMixin, NetEstimator):
     """Learns a class for each sample, or for a matrix of 0 and 1 a yes or no for each column.
 
-    `layers` is a list of layers, a function that makes one from the loader, or a `Net`, which keeps what it
-    knows of the classes in ``y``. By default it is a small net that suits the samples. `class_weight` is a
-    dict by label, ``"balanced"`` or ``"auto"``. With a `validation_ratio`, the best epoch and any threshold
-    are chosen on that share. With the `layout` ``"NTC"``, ``"NCT"`` or ``"NT"``, samples are sequences.
+    `layers` is a list of layers, a function that makes one from the loader, or a `Net`. A trained net keeps
+    what it has learnt about the classes in ``y``. The default is a small net that suits the samples.
+    `class_weight` is a dict by label, ``"balanced"`` or ``"auto"``. With a `validation_ratio`, that share is
+    held out to choose the best epoch and any threshold. With the `layout` ``"NTC"``, ``"NCT"`` or ``"NT"``,
+    samples are sequences.
     """
 
     classes_: Any
     #: For a net with one score for two classes, the index in `classes_` of the class that it scores.
-    _yes: int | None = None
+    _positive_index: int | None = None
 
     def __init__(
         self,
@@ -78,31 +79,30 @@ class Classifier(ClassifierMixin, NetEstimator):
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """Return the probability of each of `classes_`, for each sample."""
-        probabilities = self._scores(X).astype(float)
-        if self._yes is not None:
-            return np.hstack(
-                [1 - probabilities, probabilities] if self._yes else [probabilities, 1 - probabilities]
-            )
+        probabilities = self._predict_rows(X).astype(float)
+        if self._positive_index is not None:
+            columns = [1 - probabilities, probabilities]
+            return np.hstack(columns if self._positive_index == 1 else columns[::-1])
         return probabilities if self._has_tags else probabilities / probabilities.sum(1, keepdims=True)
 
     def predict(self, X: Any) -> np.ndarray:
         """Return a label for each sample, of the type that `fit` was given."""
-        scores = self._scores(X)
+        scores = self._predict_rows(X)
         chosen = self.model_.task.decode(scores)
         if self._has_tags:
             return chosen.astype(self._label_type)
-        return self.classes_[1 - chosen if self._yes == 0 else chosen]
+        return self.classes_[1 - chosen if self._positive_index == 0 else chosen]
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.classifier_tags.multi_label = True
         return tags
 
-    def _scores(self, X: Any) -> np.ndarray:
-        answers = self._predictions(X)
+    def _predict_rows(self, X: Any) -> np.ndarray:
+        answers = self._predict(X)
         return answers.reshape(len(answers), -1)
 
-    def _problem(self, y: Any, is_first: bool, net: Net | None) -> Problem:
+    def _encode_targets(self, y: Any, is_first: bool, net: Net | None) -> Problem:
         columns = getattr(y, "columns", None)
         y = check_array(y, ensure_2d=False, dtype=None, input_name="y")
         kind = type_of_target(y, input_name="y", raise_unknown=True)
@@ -112,11 +112,11 @@ class Classifier(ClassifierMixin, NetEstimator):
             )
         has_tags = kind == "multilabel-indicator"
         if is_first:
-            self._has_tags, self._label_type, self._yes = has_tags, y.dtype, None
+            self._has_tags, self._label_type, self._positive_index = has_tags, y.dtype, None
         if has_tags:
             self.classes_ = np.arange(y.shape[1])
             self._labels = self.classes_.tolist() if columns is None else list(columns)
-            return Problem(y, Tags.NAME, [], Tags.LOSS, {"class_weights": self._weights()})
+            return Problem(y, Tags.NAME, [], Tags.LOSS, {"class_weights": self._class_weights()})
         y = column_or_1d(y, warn=True)
         if getattr(self, "classes_", None) is None:
             self.classes_ = np.unique(y)
@@ -128,29 +128,30 @@ class Classifier(ClassifierMixin, NetEstimator):
             raise ValueError(f"y holds {unknown[0]!r}, which is not among the classes {self.classes_!r}.")
         self._labels = self.classes_.tolist()
         if net is not None:
-            self._yes = pretrained.index_of_yes(net, self._labels)
-        indices, weights = np.asarray(np.searchsorted(self.classes_, y)), self._weights()
+            self._positive_index = pretrained.positive_index(net, self._labels)
+        indices, weights = np.asarray(np.searchsorted(self.classes_, y)), self._class_weights()
         names = list(map(str, self._labels))
-        if self._yes is None:
+        if self._positive_index is None:
             return Problem(indices, Classes.NAME, names, Classes.LOSS, {"class_weights": weights})
-        if self._yes == 0:  # The binary loss scores the second class, so the two trade places.
+        if self._positive_index == 0:  # The binary loss scores the second class, so the two are swapped.
             indices, names = 1 - indices, names[::-1]
             weights = weights if weights is None or isinstance(weights, str) else weights[::-1]
         return Problem(indices[:, None], Tags.NAME, names, Tags.LOSS, {"class_weights": weights})
 
-    def _weights(self) -> Any:
+    def _class_weights(self) -> Any:
         """Return `class_weight` for the evaluator. As in scikit-learn, the keys 1, 1.0 and True are equal."""
         if not isinstance(given := self.class_weight, Mapping):
             return given
         labels = self.classes_.tolist()
         keys = [label if label in given else str(label) for label in labels]
-        # A fold may lack a class, so a spare key is a mistake only while some class has no weight.
-        if (spare := [key for key in given if key not in keys]) and not all(key in given for key in keys):
-            raise ValueError(f"class_weight names {spare[0]!r}, which is not among {labels!r:.200}.")
+        # A fold may lack a class, so an unknown key is a mistake only if some class has no weight.
+        unknown = [key for key in given if key not in keys]
+        if unknown and not all(key in given for key in keys):
+            raise ValueError(f"class_weight names {unknown[0]!r}, which is not among {labels!r:.200}.")
         return [given.get(key, 1) for key in keys]
 
     def _with_head(self, net: Net, loader: EstimatorLoader, problem: Problem) -> Net:
-        return pretrained.for_classes(net, self._labels) if self._yes is None else net
+        return pretrained.adapt_to_classes(net, self._labels) if self._positive_index is None else net
 
 
 class Regressor(RegressorMixin, NetEstimator):
@@ -159,7 +160,7 @@ class Regressor(RegressorMixin, NetEstimator):
     `loss` is a workflow's ``loss_function``.
     """
 
-    #: The layout of ``y``, where that is a map in the layout of an imported net's source.
+    #: If ``y`` holds images in the layout of an imported model, this converts them to the net's and back.
     _arrangement: Arrangement | None = None
 
     def __init__(
@@ -192,7 +193,7 @@ class Regressor(RegressorMixin, NetEstimator):
 
     def predict(self, X: Any) -> np.ndarray:
         """Return predictions in the shape and the units of the `y` that `fit` was given."""
-        answers = self._predictions(X)
+        answers = self._predict(X)
         if self._arrangement is not None:
             answers = self._arrangement.to_theirs(answers, has_batch=True)
         return answers.reshape(-1, *self._target_shape).astype(float)
@@ -202,16 +203,16 @@ class Regressor(RegressorMixin, NetEstimator):
         tags.target_tags.multi_output = True
         return tags
 
-    def _problem(self, y: Any, is_first: bool, net: Net | None) -> Problem:
+    def _encode_targets(self, y: Any, is_first: bool, net: Net | None) -> Problem:
         y = check_array(y, ensure_2d=False, allow_nd=True, dtype=float, input_name="y")
         if is_first:
             self._target_shape, self._arrangement = y.shape[1:], None
         if net is not None and y.ndim > 2 and y.shape[1:] == net.signature.output.shape:
-            ((self._arrangement, ours),) = net.outputs_as_in_source()
-            self._output_shape = ours.sample_shape
+            ((self._arrangement, output),) = net.outputs_as_in_source()
+            self._output_shape = output.sample_shape
         if self._arrangement is not None:
             y = self._arrangement.to_ours(y, self._output_shape)
         return Problem(y, Numbers.NAME, [], self.loss, {})
 
     def _with_head(self, net: Net, loader: EstimatorLoader, problem: Problem) -> Net:
-        return pretrained.for_numbers(net, loader, problem.y, may_rescale=self.learning_rate != 0)
+        return pretrained.adapt_to_numbers(net, loader, problem.y, may_rescale=self.learning_rate != 0)

@@ -17,7 +17,7 @@ from veles_lite import prng
 from veles_lite.backends import device_from
 from veles_lite.error import UserError
 from veles_lite.estimators import data, pretrained
-from veles_lite.estimators.data import EstimatorLoader, Fitted
+from veles_lite.estimators.data import EstimatorLoader, FittedPreprocessing
 from veles_lite.loader.formats.options import IMPLIED
 from veles_lite.loader.formats.sequence_samples import LAYOUTS
 from veles_lite.loader.formats.tables.table import is_frame
@@ -31,7 +31,7 @@ from veles_lite.snapshots.trained import feature_layer
 from veles_lite.support.remedies import Parameters
 from veles_lite.znicz.blocks import sequence_net, small_net
 from veles_lite.znicz.standard_workflow import StandardWorkflow
-from veles_lite.znicz.training.signatures import reading_for
+from veles_lite.znicz.training.signatures import loader_settings_for
 
 #: By default a net takes about this many steps, within these limits of epochs.
 _DEFAULT_STEPS, _MIN_EPOCHS, _MAX_EPOCHS = 3000, 10, 200
@@ -69,7 +69,7 @@ class NetEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
     layout: str | None = None
     random_state: Any
     device: Any
-    _fitted: Fitted
+    _fitted: FittedPreprocessing
     _layout: str | None
     #: The values that replace missing ones in a numeric data frame.
     _medians: np.ndarray | None
@@ -82,8 +82,8 @@ class NetEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
 
     def transform(self, X: Any) -> np.ndarray:
         """Return the output of the layer before the head, as a row for each sample."""
-        with self._as_an_estimator():
-            samples = self._known_samples(X)
+        with self._sklearn_errors():
+            samples = self._validate_like_training(X)
             features = self.model_.features(samples)
         return features.reshape(len(features), -1)
 
@@ -105,12 +105,14 @@ class NetEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
 
     def __getstate__(self) -> dict[str, Any]:
         state = dict(super().__getstate__())
-        return state | ({"_loaded": {}} if "_loaded" in state else {})
+        if "_loaded" in state:  # The model holds device memory. `model_` builds it again from the snapshot.
+            state["_loaded"] = {}
+        return state
 
     # Methods that subclasses define
 
-    def _problem(self, y: Any, is_first: bool, net: Net | None) -> Problem:
-        """Check `y`, and return its problem. `net` is any trained net that the first call starts from."""
+    def _encode_targets(self, y: Any, is_first: bool, net: Net | None) -> Problem:
+        """Check `y`, and choose its task and loss. `net` is the trained net to start from, if any."""
         raise NotImplementedError
 
     def _with_head(self, net: Net, loader: EstimatorLoader, problem: Problem) -> Net:
@@ -125,7 +127,7 @@ class NetEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
             delattr(self, name)
 
     @contextlib.contextmanager
-    def _as_an_estimator(self) -> Iterator[None]:
+    def _sklearn_errors(self) -> Iterator[None]:
         """Have errors name the estimator's parameters, and raise them as `ValueError` for scikit-learn."""
         names = {_SETTINGS.get(name, name): name for name in self._get_param_names()}
         try:
@@ -139,12 +141,12 @@ class NetEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
         if y is None:
             raise ValueError(f"{type(self).__name__} requires y to be passed, but the target y is None.")
         is_first = not self.__sklearn_is_fitted__()
-        with self._as_an_estimator():
-            net = pretrained.pretrained(self.layers) if is_first else None
+        with self._sklearn_errors():
+            net = pretrained.trained_net(self.layers) if is_first else None
             if is_first and is_partial and is_frame(X):
-                X = data.with_empty_columns_at_0(X)
-            samples = self._first_samples(X, net) if is_first else self._later_samples(X)
-            problem = self._problem(y, is_first, net)
+                X = data.fill_empty_columns(X)
+            samples = self._validate_first_samples(X, net) if is_first else self._validate_later_samples(X)
+            problem = self._encode_targets(y, is_first, net)
             check_consistent_length(samples, problem.y, groups)
             arrays = {"x_train": samples, "y_train": problem.y}
             if weights is not None:
@@ -162,14 +164,14 @@ class NetEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
                 np.errstate(over="ignore", invalid="ignore"),
                 pretrained.in_precision_of(self.layers, device_from(self.device)),
             ):
-                workflow = self._workflow(arrays, problem, net, is_partial)
+                workflow = self._make_workflow(arrays, problem, net, is_partial)
                 try:
                     self._train(workflow, is_first)
                 finally:
                     workflow.dismantle()
         return self
 
-    def _workflow(
+    def _make_workflow(
         self, arrays: dict[str, Any], problem: Problem, net: Net | None, is_partial: bool
     ) -> StandardWorkflow:
         """Return the workflow for one call of `fit` or `partial_fit`."""
@@ -187,15 +189,15 @@ class NetEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
         if self.optimizer in ("sgd", "nesterov"):
             gd_config["gradient_moment"] = 0.9
         is_first = not self.__sklearn_is_fitted__()
-        reading = (
+        loader_config = (
             self._first_loader_config(arrays["x_train"], net, is_partial)
             if is_first
             else self._later_loader_config()
         )
         if is_first and net is not None:
-            reading[IMPLIED] = reading_for(net)
+            loader_config[IMPLIED] = loader_settings_for(net)
         return StandardWorkflow(
-            layers=(lambda loader: self._layers(loader, problem, net)) if is_first else self._net,
+            layers=(lambda loader: self._make_layers(loader, problem, net)) if is_first else self._net,
             loader_factory=lambda flow: EstimatorLoader(
                 flow,
                 name="loader",
@@ -206,7 +208,7 @@ class NetEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
                 minibatch_size=self.minibatch_size,
                 validation_ratio=0 if is_partial else self.validation_ratio,
                 target_normalization_type="standard",
-                **reading,
+                **loader_config,
             ),
             loss_function=problem.loss_function,
             evaluator_config=problem.evaluator_config,
@@ -229,7 +231,9 @@ class NetEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
         snapshot = snapshot_of(workflow)
         if is_first:
             self._fitted, self._optimizer_state = workflow.loader.fitted, {}
-        else:  # Later data came as raw samples, so only the first loader knew how to read any.
+        else:
+            # A later loader gets samples that are already read, so it does not know how to read a table. The
+            # model keeps the first loader's preprocessing, with this run's activation and threshold.
             stored = snapshot.require_net()
             known = stored["preprocessing"]["description"]
             chosen = {name: known.get(name) for name in ("activation", "threshold")}
@@ -246,12 +250,12 @@ class NetEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
             epoch | {"epoch": len(self.history_) + epoch["epoch"]} for epoch in workflow.decision.history
         ]
 
-    def _layers(self, loader: EstimatorLoader, problem: Problem, net: Net | None) -> Any:
+    def _make_layers(self, loader: EstimatorLoader, problem: Problem, net: Net | None) -> Any:
         """Return the layers to train in the first call, once `loader` has read the data."""
         if net is not None:
             return self._with_head(net.replace(), loader, problem)
         if isinstance(self.layers, Net):
-            copy = self.layers.replace()  # A net keeps the starting weights that it draws.
+            copy = self.layers.replace()  # Otherwise the user's net would keep the weights that are drawn.
             return copy.with_new_head() if _needs_new_head(self.layers, loader) else copy
         if self.layers is not None:
             return self.layers(loader) if callable(self.layers) else self.layers
@@ -267,15 +271,16 @@ class NetEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
         if self.normalization is not None:
             normalization = self.normalization
         elif net is not None:
-            steps, normalization = pretrained.preparation(net.signature.input, samples)
+            steps, normalization = pretrained.input_preparation(net.signature.input, samples)
         else:
             are_images = getattr(samples, "dtype", None) == np.uint8 and samples.ndim > 2
             normalization = "auto" if are_images or self._layout in LAYOUTS else "standard"
-        reading = {"pipeline": [*(self.pipeline or ()), *steps], "normalization_type": normalization}
+        loader_config = {"pipeline": [*(self.pipeline or ()), *steps], "normalization_type": normalization}
         if not is_frame(samples):
-            return reading | {"layout": self._layout}
+            return loader_config | {"layout": self._layout}
         # A table drops constant columns, but in `partial_fit` the next batch may have other values in them.
-        return reading | {"categorical_columns": data.constant_text_columns(samples) if is_partial else []}
+        categorical = data.constant_text_columns(samples) if is_partial else []
+        return loader_config | {"categorical_columns": categorical}
 
     def _later_loader_config(self) -> dict[str, Any]:
         """Return the settings of a loader that prepares samples as the first one did."""
@@ -283,33 +288,35 @@ class NetEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
 
     # Samples
 
-    def _first_samples(self, X: Any, net: Net | None) -> Any:
+    def _validate_first_samples(self, X: Any, net: Net | None) -> Any:
         """Validate the first call's `X`, and note whether it is a table, and which layout it has."""
-        # A table adds an input that flags missing values. A given net has none, so medians fill its gaps.
+        # Reading X as a table adds columns that flag missing values. A given net has no inputs for those, so
+        # for a net the missing values are replaced by medians instead.
         is_net = isinstance(self.layers, Net)
-        self._reads_tables = is_frame(X) and not data.is_all_numbers(X, may_have_gaps=is_net)
+        self._reads_tables = is_frame(X) and not data.is_all_numbers(X, allow_missing=is_net)
         self._medians, self._layout = None, self.layout
-        samples = self._validated(X, reset=True)
+        samples = self._validate(X, reset=True)
         if self._layout is None and isinstance(self.layers, Net) and not self._reads_tables:
             self._layout = pretrained.layout_for((net or self.layers.replace()).signature.input, samples)
         return samples
 
-    def _later_samples(self, X: Any) -> np.ndarray:
+    def _validate_later_samples(self, X: Any) -> np.ndarray:
         """Return the raw samples of a later batch. A column that first varies here gets its scale now."""
-        fitted = self._fitted.reading_constants()
-        samples = fitted.preprocessing.inputs.checked(self._known_samples(X), "X")
-        self._fitted = fitted.scaling_what_varies(samples)
+        fitted = self._fitted.with_constant_columns()
+        samples = fitted.preprocessing.inputs.checked(self._validate_like_training(X), "X")
+        self._fitted = fitted.with_scales_from(samples)
         return samples
 
-    def _known_samples(self, X: Any) -> Any:
+    def _validate_like_training(self, X: Any) -> Any:
         """Validate `X` against what the estimator was fitted on."""
         check_is_fitted(self)
-        samples = self._validated(X, reset=False)
+        samples = self._validate(X, reset=False)
         # A model recognises channels-first images by their shape, unless all three sizes are equal.
         is_cube = self._layout == "NCHW" and samples.ndim == 4 and len(set(samples.shape[1:])) == 1
         return np.moveaxis(samples, 1, -1) if is_cube else samples
 
-    def _validated(self, X: Any, reset: bool) -> Any:
+    def _validate(self, X: Any, reset: bool) -> Any:
+        """Check `X` as scikit-learn does, and fill in missing values. With `reset`, note its columns."""
         if self.layout in LAYOUTS:  # The loader checks sequences, which may be ragged or padded with NaN.
             return X
         if self._reads_tables:
@@ -320,11 +327,11 @@ class NetEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
         if reset:
             self._medians = data.medians_of(rows)
         assert self._medians is not None
-        return data.without_gaps(rows, self._medians, X.columns)
+        return data.fill_missing(rows, self._medians, X.columns)
 
-    def _predictions(self, X: Any) -> np.ndarray:
-        with self._as_an_estimator():
-            samples = self._known_samples(X)
+    def _predict(self, X: Any) -> np.ndarray:
+        with self._sklearn_errors():
+            samples = self._validate_like_training(X)
             return self.model_.predict(samples)
 
 

@@ -1,4 +1,4 @@
-"""An estimator's data: the loader of its arrays, and what it has to know about data frames."""
+"""The loader that serves an estimator's arrays, and the helpers that check and complete data frames."""
 
 from __future__ import annotations
 
@@ -24,14 +24,14 @@ from veles_lite.workflow import Workflow
 _log = logging.getLogger("veles_lite")
 
 
-class Fitted(NamedTuple):
+class FittedPreprocessing(NamedTuple):
     """The preprocessing that the first loader has fitted to its data, for later calls of `partial_fit`."""
 
     preprocessing: Preprocessing
     #: The pipeline of training, with any augmentation.
     operations: list[Operation]
 
-    def reading_constants(self) -> Fitted:
+    def with_constant_columns(self) -> FittedPreprocessing:
         """Return a copy that reads a table's constant columns, since they may vary later."""
         if not isinstance(reader := self.preprocessing.reader, TableFormat):
             return self
@@ -42,7 +42,7 @@ class Fitted(NamedTuple):
             preprocessing=replace(self.preprocessing, reader=replace(reader, columns=columns))
         )
 
-    def scaling_what_varies(self, samples: np.ndarray) -> Fitted:
+    def with_scales_from(self, samples: np.ndarray) -> FittedPreprocessing:
         """Return a copy with a scale for each column that was constant so far but varies in `samples`.
 
         Such a column had an infinite deviation, which zeroed it. Its mean stays, so the net's predictions for
@@ -58,17 +58,22 @@ class Fitted(NamedTuple):
             spread = np.sqrt(np.mean(np.square(rows - old.mean), 0))
             new = Normalize(old.mean, np.where(np.isinf(old.std) & (spread > 0), spread, old.std), old.dtype)
             operations[index], pipeline[len(before)] = new, Preprocessing.describe_operation(new)
-        return Fitted(replace(self.preprocessing, pipeline=pipeline), operations)
+        return FittedPreprocessing(replace(self.preprocessing, pipeline=pipeline), operations)
 
 
 class EstimatorLoader(ArrayLoader):
-    """Serves arrays whose labels are indices into `classes`, not all of which need occur.
+    """Serves arrays whose labels are indices into `classes`. A batch need not contain every class.
 
-    Given what an earlier loader has `fitted`, it uses that and fits nothing itself.
+    With `fitted`, it uses the preprocessing of an earlier loader, and computes no statistics itself.
     """
 
     def __init__(
-        self, workflow: Workflow, *, classes: list[str], fitted: Fitted | None = None, **kwargs: Any
+        self,
+        workflow: Workflow,
+        *,
+        classes: list[str],
+        fitted: FittedPreprocessing | None = None,
+        **kwargs: Any,
     ) -> None:
         if fitted is not None:
             kwargs |= {"pipeline": list(map(copy.copy, fitted.operations)), "normalization_type": "none"}
@@ -76,10 +81,10 @@ class EstimatorLoader(ArrayLoader):
         self._classes, self._earlier = classes, fitted
 
     @property
-    def fitted(self) -> Fitted:
+    def fitted(self) -> FittedPreprocessing:
         """What this loader has fitted to its data."""
         assert self.preprocessing is not None
-        return Fitted(self.preprocessing, self.operations_)
+        return FittedPreprocessing(self.preprocessing, self.operations_)
 
     def _number_labels(self, labels: Any, names: list[str] | None = None) -> Split:
         split = super()._number_labels(labels, names)
@@ -93,10 +98,10 @@ class EstimatorLoader(ArrayLoader):
         return self._earlier.preprocessing.target_normalizer
 
 
-def is_all_numbers(frame: Any, may_have_gaps: bool) -> bool:
+def is_all_numbers(frame: Any, allow_missing: bool) -> bool:
     """Return whether every column of `frame` is numeric, and has no missing values unless that is allowed."""
     columns = (np.asarray(frame[name]) for name in frame.columns)
-    return all(each.dtype.kind in "buif" and (may_have_gaps or np.isfinite(each).all()) for each in columns)
+    return all(each.dtype.kind in "buif" and (allow_missing or np.isfinite(each).all()) for each in columns)
 
 
 def constant_text_columns(frame: Any) -> list[int]:
@@ -105,7 +110,7 @@ def constant_text_columns(frame: Any) -> list[int]:
     return [n for n, each in enumerate(columns) if each.dtype.kind in "OUb" and len(set(map(str, each))) == 1]
 
 
-def with_empty_columns_at_0(frame: Any) -> Any:
+def fill_empty_columns(frame: Any) -> Any:
     """Return a pandas frame whose empty columns of numbers hold 0, so that later batches can fill them."""
     columns = {name: np.asarray(frame[name]) for name in frame.columns}
     empty = [name for name, each in columns.items() if each.dtype.kind == "f" and np.isnan(each).all()]
@@ -118,10 +123,12 @@ def medians_of(rows: np.ndarray) -> np.ndarray:
     return np.array([np.median(values) if len(values) else 0.0 for values in known])
 
 
-def without_gaps(rows: np.ndarray, medians: np.ndarray, names: Any) -> np.ndarray:
+def fill_missing(rows: np.ndarray, medians: np.ndarray, names: Any) -> np.ndarray:
     """Return `rows` with `medians` in place of missing values, and warn about those columns."""
-    if not (gaps := np.isnan(rows)).any():
+    if not (is_missing := np.isnan(rows)).any():
         return rows
-    columns = [quoted(str(name)) for name, has_gaps in zip(names, gaps.any(0), strict=True) if has_gaps]
+    columns = [
+        quoted(str(name)) for name, has_missing in zip(names, is_missing.any(0), strict=True) if has_missing
+    ]
     _log.warning("X has gaps in the columns %s. The training median stands in for each.", listed(columns))
-    return np.where(gaps, medians, rows)
+    return np.where(is_missing, medians, rows)

@@ -29,7 +29,7 @@ _log = logging.getLogger("veles_lite")
 _SAMPLES_PROBED = 128
 
 
-def pretrained(layers: Any) -> Net | None:
+def trained_net(layers: Any) -> Net | None:
     """Return `layers` with only its main output if it is a net that has weights, and otherwise None."""
     if not isinstance(layers, Net) or not any(node.parameters and node.state for node in layers.nodes):
         return None
@@ -66,7 +66,7 @@ def layout_for(expected: Input, samples: Any) -> str | None:
     return "NCHW" if shape[0] == expected.channels else "NHWC"
 
 
-def preparation(expected: Input, samples: Any) -> tuple[list[dict[str, Any]], str]:
+def input_preparation(expected: Input, samples: Any) -> tuple[list[dict[str, Any]], str]:
     """Return the pipeline's last operations and the ``normalization_type`` that suit the net's input."""
     if not expected.takes_images or expected.raw_dtype != "uint8" or not isinstance(samples, np.ndarray):
         return expected.pipeline(), "none"
@@ -100,7 +100,7 @@ def _class_indices(labels: Sequence[Any], output: Output) -> list[int | None] | 
     return None
 
 
-def for_classes(net: Net, labels: Sequence[Any]) -> Net:
+def adapt_to_classes(net: Net, labels: Sequence[Any]) -> Net:
     """Return `net` with one output for each of `labels`, keeping what it has learnt about them."""
     output = net.signature.output
     is_head = output.shape is not None and output.meaning != "numbers" and is_vector(net, output.layer)
@@ -117,18 +117,24 @@ def for_classes(net: Net, labels: Sequence[Any]) -> Net:
     return with_new_head(net.with_state(), per_pixel=False)
 
 
-def index_of_yes(net: Net, labels: Sequence[Any]) -> int | None:
+def positive_index(net: Net, labels: Sequence[Any]) -> int | None:
     """Return the index in `labels` of the class that the net scores, if it has one score for two classes."""
     output = net.signature.output
     if len(labels) != 2 or output.shape is None or math.prod(output.shape) > 1 or output.meaning == "numbers":
         return None
     names = output.class_names or ()
     indices = indices_by_name(list(map(str, labels)), names)
-    return 0 if indices[0] == len(names) - 1 or (len(names) == 2 and indices[1] == 0) else 1
+    # The score belongs to the net's last class name. If the names do not tell, it is the second label's.
+    first_is_positive = indices[0] == len(names) - 1
+    second_is_negative = len(names) == 2 and indices[1] == 0
+    return 0 if first_is_positive or second_is_negative else 1
 
 
-def for_numbers(net: Net, loader: FullBatchLoader, targets: np.ndarray, may_rescale: bool) -> Net:
-    """Return `net` adapted to `targets`, and have `loader` serve them in the units of its outputs."""
+def adapt_to_numbers(net: Net, loader: FullBatchLoader, targets: np.ndarray, may_rescale: bool) -> Net:
+    """Return `net` adapted to `targets`, and have `loader` serve them in the units of its outputs.
+
+    Units are given as a `Normalize`, whose ``denormalize`` turns the net's outputs into values of ``y``.
+    """
     output, standard = net.signature.output, loader.target_normalizer
     is_out_of_reach = output.is_probability and not 0 <= targets.min() <= targets.max() <= 1
     if output.shape is None or math.prod(output.shape) != targets[0].size or is_out_of_reach:
@@ -137,38 +143,41 @@ def for_numbers(net: Net, loader: FullBatchLoader, targets: np.ndarray, may_resc
     units = Normalize(0, 1) if output.mean is None else Normalize(output.mean, output.std)
     if may_rescale and not output.is_probability:
         training = loader.schedule_.members[TRAIN]
-        some = training[:: ceil_div(len(training), _SAMPLES_PROBED)]
-        outputs = Probe(net, output.layer, loader)(loader.raw_samples(some))
-        units = _units_that_fit(units, outputs, targets[some], standard)
-    if (standardised := _rescaled(net, units, standard)) is not None:
+        probed = training[:: ceil_div(len(training), _SAMPLES_PROBED)]
+        outputs = Probe(net, output.layer, loader)(loader.raw_samples(probed))
+        units = _choose_units(units, outputs, targets[probed], standard)
+    if (standardised := _with_output_units(net, units, standard)) is not None:
         return standardised
     # The net keeps its units, so the loader serves the targets in them. Adding 0 broadcasts to each column.
-    spread = {"mean": units.mean + 0 * standard.mean, "std": units.std + 0 * standard.std}
-    loader.set_state(loader.get_state() | {f"target_normalizer_{key}": x for key, x in spread.items()})
+    mean, std = units.mean + 0 * standard.mean, units.std + 0 * standard.std
+    loader.set_state(loader.get_state() | {"target_normalizer_mean": mean, "target_normalizer_std": std})
     return net
 
 
-def _units_that_fit(
-    stated: Normalize, outputs: np.ndarray, targets: np.ndarray, standard: Normalize
+def _choose_units(
+    declared: Normalize, outputs: np.ndarray, targets: np.ndarray, standard: Normalize
 ) -> Normalize:
-    """Return the `stated` units, unless the outputs in them predict the targets worse than their mean.
+    """Return the `declared` units, unless with those the net predicts worse than the targets' mean does.
 
     Such a net is untrained, or has learnt other units. Training would take long to move its outputs so far,
     so they are scaled to the targets' mean and spread instead.
     """
     outputs, targets = (each.reshape(-1, standard.mean.size) for each in (outputs, targets))
-    is_far = np.mean(np.square(stated.denormalize(outputs) - targets), 0) > np.square(standard.std)
-    if is_far.any():
+    mse = np.mean(np.square(declared.denormalize(outputs) - targets), 0)
+    is_worse_than_mean = mse > np.square(standard.std)
+    if is_worse_than_mean.any():
         _log.info("The net's outputs are not in the units of y, so they are scaled to its mean and spread.")
     std = standard.std / np.maximum(outputs.std(0), 1)
     mean = standard.mean - std * outputs.mean(0)
-    return Normalize(np.where(is_far, mean, stated.mean), np.where(is_far, std, stated.std))
+    return Normalize(
+        np.where(is_worse_than_mean, mean, declared.mean), np.where(is_worse_than_mean, std, declared.std)
+    )
 
 
-def _rescaled(net: Net, old: Normalize, new: Normalize) -> Net | None:
+def _with_output_units(net: Net, old: Normalize, new: Normalize) -> Net | None:
     """Return the net that gives in `new` units what it gave in `old` ones, if it ends in a linear layer.
 
-    Standardised outputs keep the learning rate and the weight decay as harmless as they are for a new net.
+    The default learning rate and weight decay suit standardised outputs, which a new net has too.
     """
     last = net[net.outputs[0]]
     is_linear = last.type in ("all2all", "dense") and last.settings.get("activation") in (None, "linear")

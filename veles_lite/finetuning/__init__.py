@@ -71,8 +71,8 @@ class FineTuning(StandardWorkflow):
         resumed_from: Snapshot | None = None,
         **kwargs: Any,
     ) -> None:
-        if own := sorted({"layers", "frozen_epochs", "loader_factory"} & set(kwargs)):
-            raise ConfigError(f"FineTuning sets {own[0]} itself. For your own, use a StandardWorkflow.")
+        if reserved := sorted({"layers", "frozen_epochs", "loader_factory"} & set(kwargs)):
+            raise ConfigError(f"FineTuning sets {reserved[0]} itself. For your own, use a StandardWorkflow.")
         freeze = optional(boolean)(freeze, "freeze")
         update_statistics = optional(boolean)(update_statistics, "update_statistics")
         mirror = one_of(True, False, "auto")(mirror, "mirror")
@@ -93,16 +93,17 @@ class FineTuning(StandardWorkflow):
             "mirror": None if mirror == "auto" else mirror,
         }
         if resumed_from is not None:
-            defaults = recipe.of_run(resumed_from)
-            taken = dataclasses.replace(backbone.input, channel_order=defaults["channel_order"])
-            backbone = dataclasses.replace(backbone, input=taken)
+            defaults = recipe.stored_choices(resumed_from)
+            model_input = dataclasses.replace(backbone.input, channel_order=defaults["channel_order"])
+            backbone = dataclasses.replace(backbone, input=model_input)
         else:
-            defaults = recipe.for_backbone(backbone, gd_config["optimizer"])
+            defaults = recipe.default_choices(backbone, gd_config["optimizer"])
         #: The run's choices, which its snapshots store. None marks one that `initialize` has yet to make.
         self._choices = defaults | {name: value for name, value in asked.items() if value is not None}
         self._freeze, self._updates_statistics = freeze, self._choices["update_statistics"]
         self._head_learning_rate, self._is_resumed = head_learning_rate, resumed_from is not None
-        # A run whose snapshot has no choices goes on without, so that its state keeps the same keys.
+        # A snapshot has the workflow's own state under ".". If it has none, the resumed run stores none
+        # either, so that its state keeps the same keys.
         self._records_choices = resumed_from is None or "." in resumed_from.units
         #: How many operations at the start of the pipeline adapt arrays to the model.
         self._adapting_operations = 0
@@ -122,10 +123,10 @@ class FineTuning(StandardWorkflow):
         )
         if backbone.earlier_data is not None:
             self.loader.continue_after(backbone.earlier_data)
-        how, guess = recipe.about_images(backbone, statistics)
-        self.info("%s", how)
-        if guess:
-            self.warning("%s", guess)
+        description, warning = recipe.about_images(backbone, statistics)
+        self.info("%s", description)
+        if warning:
+            self.warning("%s", warning)
 
     def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
         if self._choices["head_epochs"] is None:  # Only now is the length of the run final.
@@ -134,7 +135,7 @@ class FineTuning(StandardWorkflow):
             )
         self.frozen_epochs = epochs = math.inf if self._freeze else self._choices["head_epochs"]
         super().initialize(device=device, **kwargs)
-        self.info("%s", recipe.about_training(epochs, self.gd_config["learning_rate"]))
+        self.info("%s", recipe.describe_training(epochs, self.gd_config["learning_rate"]))
         return None
 
     def get_state(self) -> dict[str, Any]:
@@ -144,20 +145,21 @@ class FineTuning(StandardWorkflow):
         self, backbone: Backbone, statistics: dict[str, Any], loader_name: str, config: dict[str, Any]
     ) -> dict[str, Any]:
         """Return the user's loader `config`, with the reading and the pipeline that the model needs."""
-        taken = recipe.prepared(backbone, statistics)
+        model_input = recipe.input_with_statistics(backbone, statistics)
         flips = [RandomHorizontalFlip()] if self._choices["mirror"] else []
-        config["pipeline"] = [*flips, *(config.get("pipeline") or ()), *taken.pipeline()]
+        config["pipeline"] = [*flips, *(config.get("pipeline") or ()), *model_input.pipeline()]
         channels = recipe.channels_of(backbone)
-        reading = taken.loader_settings() | {"image_size": backbone.size, "channels": channels}
+        reading = model_input.loader_settings() | {"image_size": backbone.size, "channels": channels}
         if IMPLIED in (keywords := keywords_of(loader_class(loader_name))):
-            return config | {IMPLIED: reading}
+            return config | {IMPLIED: reading}  # These are defaults, which the user's settings override.
         return {name: value for name, value in reading.items() if name in keywords} | config
 
     def _prune_backward(self) -> None:
         super()._prune_backward()
         if not self._updates_statistics:
             for layer in self.forwards:
-                if hasattr(layer, "running_mean"):  # It keeps running as in evaluation after it is unfrozen.
+                if hasattr(layer, "running_mean"):
+                    # The link is to a constant False, so batch norm stays in evaluation mode when unfrozen.
                     layer.link_attrs(self, ("training", "_updates_statistics"))
 
     def _net_for(self, loader: FullBatchLoader) -> Net:
@@ -182,9 +184,9 @@ class FineTuning(StandardWorkflow):
         if self._adapting_operations:  # This is a second try, after a first device has failed.
             return
         if self._uses_models_scale:
-            some = spaced_rows(loader.samples_, loader.schedule_.members[TRAIN])
-            self._choices["rescales"] = recipe.are_from_0_to_1(some, backbone.input)
-        steps = self._resizing(loader, backbone)
+            samples = spaced_rows(loader.samples_, loader.schedule_.members[TRAIN])
+            self._choices["rescales"] = recipe.are_from_0_to_1(samples, backbone.input)
+        steps = self._resize_operations(loader, backbone)
         if self._choices["rescales"]:
             self.info("The images' values are from 0 to 1, so they are multiplied by 255.")
             steps.append(Normalize(0, 1 / 255))
@@ -192,14 +194,14 @@ class FineTuning(StandardWorkflow):
             return
         loader.pipeline[:0], self._adapting_operations = steps, len(steps)
         # The loader starts again with the new pipeline. It must not repeat its warnings about the data.
-        said, log = set(loader.findings_.doubts), logging.getLogger("veles_lite")
-        log.addFilter(is_new := lambda record: record.getMessage() not in said)
+        logged, log = set(loader.findings_.doubts), logging.getLogger("veles_lite")
+        log.addFilter(is_new := lambda record: record.getMessage() not in logged)
         try:
             loader.initialize(device=self.device)
         finally:
             log.removeFilter(is_new)
 
-    def _resizing(self, loader: FullBatchLoader, backbone: Backbone) -> list[Operation]:
+    def _resize_operations(self, loader: FullBatchLoader, backbone: Backbone) -> list[Operation]:
         """Return the operations that bring the loader's images to the model's size, if they differ."""
         raw, served, size = loader.raw_state_.shape[:2], (loader.sample_shape or ())[:2], backbone.size
         if len(raw) != 2 or raw == size or served == image_shape(backbone.net)[:2]:
@@ -215,7 +217,8 @@ class FineTuning(StandardWorkflow):
         """Decide whether to mirror training images, by the output of the layer `features`."""
         verdict = mirroring.Verdict(False, "that is measured only where each image has one class")
         if loader.has_labels:  # The first process decides, since other devices may round differently.
-            verdict = mirroring.Verdict(*self.peers.gather(list(mirroring.measure(net, features, loader)))[0])
+            verdicts = self.peers.gather(list(mirroring.measure(net, features, loader)))
+            verdict = mirroring.Verdict(*verdicts[0])
         self._choices["mirror"] = verdict.keeps_class
         advice = remedy("To overrule this, set {}.", keyword("mirror", not verdict.keeps_class))
         done = "mirrored at random" if verdict.keeps_class else "not mirrored"

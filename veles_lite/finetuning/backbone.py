@@ -31,7 +31,7 @@ from veles_lite.znicz.blocks import resnet18
 
 _log = logging.getLogger("veles_lite")
 #: The size at which most models were trained, and a smaller one that keeps training from scratch quick.
-_USUAL_SIZE, _SCRATCH_SIZE = (224, 224), (128, 128)
+_DEFAULT_SIZE, _SCRATCH_SIZE = (224, 224), (128, 128)
 #: The numbers of channels that images have: grey, colour, and colour with alpha.
 _CHANNELS = (1, 3, 4)
 
@@ -61,22 +61,22 @@ def open_backbone(source: Any, size: Any = None) -> Backbone:
         return Backbone(net, net.replace().signature.input, _size_of(net), is_trained=False)
     if isinstance(source, str | os.PathLike) and not is_foreign(source) and checksum_of(file := find(source)):
         source = read(file)
-    net, has_own_size = _imported(source, size)
-    taken = net.signature.input
+    net, has_own_size = _import_at_size(source, size)
+    model_input = net.signature.input
     if size is not None and size != image_shape(net)[:2]:
-        net = _resized(net, size)
-    is_size_known = size or has_own_size or taken.resize is not None
-    return Backbone(net, taken, _size_of(net), not is_size_known, _data_of(source))
+        net = _with_input_size(net, size)
+    is_size_known = size or has_own_size or model_input.resize is not None
+    return Backbone(net, model_input, _size_of(net), not is_size_known, _training_data_of(source))
 
 
 def resumed_backbone(snapshot: Snapshot, size: Any) -> Backbone:
     """Return the net of a run's `snapshot`, with that run's preparation of images."""
     net, preprocessing = import_net(snapshot, None), stored_preprocessing(snapshot)
     steps, reader = (preprocessing.pipeline, preprocessing.reader) if preprocessing else ([], None)
-    # The signature's statistics include those of the user's own operations, which the workflow is given
-    # again. So take only those of the last normalisation.
+    # The signature's mean and std also cover any normalisation in the user's own pipeline, which the resumed
+    # workflow applies again. So only the last normalisation, which fine-tuning added, is taken.
     last: dict[str, Any] = next((step for step in reversed(steps) if step["type"] == Normalize.MAPPING), {})
-    taken = dataclasses.replace(
+    model_input = dataclasses.replace(
         net.signature.input,
         mean=last.get("mean"),
         std=last.get("std"),
@@ -85,15 +85,15 @@ def resumed_backbone(snapshot: Snapshot, size: Any) -> Backbone:
         refusal=None,
     )
     size = size or getattr(reader, "image_size", None) or image_shape(net)[:2]
-    return Backbone(net, taken, check_image_size(size, "image_size"))
+    return Backbone(net, model_input, check_image_size(size, "image_size"))
 
 
 def image_shape(net: Net) -> tuple[int, ...]:
     """Return the height and width of the net's input, and its channels if it has that axis."""
     x, *others = net.inputs.values()
     if others or x.axes not in ("NHW", "NHWC") or x.channels not in _CHANNELS:
-        taken = " and ".join(map(str, net.inputs.values()))
-        raise ConfigError(f"Fine-tuning needs a model that takes one image, and this one takes {taken}.")
+        inputs = " and ".join(map(str, net.inputs.values()))
+        raise ConfigError(f"Fine-tuning needs a model that takes one image, and this one takes {inputs}.")
     return x.sample_shape
 
 
@@ -101,12 +101,12 @@ def _size_of(net: Net) -> tuple[int, ...]:
     return next(iter(net.inputs.values())).sample_shape[:2]
 
 
-def _imported(source: Any, size: tuple[int, int] | None) -> tuple[Net, bool]:
-    """Import `source`, at `size` if it leaves that open. Also return whether it has a size of its own."""
+def _import_at_size(source: Any, size: tuple[int, int] | None) -> tuple[Net, bool]:
+    """Import `source`, at `size` unless its input size is fixed. Also return whether it is known to be."""
     example = None if size is None else np.zeros((1, 3, *size), np.float32)
     if not isinstance(source, str | os.PathLike):
         if is_foreign(source):  # A PyTorch module has no size of its own.
-            return import_net(source, np.zeros((1, 3, *(size or _USUAL_SIZE)), np.float32)), False
+            return import_net(source, np.zeros((1, 3, *(size or _DEFAULT_SIZE)), np.float32)), False
         return import_net(source, None), True
     if is_repository(source):
         if example is not None:
@@ -116,15 +116,15 @@ def _imported(source: Any, size: tuple[int, int] | None) -> tuple[Net, bool]:
         return import_net(source, None), False
     if not is_foreign(source):
         return read_bare_resnet(find(source), example), False
-    shape = declared_sample_shape(source)  # This is an ONNX file, which may leave sizes open.
+    shape = declared_sample_shape(source)  # This is an ONNX file, in which None is a dynamic size.
     if len(shape) != 3 or None not in shape:
         return import_net(source, None), True
-    usual = (*(size or _USUAL_SIZE), 3) if shape[-1] in _CHANNELS else (3, *(size or _USUAL_SIZE))
-    sizes = [fixed or guess for fixed, guess in zip(shape, usual, strict=True)]
+    default_shape = (*(size or _DEFAULT_SIZE), 3) if shape[-1] in _CHANNELS else (3, *(size or _DEFAULT_SIZE))
+    sizes = [fixed or guess for fixed, guess in zip(shape, default_shape, strict=True)]
     return import_net(source, np.zeros((1, *sizes), np.float32)), False
 
 
-def _resized(net: Net, size: tuple[int, int]) -> Net:
+def _with_input_size(net: Net, size: tuple[int, int]) -> Net:
     """Return `net` for images of another `size`. The head will be replaced, so its weights need not fit."""
     ((name, x),), head = net.inputs.items(), classifier_of(net)
     own = "{} x {}".format(*_size_of(net))
@@ -141,7 +141,7 @@ def _resized(net: Net, size: tuple[int, int]) -> Net:
     return resized.changed(source=carried(net, resized))
 
 
-def _data_of(source: Any) -> Mapping[str, Any] | None:
+def _training_data_of(source: Any) -> Mapping[str, Any] | None:
     """Return the record of the data that `source` was trained on, if it is a workflow or a snapshot."""
     if isinstance(source, Workflow):
         return describe_data(source)

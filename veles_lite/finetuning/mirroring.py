@@ -1,7 +1,8 @@
 """Measures whether mirroring an image keeps its class.
 
-A linear classifier is fitted to the body's features of some training images. Each image is classified as
-it is and mirrored, by the classifier of all the others, which ridge regression gives in closed form.
+A linear classifier is fitted to the body's features of some training images. Each image is then classified
+twice, unchanged and mirrored. If mirroring lowers the accuracy, the classes depend on left and right. The
+scores are leave-one-out scores, which ridge regression gives in closed form.
 """
 
 from __future__ import annotations
@@ -21,12 +22,14 @@ _MIN_IMAGES, _MAX_IMAGES = 128, 2048
 _BATCH = 32
 #: The strength of the ridge penalty, for similarities that are scaled to 1.
 _RIDGE = 0.3
-#: A drop in accuracy counts from these shares, in one class and overall, and from so many standard errors.
-_DROP_IN_ONE, _DROP_IN_ALL, _DROP_ERRORS = 0.4, 0.15, 3
+#: Mirroring is harmful if it lowers the accuracy by this much, in one class or over all classes.
+_MIN_CLASS_DROP, _MIN_OVERALL_DROP = 0.4, 0.15
+#: To rule out chance, the drop must also be this many standard errors.
+_DROP_STANDARD_ERRORS = 3
 #: Two classes are told apart if the ranks of their scores differ by this many standard errors.
-_DIFFERENCE_ERRORS = 2.5
-#: The share of the classes that may look like another one.
-_MAX_LOOK_ALIKES = 0.4
+_RANK_STANDARD_ERRORS = 2.5
+#: If a larger share of the classes cannot be told from another class, images are not mirrored.
+_MAX_CONFUSED_SHARE = 0.4
 
 
 class Verdict(NamedTuple):
@@ -39,7 +42,7 @@ class Verdict(NamedTuple):
 
 def measure(net: Net, layer: str, loader: Loader) -> Verdict:
     """Judge the training images of an initialized `loader` by the features that `net` has at `layer`."""
-    chosen = _some_of_each_class(loader)
+    chosen = _sample_each_class(loader)
     probe, plain, mirrored = Probe(net, layer, loader), list[np.ndarray](), list[np.ndarray]()
     for start in range(0, len(chosen), _BATCH):
         raw = loader.raw_samples(chosen[start : start + _BATCH])
@@ -62,25 +65,26 @@ def judge(plain: np.ndarray, mirrored: np.ndarray, class_names: np.ndarray) -> V
     spread = spread + (spread.mean() or 1)
     symmetric = _similarities((plain + mirrored - (plain + mirrored).mean(0)) / spread)
     antisymmetric = _similarities((plain - mirrored) / spread) if _differ(plain, mirrored) else 0
-    as_it_is, as_mirrored = (
-        _held_out_scores(symmetric + antisymmetric, symmetric + sign * antisymmetric, targets).argmax(1)
-        == labels
-        for sign in (1, -1)
-    )
-    drops = as_it_is.astype(int) - as_mirrored
-    groups = [("training images", np.ones(count, bool), _DROP_IN_ALL)]
-    groups += [(f"images of {str(name)!r:.60}", labels == n, _DROP_IN_ONE) for n, name in enumerate(names)]
-    for title, among, share in groups:
-        drop = drops[among]
-        if drop.mean() >= share and drop.sum() >= _DROP_ERRORS * np.sqrt(np.abs(drop).sum()):
-            return Verdict(False, _describe(title, as_it_is[among], as_mirrored[among]))
-    # A class and its mirror image look alike to a classifier that ignores mirroring, even without a drop.
-    if _look_alikes(_held_out_scores(symmetric, symmetric, targets), labels).mean() > _MAX_LOOK_ALIKES:
+    # Mirroring the scored images flips the sign of the antisymmetric part.
+    fitted = symmetric + antisymmetric
+    is_right = _held_out_scores(fitted, fitted, targets).argmax(1) == labels
+    is_right_mirrored = _held_out_scores(fitted, symmetric - antisymmetric, targets).argmax(1) == labels
+    drops = is_right.astype(int) - is_right_mirrored
+    groups = [("training images", np.ones(count, bool), _MIN_OVERALL_DROP)]
+    groups += [(f"images of {str(name)!r:.60}", labels == n, _MIN_CLASS_DROP) for n, name in enumerate(names)]
+    for title, members, share in groups:
+        drop = drops[members]
+        if drop.mean() >= share and drop.sum() >= _DROP_STANDARD_ERRORS * np.sqrt(np.abs(drop).sum()):
+            return Verdict(False, _describe(title, is_right[members], is_right_mirrored[members]))
+    # Two classes may be each other's mirror image even if no drop shows. A classifier that ignores mirroring
+    # then cannot tell them apart.
+    is_confused = _find_confused_classes(_held_out_scores(symmetric, symmetric, targets), labels)
+    if is_confused.mean() > _MAX_CONFUSED_SHARE:
         return Verdict(False, f"{count:,} training images do not show that their classes differ otherwise")
-    return Verdict(True, _describe("training images", as_it_is, as_mirrored))
+    return Verdict(True, _describe("training images", is_right, is_right_mirrored))
 
 
-def _some_of_each_class(loader: Loader) -> np.ndarray:
+def _sample_each_class(loader: Loader) -> np.ndarray:
     """Return the indices of a random choice of training images, balanced over the classes."""
     training = prng.generator("finetuning", "mirroring").permutation(loader.schedule_.members[TRAIN])
     labels, classes = loader.labels_[training], loader.unique_labels_count
@@ -89,6 +93,7 @@ def _some_of_each_class(loader: Loader) -> np.ndarray:
     else:
         each = max(_MIN_PER_CLASS, _MAX_IMAGES // classes)
     order = np.argsort(labels, kind="stable")
+    # An image's rank is its position among the images of its class.
     ranks = np.arange(len(order)) - np.searchsorted(labels[order], labels[order])
     return np.sort(training[order[ranks < each][:_MAX_IMAGES]])
 
@@ -104,34 +109,36 @@ def _similarities(rows: np.ndarray) -> np.ndarray:
     return products / (products.diagonal().mean() or 1)
 
 
-def _held_out_scores(fitted: np.ndarray, asked: np.ndarray, targets: np.ndarray) -> np.ndarray:
+def _held_out_scores(fitted: np.ndarray, scored: np.ndarray, targets: np.ndarray) -> np.ndarray:
     """Return each image's class scores from a kernel ridge regression on all the other images.
 
-    `fitted` holds the similarities among the images that are fitted, and `asked` those between the images
+    `fitted` holds the similarities among the images that are fitted, and `scored` those between the images
     that are scored and the fitted ones. Adding 1 to both gives the regression an intercept.
     """
     inverse = np.linalg.inv(fitted + 1 + _RIDGE * np.eye(len(fitted)))
     weights = inverse @ targets
-    own_share = np.sum((asked + 1) * inverse, 1) / inverse.diagonal()
-    return (asked + 1) @ weights - own_share[:, None] * weights
+    own_share = np.sum((scored + 1) * inverse, 1) / inverse.diagonal()
+    return (scored + 1) @ weights - own_share[:, None] * weights
 
 
-def _look_alikes(scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
+def _find_confused_classes(scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """Return for each class whether the scores fail to tell it from the one that it is most taken for."""
     found = []
     for own in range(scores.shape[1]):
         means = scores[labels == own].mean(0)
         means[own] = -np.inf
         margins = scores[:, own] - scores[:, other := means.argmax()]
-        ours, theirs = margins[labels == own], margins[labels == other]
+        own_margins, other_margins = margins[labels == own], margins[labels == other]
         # This is the standard error of the Mann-Whitney statistic, which the next line computes.
-        error = np.sqrt((len(ours) + len(theirs) + 1) / (12 * len(ours) * len(theirs)))
-        found.append(np.mean(ours[:, None] > theirs) - 0.5 < _DIFFERENCE_ERRORS * error)
+        error = np.sqrt(
+            (len(own_margins) + len(other_margins) + 1) / (12 * len(own_margins) * len(other_margins))
+        )
+        found.append(np.mean(own_margins[:, None] > other_margins) - 0.5 < _RANK_STANDARD_ERRORS * error)
     return np.array(found)
 
 
-def _describe(title: str, as_it_is: np.ndarray, as_mirrored: np.ndarray) -> str:
+def _describe(title: str, is_right: np.ndarray, is_right_mirrored: np.ndarray) -> str:
     return (
-        f"of {len(as_it_is):,} {title}, a linear classifier gets {as_it_is.mean():.0%} right, "
-        f"and {as_mirrored.mean():.0%} of their mirror images"
+        f"of {len(is_right):,} {title}, a linear classifier gets {is_right.mean():.0%} right, "
+        f"and {is_right_mirrored.mean():.0%} of their mirror images"
     )

@@ -21,8 +21,8 @@ from veles_lite.snapshots.container import Snapshot
 from veles_lite.support.remedies import keyword, remedy
 from veles_lite.znicz.training.signatures import indices_by_name
 
-#: Adam moves a weight by about its rate in a step, whatever the gradient. Published models differ twentyfold
-#: in the size of their weights, so no one rate suits them all, but one share of that size does.
+#: The body's learning rate, relative to the size of its weights. In a step, Adam moves a weight by about the
+#: rate, whatever the gradient. Published models differ twentyfold in that size, so no fixed rate suits all.
 _RATE_PER_WEIGHT = 0.001
 #: The share of a run's epochs in which the head learns alone.
 HEAD_SHARE = 0.2
@@ -46,7 +46,7 @@ _IMAGE_CHOICES: dict[str, Any] = {
 }
 
 
-def for_backbone(backbone: Backbone, optimizer: str) -> dict[str, Any]:
+def default_choices(backbone: Backbone, optimizer: str) -> dict[str, Any]:
     """Return the default choices of a new run. None marks one that depends on the data or the epochs."""
     choices = _FROM_SCRATCH | _IMAGE_CHOICES | {"mirror": None, "channel_order": backbone.input.channel_order}
     if not backbone.is_trained:
@@ -62,11 +62,11 @@ def for_backbone(backbone: Backbone, optimizer: str) -> dict[str, Any]:
     }
 
 
-def of_run(snapshot: Snapshot) -> dict[str, Any]:
-    """Return the choices that a run's `snapshot` records. Any that it lacks were those from scratch."""
+def stored_choices(snapshot: Snapshot) -> dict[str, Any]:
+    """Return the choices that a run's `snapshot` records. Missing ones default to those from scratch."""
     with snapshot.trusting():
         stored = snapshot.units.get(".", {}).get("state", {})
-        return {name: stored.get(name, plain) for name, plain in (_FROM_SCRATCH | _IMAGE_CHOICES).items()}
+        return {name: stored.get(name, default) for name, default in (_FROM_SCRATCH | _IMAGE_CHOICES).items()}
 
 
 def with_known_classes(net: Net, names: Sequence[str]) -> Net | None:
@@ -94,44 +94,45 @@ def body_rate(net: Net) -> float:
     """Return the body's learning rate: a share of the root mean square of the median layer's weights."""
     weights = ((node.state or {}).get("weights") for node in net.nodes if not node.frozen)
     sizes = [np.sqrt(np.mean(np.square(each))) for each in weights if np.ndim(each) == 2]  # type: ignore[arg-type]
-    return (
-        float(f"{_RATE_PER_WEIGHT * np.median(sizes):.1e}")
-        if np.any(sizes)
-        else _FROM_SCRATCH["learning_rate"]
-    )
+    if not np.any(sizes):
+        return _FROM_SCRATCH["learning_rate"]
+    return float(f"{_RATE_PER_WEIGHT * np.median(sizes):.1e}")  # This rounds to two digits.
 
 
 def channels_of(backbone: Backbone) -> int:
     """Return the number of channels in the backbone's images."""
-    return (*image_shape(backbone.net), 1)[2]
+    shape = image_shape(backbone.net)
+    return shape[2] if len(shape) > 2 else 1
 
 
-def prepared(backbone: Backbone, given: dict[str, Any]) -> Input:
-    """Return the model's input with a ``mean`` and a ``std``: those `given`, its own, or else ImageNet's."""
-    channels, taken, found = channels_of(backbone), backbone.input, {}
-    for name, usual in IMAGENET.items():
+def input_with_statistics(backbone: Backbone, given: dict[str, Any]) -> Input:
+    """Return the model's input with a ``mean`` and a ``std``: those `given`, its own, or else ImageNet's.
+
+    The given ones are for pixel values from 0 to 1, and those of the result for values from 0 to 255.
+    """
+    channels, model_input, found = channels_of(backbone), backbone.input, {}
+    for name, imagenet in IMAGENET.items():
         if (value := given.get(name)) is None:
-            known = getattr(taken, name)
-            found[name] = (
-                known if known is not None else 255 * np.array(usual if channels == 3 else np.mean(usual))
-            )
+            found[name] = getattr(model_input, name)
+            if found[name] is None:
+                found[name] = 255 * np.array(imagenet if channels == 3 else np.mean(imagenet))
         elif _are_statistics(value, channels) and (name == "mean" or np.min(value) > 0):
             found[name] = 255 * np.array(value, np.float64)
         else:
             raise ConfigError(
                 f"{name} is a number or one for each of {channels} channels, on the scale from 0 to 1, "
-                f"such as {list(usual)}; not {value!r}."
+                f"such as {list(imagenet)}; not {value!r}."
             )
-    if taken.refusal is not None and any(given.get(name) is None for name in IMAGENET):
+    if model_input.refusal is not None and any(given.get(name) is None for name in IMAGENET):
         advice = remedy("To prepare images in your own way, set {} and {}.", *map(keyword, IMAGENET))
-        raise BadFormatError(f"{taken.refusal} {advice}")
-    return dataclasses.replace(taken, refusal=None, **found)
+        raise BadFormatError(f"{model_input.refusal} {advice}")
+    return dataclasses.replace(model_input, refusal=None, **found)
 
 
-def are_from_0_to_1(samples: np.ndarray, taken: Input) -> bool:
+def are_from_0_to_1(samples: np.ndarray, model_input: Input) -> bool:
     """Return whether `samples` are from 0 to 1 where the model expects bytes. Refuse any other mismatch."""
     are_bytes, (low, high) = samples.dtype == np.uint8, (samples.min(), samples.max())
-    if taken.raw_dtype != "uint8":
+    if model_input.raw_dtype != "uint8":
         if not are_bytes:
             return False
         problem = "The model has learnt from numbers on a scale of their own, and these images are bytes."
@@ -147,23 +148,25 @@ def about_images(backbone: Backbone, given: dict[str, Any]) -> tuple[str, str | 
     """Return a sentence on how images are prepared, and a warning if any of that is a guess."""
     if backbone.input.refusal is not None and not given:
         return backbone.input.refusal, None
-    (height, width), taken = backbone.size, prepared(backbone, given)
-    order = " in the order BGR" if taken.channel_order == "BGR" else ""
-    mean, std = (_describe_statistics(np.array(values) / 255) for values in (taken.mean, taken.std))
+    (height, width), model_input = backbone.size, input_with_statistics(backbone, given)
+    order = " in the order BGR" if model_input.channel_order == "BGR" else ""
+    mean, std = (
+        _describe_statistics(np.array(values) / 255) for values in (model_input.mean, model_input.std)
+    )
     values = f"normalised with the mean {mean} and std {std}"
-    if not np.array(taken.mean).any() and (np.array(taken.std) == 1).all():
+    if not np.array(model_input.mean).any() and (np.array(model_input.std) == 1).all():
         values = "as bytes from 0 to 255"
-    how = f"The model takes images of {height} x {width}{order}, {values}."
+    description = f"The model takes images of {height} x {width}{order}, {values}."
     is_known = backbone.input.mean is not None or not backbone.is_trained
     guessed = ["image_size"] if backbone.is_size_assumed else []
     guessed += [name for name in IMAGENET if given.get(name) is None and not is_known]
     if not guessed:
-        return how, None
+        return description, None
     names = " and ".join(filter(None, (", ".join(guessed[:-1]), guessed[-1])))
-    return how, f"The model does not tell its {names}, so ImageNet's usual values are assumed."
+    return description, f"The model does not tell its {names}, so ImageNet's usual values are assumed."
 
 
-def about_training(head_epochs: float, rate: float) -> str:
+def describe_training(head_epochs: float, rate: float) -> str:
     """Return a sentence on which layers learn when."""
     if math.isinf(head_epochs):
         return "Only the head learns."

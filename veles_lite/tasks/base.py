@@ -1,5 +1,8 @@
 """The base class of tasks, and their registry.
 
+A task is a kind of target, such as classes or masks. It holds all that depends on that kind: how labels are
+encoded, the default loss, the metrics, and how predictions are decoded and shown.
+
 The loader, the layers and the report all import the tasks, so a task cannot import them. It works on
 ndarrays, names its loss as ``loss_function`` does, and describes its part of the report with a `Gallery`.
 """
@@ -20,7 +23,7 @@ from veles_lite.support.remedies import keyword, remedy
 from veles_lite.support.spelling import nearest_hint
 from veles_lite.support.text import quoted
 from veles_lite.tasks.metrics import METRICS, Figures, Metric
-from veles_lite.tasks.tallies import Tally, ValueTally, WholeTally
+from veles_lite.tasks.tallies import MeasureTally, RegressionTally, Tally
 
 if TYPE_CHECKING:
     from veles_lite.loader.findings import Findings
@@ -30,8 +33,8 @@ if TYPE_CHECKING:
 Shape = tuple[int, ...]
 #: One value in a row of results. None leaves the cell empty.
 Cell = str | float | None
-#: A long answer is shown by this many first values.
-_VALUES_SPELLED = 4
+#: Of a long answer, only this many values are shown.
+_VALUES_SHOWN = 4
 _tasks: dict[str, type[Task]] = {}
 
 
@@ -56,9 +59,9 @@ class Given(NamedTuple):
     values: np.ndarray
     #: The names of the classes, if `values` are their numbers; or the names of the yes/no columns.
     names: list[str] | None
-    #: What messages call the data.
+    #: The name of the data, for error messages.
     who: str
-    #: Returns what messages call the sample with a given index.
+    #: A function from a sample's index to its name, for error messages.
     name_of: Callable[[int], str]
     #: The index of the first training sample. Those before it are for testing or validation.
     first_training: int = 0
@@ -85,10 +88,11 @@ class Gallery(NamedTuple):
 
 
 class Recipe(NamedTuple):
-    """The choices that the workflow of ``veles-lite new`` makes for a task. None lets the data decide."""
+    """A task's defaults for the workflow that ``veles-lite new`` writes. None lets the data decide."""
 
     #: The type of the last layer, unless the task has an answer for each pixel.
     head: str = "all2all"
+    #: Whether the loss takes ``class_weights``.
     weighs_classes: bool = False
     #: Extra keywords for the evaluator.
     loss_settings: Mapping[str, Any] = {}
@@ -101,14 +105,14 @@ class Task:
 
     The class methods say how data becomes targets and how a net learns them. An instance belongs to one
     output of one model, and scores, decodes and displays its *answers*. Those are the net's outputs after
-    ``ACTIVATION``, in the targets' own units. Every method has a default, which treats the answers as
-    numbers.
+    ``ACTIVATION``, in the targets' own units. The defaults treat the answers as plain numbers. `measure`,
+    `file` and `drawn` have no default, and are needed only with ``METRICS``, a ``SUFFIX`` or overlays.
     """
 
     NAME: ClassVar[str]
-    #: If the user names no task, tasks are tried from the highest priority down. The built-in ones are below
-    #: 0.
+    #: If the user names no task, `suits` is tried from the highest priority down. Built-in tasks are below 0.
     PRIORITY: ClassVar[int] = 0
+    #: The kind of label or target that the data must have for each sample.
     TAKES: ClassVar[Takes] = Takes.NUMBERS
     #: Whether the loader serves class numbers as ``minibatch_labels``, rather than ``minibatch_targets``.
     HAS_LABELS: ClassVar[bool] = False
@@ -125,6 +129,7 @@ class Task:
     ALSO_CALLED: ClassVar[tuple[str, ...]] = ()
     #: The metrics that `measure` gives. Epochs are ranked by the first.
     METRICS: ClassVar[Mapping[str, Metric]] = {}
+    #: The defaults of the workflow that ``veles-lite new`` writes.
     RECIPE: ClassVar[Recipe] = Recipe()
     #: The name of a decoded value in results, and its format spec on a terminal.
     NOUN: ClassVar[str] = "output"
@@ -156,9 +161,8 @@ class Task:
     ) -> None:
         #: The shape of one sample's answer, and its number of values.
         self.shape, self.size = tuple(shape), math.prod(shape)
-        #: The names from `encode`. Classes that share a name, as ImageNet's two cranes do, get a number
-        #: added.
-        self.class_names = _distinct(class_names or ())
+        #: The names from `encode`. A number is added to a name that several classes share.
+        self.class_names = _number_duplicates(class_names or ())
         #: The lowest probability that means yes, if the model has one.
         self.threshold = threshold
         #: The reader of the training data, if it is known.
@@ -176,18 +180,15 @@ class Task:
 
     @classmethod
     def describe(cls, dataset: Dataset, findings: Findings) -> str:
-        """Return the words after "Predicts" in the first lines of a run.
+        """Return the end of the sentence "Predicts ...", which a run prints when it starts.
 
-        It may add warnings to `findings`.
+        An override may add warnings about the labels to `findings`.
         """
         return f"{answer_source(dataset)} as {cls.NAME}"
 
     @classmethod
     def encode(cls, given: Given) -> tuple[np.ndarray, list[Any]]:
-        """Check the data's labels or targets.
-
-        Return a row of numbers for each sample, and any class names.
-        """
+        """Check the labels or targets, and return a row of numbers for each sample and any class names."""
         if given.values.dtype.kind not in "buif":
             advice = remedy("If they are classes, set {}.", keyword("targets", "labels"))
             raise LoaderError(f"The targets of {given.who} are not numbers. {advice}")
@@ -237,24 +238,18 @@ class Task:
         """Compute the ``METRICS`` from the answers and the targets of a whole set."""
         raise ConfigError(f"{type(self).__name__} has METRICS, and does not define measure.")
 
-    def tally(self, usual: np.ndarray | None) -> Tally:
-        """Return an accumulator for the metrics. `usual` is the mean training target, if it is known."""
+    def tally(self, training_mean: np.ndarray | None) -> Tally:
+        """Return an accumulator for the metrics. `training_mean` is the mean training target, if known."""
         if self.METRICS:
-            return WholeTally(self.shape, usual, tuple(self.METRICS), self.measure)
-        return ValueTally(self.shape, usual)
+            return MeasureTally(self.shape, training_mean, tuple(self.METRICS), self.measure)
+        return RegressionTally(self.shape, training_mean)
 
     def has_threshold(self, is_weighted: bool) -> bool:
-        """Return whether a threshold is chosen on the validation set.
-
-        `is_weighted` means that classes have weights.
-        """
+        """Return whether validation chooses a threshold. `is_weighted` means that classes have weights."""
         return False
 
     def best_by(self, is_weighted: bool) -> str:
-        """Return the metric that ranks epochs.
-
-        ``"accuracy"`` falls back to the loss if there is no accuracy.
-        """
+        """Return the metric that ranks epochs. In a task without accuracy, ``"accuracy"`` means the loss."""
         return next(iter(self.METRICS), "accuracy")
 
     # Prediction
@@ -269,21 +264,18 @@ class Task:
 
     def columns(self) -> list[str]:
         """Return the column names for `rows`."""
-        count = self._values(np.zeros(self.shape, np.float32), None).size
+        count = self._decoded_values(np.zeros(self.shape, np.float32), None).size
         if (names := self._value_names(count)) is not None:
             return names
         return [self.NOUN] if count == 1 else [f"{self.NOUN}_{index}" for index in range(count)]
 
     def rows(self, answer: np.ndarray, frame: Frame | None) -> list[list[Cell]]:
-        """Return one sample's rows in a table of results.
-
-        There may be several, as for the objects in an image.
-        """
-        return [cells_of(self._values(answer, frame))]
+        """Return one sample's rows in a table of results. A detector would give one for each object."""
+        return [cells_of(self._decoded_values(answer, frame))]
 
     def record(self, answer: np.ndarray, frame: Frame | None) -> dict[str, Any]:
         """Return one sample's result as a dict for JSON. The answer holds NaN if the net overflowed."""
-        values = self._values(answer, frame)
+        values = self._decoded_values(answer, frame)
         record = {self.NOUN: plain(values)}
         if (names := self._value_names(values.size)) is not None:
             record["values"] = dict(zip(names, plain(values.reshape(-1)), strict=True))
@@ -319,9 +311,9 @@ class Task:
     # The report
 
     def gallery(self, are_images: bool) -> Gallery | None:
-        """Return how the report shows single samples, or None.
+        """Return how the report shows single samples, or None to show none.
 
-        `are_images` says whether answers can be drawn.
+        `are_images` says whether the answers have the shape of images.
         """
         if are_images and not self.decodes:
             return Gallery("images", "Outputs", Metric("mean squared error", ".3g"))
@@ -354,32 +346,36 @@ class Task:
         """Whether the task overrides `decode`."""
         return type(self).decode is not Task.decode
 
-    def _values(self, answer: np.ndarray, frame: Frame | None) -> np.ndarray:
+    def _decoded_values(self, answer: np.ndarray, frame: Frame | None) -> np.ndarray:
         """Return the decoded values that the default `rows` and `record` hold."""
         if self.decodes and np.isnan(answer).any():
-            return np.full(self._values(np.zeros_like(answer), frame).shape, np.nan)
+            return np.full(self._decoded_values(np.zeros_like(answer), frame).shape, np.nan)
         return np.asarray(self.in_image(answer, frame))
 
     def _value_names(self, count: int) -> list[str] | None:
+        """Return the data's names for `count` target columns, or None unless it names exactly those."""
         names = [] if self.reader is None else self.reader.value_names
         return list(names) if len(names) == count > 1 else None
 
 
 def tasks() -> list[type[Task]]:
     """Return all tasks, in the order in which they are tried on data."""
+    # PRIORITY is not inherited. Reversing makes the task that was defined last win among equals.
     return sorted(_tasks.values(), key=lambda each: vars(each).get("PRIORITY", 0))[::-1]
 
 
 def task_for(dataset: Dataset) -> type[Task]:
-    """Return the task that the format names, or else the first that suits.
+    """Return the task that the data's format names, or else the first whose `Task.suits` accepts the data.
 
-    An inherited `suits` does not count.
+    An inherited `suits` does not count, or a subclass of `Classes` would take over all classification.
     """
     if dataset.targets is not None and dataset.answers is not None:
         return task_named(dataset.targets)
-    asked = (each for each in tasks() if "suits" in vars(each))
-    has_answers = dataset.answers is not None
-    return next(x for x in asked if (x.TAKES is not Takes.NOTHING) == has_answers and x.suits(dataset))
+    candidates = [task for task in tasks() if "suits" in vars(task)]
+    is_unlabelled = dataset.answers is None
+    return next(
+        task for task in candidates if (task.TAKES is Takes.NOTHING) == is_unlabelled and task.suits(dataset)
+    )
 
 
 def task_named(name: str) -> type[Task]:
@@ -412,26 +408,26 @@ def cells_of(values: np.ndarray) -> list[Cell]:
 
 def plain(values: np.ndarray) -> Any:
     """Return `values` as nested lists for JSON, with None in place of NaN and infinity."""
-    is_whole = values.dtype.kind != "f" or np.isfinite(values).all()
-    return values.tolist() if is_whole else np.where(np.isfinite(values), values, np.array(None)).tolist()
+    is_finite = values.dtype.kind != "f" or np.isfinite(values).all()
+    return values.tolist() if is_finite else np.where(np.isfinite(values), values, np.array(None)).tolist()
 
 
 def spelled_values(values: np.ndarray, digits: int) -> str:
     """Format the first few of `values` with this many significant digits."""
     flat = np.reshape(values, -1)
     spec = f".{digits}g" if flat.dtype.kind in "uif" else ""
-    shown = [format(value, spec) for value in flat[:_VALUES_SPELLED]]
-    return ", ".join([*shown, "…"] if len(flat) > _VALUES_SPELLED else shown)
+    shown = [format(value, spec) for value in flat[:_VALUES_SHOWN]]
+    return ", ".join([*shown, "…"] if len(flat) > _VALUES_SHOWN else shown)
 
 
-def _distinct(names: Sequence[str]) -> list[str]:
+def _number_duplicates(names: Sequence[str]) -> list[str]:
     """Return `names` with its index added to each one that occurs several times."""
     counts = Counter(names)
     return [name if counts[name] == 1 else f"{name} ({number})" for number, name in enumerate(names)]
 
 
 def _register_metrics(task: type[Task]) -> None:
-    """Add a task's metrics to `METRICS`. Metrics are looked up by name, so a name must keep its direction."""
+    """Add a task's metrics to `METRICS`. Tasks that share a metric's name must agree on ``is_error``."""
     for name, metric in task.METRICS.items():
         if METRICS.setdefault(name, metric).is_error != metric.is_error:
             raise ConfigError(

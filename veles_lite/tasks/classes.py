@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 MAX_CLASSES = 100_000
 #: Whole numbers are taken for classes if they have at most this many distinct values.
 _MAX_GUESSED_CLASSES = 30
-#: With fewer training samples, rare classes draw no warning.
+#: A training set with fewer samples than this gets no warnings about rare classes.
 _MIN_SAMPLES = 10
 #: A longer class name is shortened for display.
 _LONGEST_NAME = 80
@@ -57,15 +57,17 @@ class Classes(Task):
             classes = np.unique(as_labels(answers)) if are_whole(answers) else None
         except LoaderError:  # There are several numbers for each sample.
             return False
-        if classes is None or 2 * len(classes) > len(answers):
+        if classes is None or 2 * len(classes) > len(answers):  # Values that hardly repeat are amounts.
             return False
-        is_typed = answers.dtype.kind != "f" or answers[0].size > 1
-        are_codes = is_typed and classes[0] in (0, 1) and classes[-1] - classes[0] == len(classes) - 1
-        return bool(len(classes) <= _MAX_GUESSED_CLASSES or are_codes)
+        # Any number of classes is accepted if they count up from 0 or 1, as integers or as one-hot rows.
+        is_integer_or_one_hot = answers.dtype.kind != "f" or answers[0].size > 1
+        is_consecutive = classes[0] in (0, 1) and classes[-1] - classes[0] == len(classes) - 1
+        return bool(len(classes) <= _MAX_GUESSED_CLASSES or (is_integer_or_one_hot and is_consecutive))
 
     @classmethod
     def describe(cls, dataset: Dataset, findings: Findings) -> str:
-        first, names, source = sum(dataset.class_lengths[:-1]), dataset.label_names, answer_source(dataset)
+        names, source = dataset.label_names, answer_source(dataset)
+        first = sum(dataset.class_lengths[:-1])  # The training samples come after those of the other sets.
         labels = as_labels(np.asarray(dataset.answers))[first:]
         classes, indices, counts = np.unique(labels, return_index=True, return_counts=True)
         shown = [quoted(names[label]) if names else repr(label) for label in classes.tolist()]
@@ -75,10 +77,10 @@ class Classes(Task):
                 f"There are {len(classes):,} classes in {len(labels):,} samples, such as {listed(shown, 3)}. "
                 f"Is {source} what to predict?{advice}"
             )
-        elif len(labels) >= _MIN_SAMPLES and len(lone := np.flatnonzero(counts == 1)):
-            where = [f"{shown[index]} ({dataset.name_of(first + int(indices[index]))})" for index in lone]
+        elif len(labels) >= _MIN_SAMPLES and len(single := np.flatnonzero(counts == 1)):
+            where = [f"{shown[index]} ({dataset.name_of(first + int(indices[index]))})" for index in single]
             findings.doubt(
-                f"{counted(len(lone), 'class has', 'classes have')} only one sample: {listed(where, 3)}."
+                f"{counted(len(single), 'class has', 'classes have')} only one sample: {listed(where, 3)}."
             )
         words = f"{source} as one of {counted(len(classes), 'class', 'classes')}: {listed(shown)}"
         if not names and labels.dtype.kind in "ui" and len(classes) > 2:
@@ -109,30 +111,32 @@ class Classes(Task):
     def answer_shape(cls, output_shape: Shape, target_shape: Shape) -> Shape:
         return (int(np.prod(output_shape)),)
 
-    def tally(self, usual: np.ndarray | None) -> Tally:
-        return super().tally(usual) if self.METRICS else ClassTally(self.shape, usual)
+    def tally(self, training_mean: np.ndarray | None) -> Tally:
+        return super().tally(training_mean) if self.METRICS else ClassTally(self.shape, training_mean)
 
     def has_threshold(self, is_weighted: bool) -> bool:
         return is_weighted and self.shape == (2,) and not self.METRICS
 
     def best_by(self, is_weighted: bool) -> str:
-        return self.tally(None).names[0] if is_weighted and not self.METRICS else super().best_by(is_weighted)
+        if is_weighted and not self.METRICS:  # Plain accuracy would favour the common classes again.
+            return self.tally(None).names[0]
+        return super().best_by(is_weighted)
 
     def decode(self, answers: np.ndarray) -> np.ndarray:
         """Return a class number for each sample."""
         return likeliest(answers.reshape(len(answers), self.size), self.threshold)
 
     def columns(self) -> list[str]:
-        return ["class", "probability"] if self._names_its_outputs else super().columns()
+        return ["class", "probability"] if self._has_output_names else super().columns()
 
     def rows(self, answer: np.ndarray, frame: Frame | None) -> list[list[Cell]]:
-        if not self._names_its_outputs:
+        if not self._has_output_names:
             return super().rows(answer, frame)
         label = self.decode(answer[None])[0]
         return [[self.class_names[label], *cells_of(_all_probabilities(answer.reshape(1, -1))[0, label])]]
 
     def record(self, answer: np.ndarray, frame: Frame | None) -> dict[str, Any]:
-        if not self._names_its_outputs:
+        if not self._has_output_names:
             return super().record(answer, frame)
         probabilities = dict(
             zip(self.class_names, plain(_all_probabilities(answer.reshape(1, -1))[0]), strict=True)
@@ -154,22 +158,24 @@ class Classes(Task):
     def judge(self, answers: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """A misclassified sample's error is the highest probability that the net gives to a wrong class."""
         true, probabilities = np.floor(targets.reshape(-1) + 0.5).astype(int), _all_probabilities(answers)
-        others = np.where(np.arange(probabilities.shape[1]) == true[:, None], -1, probabilities).max(1)
+        is_true_class = np.arange(probabilities.shape[1]) == true[:, None]
+        best_wrong = np.where(is_true_class, -1, probabilities).max(1)
+        # The threshold is not final yet, so with one, any sample may turn out to be a mistake.
         may_be_wrong = (probabilities.argmax(1) != true) | (self.threshold is not None)
-        return np.where(may_be_wrong & (true >= 0), others, -1), true, answers
+        return np.where(may_be_wrong & (true >= 0), best_wrong, -1), true, answers
 
     def spelled(self, value: np.ndarray) -> str:
         return class_name(int(value), self.class_names)
 
     @property
-    def _names_its_outputs(self) -> bool:
+    def _has_output_names(self) -> bool:
         """Whether there is a class name for each output, or two for a single output, which means yes.
 
         With a user's own loss, the net may have any number of outputs.
         """
         return len(self.class_names) == max(2, self.size)
 
-    def _values(self, answer: np.ndarray, frame: Frame | None) -> np.ndarray:
+    def _decoded_values(self, answer: np.ndarray, frame: Frame | None) -> np.ndarray:
         return answer
 
 

@@ -31,17 +31,14 @@ if TYPE_CHECKING:
 UNLABELLED = 255
 #: The opacity of an overlay, and the grey that stands for the background in the server's legend.
 _OPACITY, _GREY = 0.65, 127
-#: The PNG text entry that marks the masks which we wrote. No other file is overwritten.
-_MARK = "Software", "veles_lite"
+#: The key and the value of a PNG text entry that marks the masks that `Masks.file` writes.
+_SOFTWARE_MARK = "Software", "veles_lite"
 #: To bound the memory, the probabilities of a large image are scaled in strips of about this many pixels.
 _STRIP_PIXELS = 1 << 20
 
 
 class Masks(Task):
-    """The task ``"masks"``: each pixel has a class.
-
-    The answers have the probabilities along their last axis.
-    """
+    """The task ``"masks"``: each pixel has a class. The answers' last axis holds the probabilities."""
 
     NAME, PRIORITY = "masks", -5
     TAKES, PER_PIXEL = Takes.MASK, True
@@ -61,8 +58,8 @@ class Masks(Task):
         names, masks = dataset.label_names or [], np.asarray(dataset.answers)
         counts = np.array(sum(np.bincount(mask.ravel(), minlength=UNLABELLED + 1) for mask in masks))
         shares = [f"{name} ({count / masks.size:.1%})" for name, count in zip(names, counts, strict=False)]
-        place = "step" if dataset.reader.form else "pixel"
-        return f"for each {place} one of {len(names)} classes, which in the masks are {listed(shares)}"
+        element = "step" if dataset.reader.form else "pixel"
+        return f"for each {element} one of {len(names)} classes, which in the masks are {listed(shares)}"
 
     @classmethod
     def encode(cls, given: Given) -> tuple[np.ndarray, list[Any]]:
@@ -76,9 +73,10 @@ class Masks(Task):
                         f"from 0 to {UNLABELLED}."
                     )
         masks = (values if values.shape[-1] == 1 else values[..., None]).astype(np.uint8, copy=False)
-        return masks, given.names or list(
-            map(str, range(1 + int(masks.max(initial=1, where=masks != UNLABELLED))))
-        )
+        if given.names:
+            return masks, given.names
+        highest = int(masks.max(initial=1, where=masks != UNLABELLED))
+        return masks, [str(label) for label in range(highest + 1)]
 
     @classmethod
     def output_shape(cls, target_shape: Shape, class_count: int) -> Shape:
@@ -88,8 +86,8 @@ class Masks(Task):
     def answer_shape(cls, output_shape: Shape, target_shape: Shape) -> Shape:
         return output_shape
 
-    def tally(self, usual: np.ndarray | None) -> Tally:
-        return super().tally(usual) if self.METRICS else ClassTally(self.shape, usual)
+    def tally(self, training_mean: np.ndarray | None) -> Tally:
+        return super().tally(training_mean) if self.METRICS else ClassTally(self.shape, training_mean)
 
     def best_by(self, is_weighted: bool) -> str:
         return super().best_by(is_weighted) if self.METRICS else self.tally(None).names[0]
@@ -124,7 +122,7 @@ class Masks(Task):
         return _as_png(self.in_image(answer, frame), self.reader.masks if self.reader else None)
 
     def has_written(self, path: Path) -> bool:
-        return _is_our_png(path)
+        return _has_software_mark(path)
 
     def description(self) -> dict[str, Any]:
         colours = class_colours(self._names)
@@ -147,22 +145,18 @@ class Masks(Task):
         return Gallery("errors", "Largest errors", Metric("Wrong steps", ".1%"))
 
     def judge(self, answers: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The error is the share of wrong pixels.
-
-        Unlabelled pixels have negative targets, and are never wrong.
-        """
+        """The error is the share of wrong pixels. Unlabelled ones, with negative targets, count as right."""
         predicted = answers.argmax(-1)
         true = targets.reshape(predicted.shape).astype(int)
         return ((predicted != true) & (true >= 0)).reshape(len(answers), -1).mean(1), true, predicted
 
     def drawn(self, image: np.ndarray, value: np.ndarray) -> np.ndarray:
-        """Tint a grey copy of the image by class.
-
-        Class 0 stays transparent, and unlabelled pixels are grey.
-        """
+        """Tint a grey copy of the image by class. Class 0 is not tinted, and unlabelled pixels are grey."""
+        # The label -1 picks the last of these colours.
         colours = np.array([*class_colours(self._names) / 255, (0.5, 0.5, 0.5)])
+        # The mask is scaled to the image's size by nearest neighbour.
         rows, columns = (
-            np.arange(own) * theirs // own for own, theirs in zip(image.shape, value.shape, strict=False)
+            np.arange(image.shape[axis]) * value.shape[axis] // image.shape[axis] for axis in (0, 1)
         )
         mask = value[rows][:, columns]
         opacity = np.where(mask[..., None] == 0, 0, _OPACITY)
@@ -184,13 +178,13 @@ def at_image_size(answer: np.ndarray, frame: Frame) -> np.ndarray:
     from PIL import Image
 
     mask = np.zeros(frame.size, np.min_scalar_type(answer.shape[2] - 1))
-    (top, bottom), (left, right) = (_pixels_seen(frame, axis) for axis in (0, 1))
+    (top, bottom), (left, right) = (_visible_range(frame, axis) for axis in (0, 1))
     planes = [Image.fromarray(np.ascontiguousarray(plane, np.float32)) for plane in np.moveaxis(answer, 2, 0)]
-    x0, x1 = _in_answer((left, right), frame, 1, answer.shape[1])
+    x0, x1 = _to_answer_coordinates((left, right), frame, 1, answer.shape[1])
     rows = max(1, _STRIP_PIXELS // (right - left))
     for start in range(top, bottom, rows):
         strip = mask[start : min(start + rows, bottom), left:right]
-        y0, y1 = _in_answer((start, start + len(strip)), frame, 0, answer.shape[0])
+        y0, y1 = _to_answer_coordinates((start, start + len(strip)), frame, 0, answer.shape[0])
         best = np.full(strip.shape, -np.inf, np.float32)
         # Scaling the probabilities gives smoother borders than scaling the mask.
         for label, plane in enumerate(planes):
@@ -213,11 +207,11 @@ def _as_png(mask: np.ndarray, legend: Legend | None) -> bytes:
 
     values = np.arange(int(mask.max()) + 1) if legend is None else np.array(legend.values)
     if legend is not None and legend.are_colours:
-        values = values[:, None] >> np.array([16, 8, 0]) & 255
+        values = values[:, None] >> np.array([16, 8, 0]) & 255  # This unpacks 0xRRGGBB.
     image = Image.fromarray(values.astype(np.uint8 if values.max() < 256 else np.uint16)[np.atleast_2d(mask)])
     if legend is not None and legend.palette is not None:
         image.putpalette(bytes.fromhex(legend.palette))
-    (notes := PngImagePlugin.PngInfo()).add_text(*_MARK)
+    (notes := PngImagePlugin.PngInfo()).add_text(*_SOFTWARE_MARK)
     image.save(file := io.BytesIO(), "PNG", pnginfo=notes)
     return file.getvalue()
 
@@ -233,10 +227,7 @@ def _palette_png(mask: np.ndarray, colours: np.ndarray) -> bytes:
 
 
 def class_colours(names: Sequence[object]) -> np.ndarray:
-    """Return an RGB colour for each class.
-
-    Classes of colour masks are named by their colours, and keep them.
-    """
+    """Return an RGB colour for each class. Classes with names such as ``#ff0000`` get those colours."""
     if all(re.fullmatch("#[0-9a-f]{6}", str(name)) for name in names):
         return np.array([list(bytes.fromhex(str(name)[1:])) for name in names], np.uint8)
     # Steps of the golden ratio keep neighbours' hues far apart.
@@ -249,7 +240,7 @@ def _css_colours(colours: np.ndarray) -> list[str]:
     return [f"#{rgb.tobytes().hex()}" for rgb in colours]
 
 
-def _is_our_png(path: Path) -> bool:
+def _has_software_mark(path: Path) -> bool:
     """Return whether `_as_png` made the file."""
     from PIL import Image
 
@@ -257,16 +248,18 @@ def _is_our_png(path: Path) -> bool:
         contextlib.suppress(OSError, ValueError, Image.DecompressionBombError),
         Image.open(path, formats=["PNG"]) as image,
     ):
-        return image.info.get(_MARK[0]) == _MARK[1]
+        key, value = _SOFTWARE_MARK
+        return image.info.get(key) == value
     return False
 
 
-def _pixels_seen(frame: Frame, axis: int) -> tuple[int, int]:
+def _visible_range(frame: Frame, axis: int) -> tuple[int, int]:
     """Return the start and the stop of the pixels that the net saw along `axis` of the image."""
-    start = min(max(round(frame.region[axis]), 0), frame.size[axis] - 1)
-    return start, max(min(round(frame.region[axis + 2]), frame.size[axis]), start + 1)
+    (low, high), size = frame.region[axis::2], frame.size[axis]
+    start = min(max(round(low), 0), size - 1)
+    return start, max(min(round(high), size), start + 1)
 
 
-def _in_answer(edges: tuple[int, int], frame: Frame, axis: int, cells: int) -> list[float]:
-    """Convert two pixel coordinates along `axis` to coordinates in an answer of `cells` cells."""
+def _to_answer_coordinates(edges: tuple[int, int], frame: Frame, axis: int, cells: int) -> list[float]:
+    """Convert two pixel coordinates along `axis` to coordinates in an answer that is `cells` long."""
     return np.interp(edges, frame.region[axis::2], (0, cells)).tolist()

@@ -19,6 +19,7 @@ class Metric(NamedTuple):
     is_error: bool = False
 
     def spelled(self, value: float) -> str:
+        """Format `value` for display."""
         return format(value, self.spec)
 
 
@@ -36,7 +37,7 @@ METRICS = {
     "loss": Metric("loss", ".6g", is_error=True),
 }
 #: The width of the smoothing in `best_threshold`, as a share of the logits' spread within a class.
-_BLUR = 0.15
+_BANDWIDTH = 0.15
 #: `best_threshold` tries this many thresholds, on a histogram of the logits with this many bins.
 _THRESHOLDS_TRIED, _BINS = 513, 4096
 
@@ -48,45 +49,49 @@ def as_error(name: str, value: float) -> float:
 
 def leading(figures: Mapping[str, float], ranked_by: str) -> list[str]:
     """Return the names of the few metrics worth printing, including `ranked_by`."""
-    names = [name for name in figures if "balanced_accuracy" not in figures or not name.endswith("f1")]
-    names = [name for name in names if "mean_iou" not in names or name in ("accuracy", "mean_iou")]
+    names = list(figures)
+    if "mean_iou" in figures:
+        names = [name for name in names if name in ("accuracy", "mean_iou")]
+    elif "balanced_accuracy" in figures:  # The F1 scores of classes tell little more than that does.
+        names = [name for name in names if not name.endswith("f1")]
     return [*names, ranked_by] if ranked_by in figures and ranked_by not in names else names
 
 
 def guess_in_words(baseline: Mapping[str, float]) -> str:
     """Return what the baseline is: always guessing the majority class, or the mean."""
-    return f"guessing the {'majority' if 'micro_f1' in baseline else 'mean'}"
+    is_classification = "micro_f1" in baseline
+    return "guessing the majority" if is_classification else "guessing the mean"
 
 
-def of_classes(hits: np.ndarray, true: np.ndarray, predicted: np.ndarray) -> Figures:
+def class_metrics(correct: np.ndarray, true: np.ndarray, predicted: np.ndarray) -> Figures:
     """Compute the classification metrics from how often each class was correct, true and predicted.
 
     A class that is never true and never predicted does not count.
     """
-    seen, either = true > 0, true + predicted > 0
+    in_labels, occurs = true > 0, true + predicted > 0
     return {
-        "accuracy": hits.sum() / true.sum(),
-        "balanced_accuracy": (hits[seen] / true[seen]).mean(),
-        "macro_f1": (2 * hits[either] / (true + predicted)[either]).mean(),
-        "micro_f1": hits.sum() / true.sum(),
-        "mean_iou": (hits[either] / (true + predicted - hits)[either]).mean(),
+        "accuracy": correct.sum() / true.sum(),
+        "balanced_accuracy": (correct[in_labels] / true[in_labels]).mean(),
+        "macro_f1": (2 * correct[occurs] / (true + predicted)[occurs]).mean(),
+        "micro_f1": correct.sum() / true.sum(),
+        "mean_iou": (correct[occurs] / (true + predicted - correct)[occurs]).mean(),
     }
 
 
-def of_tags(hits: np.ndarray, true: np.ndarray, predicted: np.ndarray) -> Figures:
+def tag_metrics(correct: np.ndarray, true: np.ndarray, predicted: np.ndarray) -> Figures:
     """Compute the multi-label metrics from how often each tag was correct, true and predicted."""
     return {
-        "macro_f1": (2 * hits / (true + predicted).clip(1)).mean(),
-        "micro_f1": 2 * hits.sum() / max(true.sum() + predicted.sum(), 1),
-        "mean_iou": (hits / (true + predicted - hits).clip(1)).mean(),
+        "macro_f1": (2 * correct / (true + predicted).clip(1)).mean(),
+        "micro_f1": 2 * correct.sum() / max(true.sum() + predicted.sum(), 1),
+        "mean_iou": (correct / (true + predicted - correct).clip(1)).mean(),
     }
 
 
-def of_errors(squares: np.ndarray, sizes: np.ndarray, variance: np.ndarray) -> Figures:
-    """Compute the regression metrics from each output's mean squared and absolute error, and variance."""
+def regression_metrics(mse: np.ndarray, mae: np.ndarray, variance: np.ndarray) -> Figures:
+    """Compute the regression metrics from each output's mean errors and the variance of its targets."""
     with np.errstate(divide="ignore", invalid="ignore"):
-        explained = np.where(variance > 0, 1 - squares / variance, squares == 0)
-    return {"r2": explained.mean(), "rmse": np.sqrt(squares).mean(), "mae": sizes.mean()}
+        r2 = np.where(variance > 0, 1 - mse / variance, mse == 0)  # A constant target scores 1 or 0.
+    return {"r2": r2.mean(), "rmse": np.sqrt(mse).mean(), "mae": mae.mean()}
 
 
 def roc_auc(scores: np.ndarray, is_yes: np.ndarray) -> float | None:
@@ -94,38 +99,42 @@ def roc_auc(scores: np.ndarray, is_yes: np.ndarray) -> float | None:
     areas = []
     for column, yes in zip(scores.T, is_yes.T, strict=True):
         if yes.any() and not yes.all():
-            noes = np.sort(column[~yes])
-            beaten = sum(np.searchsorted(noes, column[yes], side).sum() for side in ("left", "right"))
-            areas.append(beaten / (2 * len(noes) * yes.sum()))
+            # The area is the share of pairs in which the positive sample scores above the negative one.
+            # Searching from both sides counts each such pair twice, and each tie once.
+            negatives = np.sort(column[~yes])
+            wins = sum(np.searchsorted(negatives, column[yes], side).sum() for side in ("left", "right"))
+            areas.append(wins / (2 * len(negatives) * yes.sum()))
     return float(np.mean(areas)) if areas else None
 
 
 def best_threshold(scores: np.ndarray, is_yes: np.ndarray) -> float:
     """Return the threshold with the best balanced accuracy, or for several columns the best micro F1.
 
-    With few positive samples the exact optimum is mostly luck, so each sample passes a threshold softly, as
-    in a kernel density estimate.
+    With few positive samples the exact optimum is mostly luck. So a sample near a threshold counts partly
+    on each side of it, which smooths the metric as in a kernel density estimate.
     """
     if is_yes.all() or not is_yes.any():
         return 0.5
     probabilities = scores.astype(float).clip(1e-7, 1 - 1e-7)
     logits = np.log(probabilities / (1 - probabilities))
-    ends = logits.min() - 1e-3, logits.max() + 1e-3
-    (yeses, edges), (noes, _) = (np.histogram(logits[side], _BINS, ends) for side in (is_yes, ~is_yes))
+    low, high = logits.min() - 1e-3, logits.max() + 1e-3
+    positives, edges = np.histogram(logits[is_yes], _BINS, (low, high))
+    negatives, _ = np.histogram(logits[~is_yes], _BINS, (low, high))
     spread = np.sqrt((logits[is_yes].var() + logits[~is_yes].var()) / 2)
     # As in Silverman's rule, the width shrinks with the fifth root of the number of samples.
-    blur = max(
-        _BLUR * spread * (100 / min(yeses.sum(), noes.sum())) ** 0.2, (ends[1] - ends[0]) / _THRESHOLDS_TRIED
-    )
-    tried = np.linspace(*ends, _THRESHOLDS_TRIED)
-    passing = (1 + np.tanh(((edges[1:] + edges[:-1]) / 2 - tried[:, None]) / (2 * blur))) / 2
-    hits, alarms = (passing * yeses).sum(1), (passing * noes).sum(1)
+    shrinkage = (100 / min(positives.sum(), negatives.sum())) ** 0.2
+    bandwidth = max(_BANDWIDTH * spread * shrinkage, (high - low) / _THRESHOLDS_TRIED)
+    candidates, centres = np.linspace(low, high, _THRESHOLDS_TRIED), (edges[1:] + edges[:-1]) / 2
+    # For each candidate and each bin, this is the share of the bin's samples that count as predicted yes.
+    above = (1 + np.tanh((centres - candidates[:, None]) / (2 * bandwidth))) / 2
+    true_positives, false_positives = (above * positives).sum(1), (above * negatives).sum(1)
     if scores.shape[1] == 1:
-        gain = hits / yeses.sum() - alarms / noes.sum()
+        quality = true_positives / positives.sum() - false_positives / negatives.sum()
     else:
-        gain = 2 * hits / (yeses.sum() + hits + alarms)
-    best = tried[gain >= gain.max() - 1e-9]
-    return float(np.float32(1 / (1 + np.exp(-best[len(best) // 2]))))
+        quality = 2 * true_positives / (positives.sum() + true_positives + false_positives)
+    tied = candidates[quality >= quality.max() - 1e-9]
+    middle = tied[len(tied) // 2]
+    return float(np.float32(1 / (1 + np.exp(-middle))))
 
 
 def activated(outputs: np.ndarray, activation: str | None) -> np.ndarray:
@@ -143,9 +152,10 @@ def activated(outputs: np.ndarray, activation: str | None) -> np.ndarray:
 
 
 def likeliest(probabilities: np.ndarray, threshold: float | None) -> np.ndarray:
-    """Return the likeliest class along the last axis. With a `threshold`, class 1 wins if it reaches that."""
-    return (
-        probabilities.argmax(-1)
-        if threshold is None
-        else (probabilities[..., -1] >= threshold).astype(np.intp)
-    )
+    """Return the likeliest class along the last axis.
+
+    With a `threshold` there are two classes, and class 1 is chosen where its probability reaches that.
+    """
+    if threshold is None:
+        return probabilities.argmax(-1)
+    return (probabilities[..., -1] >= threshold).astype(np.intp)

@@ -29,8 +29,8 @@ class Numbers(Task):
     @classmethod
     def describe(cls, dataset: Dataset, findings: Findings) -> str:
         answers = np.asarray(dataset.answers)
-        shape = " x ".join(map(str, answers.shape[1:]))
-        words = f"{answer_source(dataset)} as {'a number' if answers[:1].size == 1 else f'{shape} numbers'}"
+        amount = "a number" if answers[:1].size == 1 else f"{' x '.join(map(str, answers.shape[1:]))} numbers"
+        words = f"{answer_source(dataset)} as {amount}"
         if answers.dtype.kind not in "uif" or not answers.size:
             return words
         if not (is_finite := np.isfinite(answers).reshape(len(answers), -1).all(1)).all():

@@ -23,11 +23,9 @@ class Reconstruction(Task):
 
     @classmethod
     def describe(cls, dataset: Dataset, findings: Findings) -> str:
-        return (
-            "the input itself, since the data has no labels"
-            if dataset.answers is None
-            else "the input itself"
-        )
+        if dataset.answers is None:
+            return "the input itself, since the data has no labels"
+        return "the input itself"
 
     def description(self) -> dict[str, Any]:
         return super().description() | {"gives": "numbers"}

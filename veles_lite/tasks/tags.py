@@ -70,8 +70,8 @@ class Tags(Classes):
         """Stratify by each sample's rarest tag, with 0 for samples that have none."""
         if targets.ndim != 2:
             return None
-        has = targets[:, np.argsort(targets.sum(0), kind="stable")] >= 0.5
-        return np.where(has.any(1), 1 + has.argmax(1), 0)
+        has_tag = targets[:, np.argsort(targets.sum(0), kind="stable")] >= 0.5
+        return np.where(has_tag.any(1), 1 + has_tag.argmax(1), 0)
 
     @classmethod
     def output_shape(cls, target_shape: Shape, class_count: int) -> Shape:
@@ -82,12 +82,13 @@ class Tags(Classes):
         """A target with two axes is a grey image, and so has one tag at each pixel."""
         return (*target_shape, 1) if len(target_shape) == 2 else target_shape or (1,)
 
-    def tally(self, usual: np.ndarray | None) -> Tally:
+    def tally(self, training_mean: np.ndarray | None) -> Tally:
         if self.METRICS:
-            return super().tally(usual)
-        shares = None if usual is None else usual.reshape(-1, self.shape[-1]).mean(0)
+            return super().tally(training_mean)
+        shares = None if training_mean is None else training_mean.reshape(-1, self.shape[-1]).mean(0)
         if self.shape[-1] > 1:
             return TagTally(self.shape, shares)
+        # A single tag is scored as the two classes no and yes.
         return ClassTally(self.shape, None if shares is None else np.append(1 - shares, shares))
 
     def has_threshold(self, is_weighted: bool) -> bool:
@@ -104,24 +105,26 @@ class Tags(Classes):
         return is_yes if self.size > 1 else is_yes.reshape(-1).astype(np.intp)
 
     def columns(self) -> list[str]:
-        return ["tags", *self.class_names] if self._are_several else super().columns()
+        return ["tags", *self.class_names] if self._has_several_tags else super().columns()
 
     def rows(self, answer: np.ndarray, frame: Frame | None) -> list[list[Cell]]:
-        if not self._are_several:
+        if not self._has_several_tags:
             return super().rows(answer, frame)
-        return [["; ".join(self._tags(answer)), *cells_of(answer)]]
+        return [["; ".join(self._tags_present(answer)), *cells_of(answer)]]
 
     def record(self, answer: np.ndarray, frame: Frame | None) -> dict[str, Any]:
-        if not self._are_several:
+        if not self._has_several_tags:
             return super().record(answer, frame)
         probabilities = dict(zip(self.class_names, plain(answer.reshape(-1)), strict=True))
-        return {"tags": self._tags(answer), "probabilities": probabilities}
+        return {"tags": self._tags_present(answer), "probabilities": probabilities}
 
     def description(self) -> dict[str, Any]:
-        return super().description() | ({"gives": counted(self.size, "tag")} if self._are_several else {})
+        if not self._has_several_tags:
+            return super().description()
+        return super().description() | {"gives": counted(self.size, "tag")}
 
     def gallery(self, are_images: bool) -> Gallery | None:
-        if len(self.shape) > 1:
+        if len(self.shape) > 1:  # The report shows tags for each pixel as plain numbers.
             return Task(self.shape).gallery(are_images)
         return super().gallery(are_images)
 
@@ -140,20 +143,21 @@ class Tags(Classes):
         return listed([class_name(tag, self.class_names) for tag in np.flatnonzero(value).tolist()]) or "none"
 
     @property
-    def _are_several(self) -> bool:
+    def _has_several_tags(self) -> bool:
         """Whether there are several tags, each with a name."""
         return len(self.class_names) == self.size > 1
 
-    def _tags(self, answer: np.ndarray) -> list[str]:
+    def _tags_present(self, answer: np.ndarray) -> list[str]:
         return list(itertools.compress(self.class_names, self.decode(answer[None]).reshape(-1)))
 
 
 def _as_tags(
     values: np.ndarray, names: list[str] | None, name_of: Callable[[int], str]
 ) -> tuple[np.ndarray, list[str]]:
-    """Return a number from 0 to 1 for each tag, and the tags' names.
+    """Return a number from 0 to 1 for each tag of each sample, and the tags' names.
 
-    A single tag gets the names of no and yes.
+    A single tag has two names, for no and for yes. It may be given as any two classes, and then the class
+    that sorts last means yes.
     """
     is_numeric = values.dtype.kind in "buif"
     is_wrong = ~((values >= 0) & (values <= 1)) if is_numeric else np.ones(values.shape, bool)

@@ -16,28 +16,28 @@ __all__ = ["BestWeights", "Tester"]
 
 
 class _StateKeeper(Unit):
-    """Keeps a copy of other units' state. The copy is its own state, with keys ``<unit>/<attribute>``."""
+    """Keeps a copy of other units' state, which snapshots store under the keys ``<unit>/<attribute>``."""
 
     step_phase = "control"
     view_group = "TRAINER"
 
     def __init__(self, workflow: Workflow, **kwargs: Any) -> None:
         super().__init__(workflow, **kwargs)
-        self._kept: dict[str, Any] = {}
+        self._saved: dict[str, Any] = {}
 
     def get_state(self) -> dict[str, Any]:
-        return dict(self._kept)
+        return dict(self._saved)
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        self._kept = dict(state)
+        self._saved = dict(state)
 
-    def _keep(self, units: Iterable[Unit]) -> None:
-        self._kept = {f"{u.name}/{name}": value for u in units for name, value in u.get_state().items()}
+    def _save_state_of(self, units: Iterable[Unit]) -> None:
+        self._saved = {f"{u.name}/{name}": value for u in units for name, value in u.get_state().items()}
 
-    def _put_back(self, units: Iterable[Unit]) -> None:
+    def _restore_state_of(self, units: Iterable[Unit]) -> None:
         for unit in units:
             prefix = f"{unit.name}/"
-            if state := {k.removeprefix(prefix): v for k, v in self._kept.items() if k.startswith(prefix)}:
+            if state := {k.removeprefix(prefix): v for k, v in self._saved.items() if k.startswith(prefix)}:
                 unit.set_state(state)
 
     def _forwards(self) -> list[Forward]:
@@ -59,11 +59,11 @@ class BestWeights(_StateKeeper):
         if decision.minibatch_class == TRAIN:
             decision.training_pass_ends()
         elif decision.minibatch_class == VALID and decision.improved:
-            self._keep(self._forwards())
+            self._save_state_of(self._forwards())
 
     def restore(self) -> None:
-        """Put the best weights into the net. Without a validation set, the present ones are the best."""
-        self._put_back(self._forwards())
+        """Put the best weights into the net. Without a validation set, the net stays as it is."""
+        self._restore_state_of(self._forwards())
         if (threshold := self.decision.best_threshold) is not None:
             self.decision.evaluator.restore_threshold(threshold)
 
@@ -80,7 +80,7 @@ class Tester(_StateKeeper):
         self.loader, self.best_weights, self.decision = loader, best_weights, best_weights.decision
         #: Whether the next run of the workflow skips training.
         self.test_only = False
-        #: True during the steps on the test set, while the net holds the best weights.
+        #: True while the test set is scored. A Bool is a flag that units share, and it is set with ``<<=``.
         self.testing = Bool()
         #: True once training and the test are both over, which ends the workflow's run.
         self.complete = Bool()
@@ -91,7 +91,7 @@ class Tester(_StateKeeper):
                 self._end_test()
                 self.complete <<= True
             return
-        if self._kept:  # The run was resumed from a snapshot that was taken during a test.
+        if self._saved:  # The run was resumed from a snapshot that was taken during a test.
             self._end_test()
         if not (self.test_only or self.decision.complete):
             self.decision.step_begins()
@@ -106,17 +106,17 @@ class Tester(_StateKeeper):
         self.test_only = False
         self.complete <<= False
 
-    def _changed_by_test(self) -> list[Unit]:
+    def _units_changed_by_test(self) -> list[Unit]:
         return [self.loader, self.decision.evaluator, *self._forwards()]
 
     def _begin_test(self) -> None:
-        self._keep(self._changed_by_test())
+        self._save_state_of(self._units_changed_by_test())
         self.testing <<= True
         self.decision.evaluator.take_score()  # This clears the sums of any unfinished pass.
         self.best_weights.restore()
         self.loader.begin_test()
 
     def _end_test(self) -> None:
-        self._put_back(self._changed_by_test())
-        self._kept = {}
+        self._restore_state_of(self._units_changed_by_test())
+        self._saved = {}
         self.testing <<= False

@@ -1,4 +1,9 @@
-"""The decision: the history of a run, which epoch was the best, and when training is over."""
+"""The unit that records each epoch's scores, picks the best epoch, and decides when training stops.
+
+The loader's sets are numbered `TEST`, `VALID` and `TRAIN`. As in VELES, the loader calls them classes: its
+``minibatch_class`` is the set that is being served, and its ``class_lengths`` are the sizes of the sets.
+This module also has `Observer`, the base of the units that report on a run.
+"""
 
 from __future__ import annotations
 
@@ -26,20 +31,29 @@ from veles_lite.units import Unit
 from veles_lite.workflow import Workflow
 from veles_lite.znicz.forward_base import Forward
 from veles_lite.znicz.training.evaluator_base import EvaluatorBase
-from veles_lite.znicz.training.history import FIGURES, Archive, figure_of, history_in, with_dense, with_sparse
+from veles_lite.znicz.training.history import (
+    FIGURES,
+    Epoch,
+    HistoryCompressor,
+    figure_of,
+    read_history,
+    with_dense,
+    with_sparse,
+)
 
 __all__ = ["Decision", "DecisionGD", "DecisionMSE"]
 
-_FROM_LOADER = ("minibatch_class", "last_minibatch", "epoch_ended", "class_lengths")
+_LOADER_ATTRIBUTES = ("minibatch_class", "last_minibatch", "epoch_ended", "class_lengths")
 
 
 @implementer(IResultProvider)
 class Decision(Unit):
     """Takes the evaluator's score after each pass over a set, and sets the flags that steer the loop.
 
-    Epochs are ranked on the validation set, by the metric `best_by` and then by the loss. If `best_by` is
-    ``"last"``, or there is no validation set, the last epoch is the best. Without a validation set, early
-    stopping watches the training set.
+    It runs in every step, after the evaluator and before the gradient units. Epochs are ranked on the
+    validation set, by the metric `best_by` and then by the loss. If `best_by` is ``"last"``, or there is no
+    validation set, the last epoch is the best. Without a validation set, early stopping watches the training
+    set. That set has no metric but accuracy, so its loss stands in for any other `best_by`.
     """
 
     STATE = ("_open_epoch", "improved", "_stopped_by")
@@ -60,43 +74,47 @@ class Decision(Unit):
 
     def __init__(self, workflow: Workflow | None, **kwargs: Any) -> None:
         super().__init__(workflow, **kwargs)
-        #: A dict of figures for each finished epoch.
-        self.history: list[dict[str, Any]] = []
-        #: The latest `Score` of the test, validation and training set.
+        #: The losses and metrics of each finished epoch.
+        self.history: list[Epoch] = []
+        #: The latest `Score` of each set, indexed by `TEST`, `VALID` and `TRAIN`.
         self.scores: list[Score | None] = [None, None, None]
         self.class_names: list[str] | None = None
-        #: Whether the epoch that ended last is the best so far.
+        #: Whether the epoch that ended last is the best so far. A Bool is a shared flag, set with ``<<=``.
         self.improved = Bool()
         #: True outside training steps. It is the ``gate_skip`` of the gradient units and the updater.
         self.gd_skip = Bool()
-        #: Whether training is over. It is worked out when read, so raising a limit lets a finished run go on.
+        #: Whether training is over. Reading it calls `stop_condition`, so a higher limit lets a run go on.
         self.complete = Bool(self.stop_condition)
-        #: The figures of the epoch that has not ended yet.
-        self._open_epoch: dict[str, Any] = {}
-        #: The number of the last epoch that was better than all before it.
-        self._last_gain = 0
+        #: The record of the epoch in progress, which joins `history` when the epoch ends.
+        self._open_epoch: Epoch = {}
+        #: The number of the last epoch that was better than all before it, or 0 before the first.
+        self._last_improved_epoch = 0
         #: The limit that ended training. It is stored, since the net may be tested later under other limits.
         self._stopped_by = ""
-        self.demand("evaluator", *_FROM_LOADER)
+        self.demand("evaluator", *_LOADER_ATTRIBUTES)
 
     def init_unpickled(self) -> None:
         super().init_unpickled()
+        # Attributes that end in an underscore are not pickled.
+        #: The moment from which time counts towards the epoch's ``train_seconds``.
         self._clock_: float | None = None
         self._in_training_pass_ = False
-        self._archive_ = Archive()
+        self._compressor_ = HistoryCompressor()
 
     def watch(self, loader: Unit, evaluator: EvaluatorBase) -> Self:
         """Link everything that the decision reads from `loader` and `evaluator`."""
         self.evaluator = evaluator
         if isinstance(evaluator, EvaluatorBase) and isinstance(loader, Loader):
+            # The evaluator needs these two for its metrics, and a loop that is wired by hand may omit them.
             evaluator.link_attrs(loader, "training_mean", ("_loader_is_training", "training"))
-        return self.link_attrs(loader, *_FROM_LOADER, "class_names")
+        return self.link_attrs(loader, *_LOADER_ATTRIBUTES, "class_names")
 
     @property
     def best_epoch(self) -> int | None:
         """The number of the best epoch so far, counted from 1."""
-        is_chosen = self.class_lengths[VALID] and self.best_by != "last"
-        return (self._last_gain if is_chosen else len(self.history)) or None
+        if not self.class_lengths[VALID] or self.best_by == "last":
+            return len(self.history) or None
+        return self._last_improved_epoch or None
 
     def is_scored_in_open_epoch(self, part: int) -> bool:
         """Return whether the latest score of the set `part` is from the epoch that has not ended yet."""
@@ -118,28 +136,30 @@ class Decision(Unit):
     def run(self) -> None:
         part = self.minibatch_class
         self.gd_skip <<= part != TRAIN
-        if ended := bool(self.last_minibatch):
+        pass_ended = bool(self.last_minibatch)
+        if pass_ended:
             if part == VALID and isinstance(self.evaluator, EvaluatorBase):
                 self.evaluator.choose_threshold()
-            self._note_score(part, self.evaluator.take_score())
+            self._record_score(part, self.evaluator.take_score())
         if part == TRAIN:
+            # If a finished run is continued, its test score and its reason to stop no longer hold.
             self.scores[TEST], self._stopped_by = None, ""
-            self._count_time(self._open_epoch)
-        else:
+            self._add_training_time(self._open_epoch)
+        else:  # Evaluation does not count as training time.
             self._clock_ = perf_counter()
-        self._in_training_pass_ = part == TRAIN and not ended
-        if ended and self.epoch_ended:
-            self._close_epoch()
+        self._in_training_pass_ = part == TRAIN and not pass_ended
+        if pass_ended and self.epoch_ended:
+            self._finish_epoch()
 
     def stop(self) -> None:
         self._clock_, self._in_training_pass_ = None, False
 
     def get_state(self) -> dict[str, Any]:
-        state = super().get_state() | self._archive_.state_of(self.history)
+        state = super().get_state() | self._compressor_.state_of(self.history)
         for part, score in enumerate(self.scores):
             if score is not None:
                 fields = {name: value for name, value in vars(score).items() if value is not None}
-                if score.confusion_matrix is not None:  # The counts follow from it.
+                if score.confusion_matrix is not None:  # The matrix implies the counts of each class.
                     fields.pop("counts", None)
                 fields = with_sparse(fields, "confusion_matrix")
                 state |= {f"{CLASS_NAME[part]}/{name}": value for name, value in fields.items()}
@@ -148,14 +168,14 @@ class Decision(Unit):
     def set_state(self, state: Mapping[str, Any]) -> None:
         super().set_state(state)
         if "history" in state:
-            self.history = history_in(state)
+            self.history = read_history(state)
         for part in (TEST, VALID, TRAIN):
             prefix = f"{CLASS_NAME[part]}/"
             fields = {
                 key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)
             }
             self.scores[part] = Score(**with_dense(fields, "confusion_matrix")) if fields else None
-        self._last_gain = min(self.history, key=self._rank)["epoch"] if self.history else 0
+        self._last_improved_epoch = min(self.history, key=self._sort_key)["epoch"] if self.history else 0
 
     def get_metric_names(self) -> set[str]:
         return set(self.get_metric_values())
@@ -163,6 +183,7 @@ class Decision(Unit):
     def get_metric_values(self) -> dict[str, Any]:
         test, validation, device = self.scores[TEST], self.scores[VALID], self.evaluator.device
         units = () if self.workflow is None else self.workflow.walk()
+        reasons = list(self.reasons_to_stop())
         return {
             "backend": device.backend,
             "device": device.name,
@@ -170,7 +191,7 @@ class Decision(Unit):
             "samples": {CLASS_NAME[part]: int(self.class_lengths[part]) for part in (TRAIN, VALID, TEST)},
             "epochs": copy.deepcopy(self.history),
             "best_epoch": self.best_epoch,
-            "stopped_by": next(iter(self.reasons_to_stop()), self._stopped_by or None),
+            "stopped_by": reasons[0] if reasons else self._stopped_by or None,
             "test_loss": test and test.loss,
             "test_accuracy": test and test.accuracy,
             "test_metrics": test and dict(test.metrics),
@@ -178,7 +199,7 @@ class Decision(Unit):
             "validation_baseline": validation and dict(validation.baseline),
             "best_by": self.ranking_metric,
             "threshold": self.best_threshold,
-            "weights_sha256": _digest(unit for unit in units if isinstance(unit, Forward)),
+            "weights_sha256": _hash_parameters(unit for unit in units if isinstance(unit, Forward)),
         }
 
     def check_setting_values(self) -> None:
@@ -193,20 +214,20 @@ class Decision(Unit):
         reached, done = {}, len(self.history)
         if self.max_epochs is not None and done >= self.max_epochs:
             reached["max_epochs"] = f"it has reached its limit of epochs, {self.max_epochs:,}"
-        if self.fail_iterations is not None and done - self._last_gain > self.fail_iterations:
+        if self.fail_iterations is not None and done - self._last_improved_epoch > self.fail_iterations:
             reached["fail_iterations"] = (
-                f"no epoch since epoch {self._last_gain:,} has brought a gain, "
+                f"no epoch since epoch {self._last_improved_epoch:,} has brought a gain, "
                 f"and fail_iterations is {self.fail_iterations:,}"
             )
         return reached
 
     def reasons_to_stop(self) -> dict[str, str]:
-        """Return the settings that have ended training, each with an explanation, or none if it goes on."""
+        """Return the settings that have ended training, each with an explanation. It is empty until then."""
         if not self.complete:
             return {}
         return self._limits_reached() or {"stop_condition": "a condition of the workflow's own holds"}
 
-    def _note_score(self, part: int, score: Score) -> None:
+    def _record_score(self, part: int, score: Score) -> None:
         self.scores[part] = score
         if part != TEST:
             name = CLASS_NAME[part]
@@ -216,51 +237,58 @@ class Decision(Unit):
             if (threshold := getattr(self.evaluator, "current_threshold", None)) is not None:
                 self._open_epoch["threshold"] = threshold
 
-    def _close_epoch(self) -> None:
-        history, gain = self.history, self._last_gain
-        history.append(
-            {"epoch": len(history) + 1} | dict.fromkeys((*FIGURES, "validation_metrics")) | self._open_epoch
-        )
+    def _finish_epoch(self) -> None:
+        """Add the epoch in progress to the history, and update the flags."""
+        number, best = len(self.history) + 1, self._last_improved_epoch
+        blanks = dict.fromkeys((*FIGURES, "validation_metrics"))  # A figure that does not apply is None.
+        epoch = {"epoch": number} | blanks | self._open_epoch
+        self.history.append(epoch)
         self._open_epoch = {}
-        if not 0 < gain < len(history) or self._rank(history[-1]) < self._rank(history[gain - 1]):
-            self._last_gain = len(history)
+        has_earlier_best = 0 < best < number  # A user may have shortened the history.
+        if not has_earlier_best or self._sort_key(epoch) < self._sort_key(self.history[best - 1]):
+            self._last_improved_epoch = number
         self.improved <<= self.best_epoch == len(self.history)
-        self.complete <<= self.stop_condition
+        self.complete <<= self.stop_condition  # The flag follows the method again, if a unit has set it.
         self._stopped_by = next(iter(self._limits_reached()), "")
 
     @property
     def ranking_metric(self) -> str:
         """The metric that ranks the epochs: `best_by`, or the loss if the task has no accuracy."""
-        has_accuracy = (
-            not self.history or figure_of(self.history[-1], self._ranked_set, "accuracy") is not None
-        )
-        return "loss" if self.best_by == "accuracy" and not has_accuracy else self.best_by
+        if self.best_by != "accuracy" or not self.history:
+            return self.best_by
+        return "loss" if figure_of(self.history[-1], self._ranked_set, "accuracy") is None else "accuracy"
 
     @property
     def _ranked_set(self) -> str:
+        """The name of the set whose scores rank the epochs."""
         return CLASS_NAME[VALID if self.class_lengths[VALID] else TRAIN]
 
     @property
     def best_threshold(self) -> float | None:
         """The yes-or-no threshold of the best epoch, if the task has one."""
-        present = getattr(self.evaluator, "current_threshold", None)
-        return self.history[self.best_epoch - 1].get("threshold", present) if self.best_epoch else present
+        current = getattr(self.evaluator, "current_threshold", None)
+        return self.history[self.best_epoch - 1].get("threshold", current) if self.best_epoch else current
 
-    def _rank(self, epoch: Mapping[str, Any]) -> tuple[float, float]:
-        """Return a key that sorts the best epoch first."""
-        name = "accuracy" if self.best_by == "last" else self.best_by
-        value, loss = (figure_of(epoch, self._ranked_set, each) for each in (name, "loss"))
+    def _sort_key(self, epoch: Mapping[str, Any]) -> tuple[float, float]:
+        """Return a key by which the best epoch is the smallest: its metric, and then its loss.
+
+        An epoch without the metric comes after all that have it. A metric that was NaN is not recorded.
+        """
+        name = "accuracy" if self.best_by == "last" else self.best_by  # Early stopping still needs a metric.
+        value = figure_of(epoch, self._ranked_set, name)
+        loss = figure_of(epoch, self._ranked_set, "loss") or 0
         if value is None:
-            return math.inf, loss or 0
-        return value if METRICS[name].is_error else -value, loss or 0
+            return math.inf, loss
+        return (value if METRICS[name].is_error else -value), loss
 
-    def _count_time(self, epoch: dict[str, Any]) -> None:
-        """Add the time since the last call to the training time of `epoch`."""
+    def _add_training_time(self, epoch: Epoch) -> None:
+        """Add the time since the clock was last read to the training time of `epoch`."""
         now = perf_counter()
         epoch["train_seconds"] = epoch.get("train_seconds", 0.0) + now - (self._clock_ or now)
         self._clock_ = now
 
-    # The decision runs in the middle of a step. The units at its two ends call these, for exact timing.
+    # The decision runs in the middle of a step, so by itself it would miss the start of a training pass and
+    # the last update. `Tester` and `BestWeights` run at the two ends of a step, and call these methods.
 
     def step_begins(self) -> None:
         """Start the clock, unless a training pass is under way."""
@@ -270,14 +298,14 @@ class Decision(Unit):
     def training_pass_ends(self) -> None:
         """Wait for the device, and add the end of the last training step to the epoch's time."""
         self.evaluator.device.sync()
-        self._count_time(self.history[-1] if self.epoch_ended else self._open_epoch)
+        self._add_training_time(self.history[-1] if self.epoch_ended else self._open_epoch)
 
 
-#: These are Znicz's names. It has a decision for each loss, while here one class serves them all.
+#: VELES has a decision class for each loss. Its names remain so that its workflows can be ported.
 DecisionGD = DecisionMSE = Decision
 
 
-def _digest(forwards: Iterable[Forward]) -> str:
+def _hash_parameters(forwards: Iterable[Forward]) -> str:
     """Return the SHA-256 of the layers' parameters."""
     digest = hashlib.sha256()
     for forward in forwards:
@@ -300,12 +328,12 @@ class Observer(Unit):
         loader, decision = first(workflow, Loader), first(workflow, Decision)
         if loader is None or decision is None:
             raise ConfigError(f"{type(self).__name__} needs a Loader and a Decision, which {workflow} lacks.")
-        home = decision.workflow
-        super().__init__(home, **kwargs)
+        owner = decision.workflow
+        super().__init__(owner, **kwargs)
         # `watched` is the whole workflow, even where the loop is in a nested one.
         self.watched, self.loader, self.decision = workflow, loader, decision
-        if hasattr(home, "link_after_step"):
-            home.link_after_step(self)
+        if hasattr(owner, "link_after_step"):
+            owner.link_after_step(self)
         else:
             self.insert_after(decision)
 

@@ -1,4 +1,7 @@
-"""Evaluators: the loss of a net's output, and the gradient that the backward pass starts from."""
+"""The loss functions. Each is an evaluator: a unit that computes the loss and its gradient, ``err_output``.
+
+training/evaluator_base.py explains the records in which the losses stay on the device, and their mass.
+"""
 
 from __future__ import annotations
 
@@ -41,16 +44,17 @@ __all__ = [
 
 _MAX_CONFUSION_CLASSES = 2048
 #: On a GPU, this many work-items share a row of the squared error, and each writes its own partial sum.
-_GPU_PARTS_OF_A_ROW = 32
-#: The further fields in a record of the softmax loss.
+_GPU_PARTS_PER_ROW = 32
+#: The softmax loss also records each row's label and predicted class, for the accuracy.
 _LABEL, _PREDICTION = LOSS + 1, LOSS + 2
 
 
 class EvaluatorSoftmax(EvaluatorBase):
-    """Cross-entropy of the probabilities in `output` against `labels`. `err_output` is at the logits.
+    """Cross-entropy of the probabilities in `output` against `labels`.
 
-    With `logits` linked, the loss stays exact where a probability is too small for its type. Rows with a
-    negative label do not count.
+    `err_output` is the gradient with respect to the logits, so it covers the softmax too. With `logits`
+    linked, the loss stays exact where a probability is too small for its type. Rows with a negative label do
+    not count.
     """
 
     TARGETS = "labels"
@@ -67,6 +71,7 @@ class EvaluatorSoftmax(EvaluatorBase):
     threshold: float | None = setting(
         None, "With two classes, the probability from which the second is predicted.", number(0, 1)
     )
+    #: The index of each row's largest output, which the softmax layer writes.
     max_idx: Array
 
     def __init__(self, workflow: Workflow | None, **kwargs: Any) -> None:
@@ -82,7 +87,7 @@ class EvaluatorSoftmax(EvaluatorBase):
 
     def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
         if super().initialize(device=device, **kwargs):
-            return True
+            return True  # This asks the workflow to try again later.
         rows, classes = len(self.output), self.output.sample_size
         self._require("max_idx", rows, np.int32)
         if self.logits:
@@ -90,8 +95,10 @@ class EvaluatorSoftmax(EvaluatorBase):
         names = self._class_names(classes)
         weights = scoring.class_weights(self, self.class_weights, names, self.training_mean)
         self._set_class_weights(weights, self.class_weights, names)
-        wanted = self.compute_confusion_matrix
-        if not (classes <= _MAX_CONFUSION_CLASSES if wanted is None else wanted):
+        has_matrix = self.compute_confusion_matrix
+        if has_matrix is None:
+            has_matrix = classes <= _MAX_CONFUSION_CLASSES
+        if not has_matrix:
             self._confusion.reset()
         elif len(self._confusion) != classes:
             self._confusion.reset(np.zeros((classes, classes), np.int64))
@@ -100,13 +107,14 @@ class EvaluatorSoftmax(EvaluatorBase):
     def numpy_run(self) -> None:
         size, scale = self._size_and_scale()
         smoothing, classes = self.label_smoothing, self.output.sample_size
-        records, labels = self._blank_records(), self.labels.plain[:size]
+        records, labels = self._clear_step_records(), self.labels.plain[:size]
         records[:size, MASS], records[:size, _LABEL] = np.where(labels < 0, -1, 0), labels
         records[:size, _PREDICTION] = self.max_idx.plain[:size].clip(0, classes - 1)
         rows = np.flatnonzero((labels >= 0) & (labels < classes))
-        probabilities, true = self.output.matrix[rows], (np.arange(len(rows)), labels[rows])
+        probabilities = self.output.matrix[rows]
+        at_label = np.arange(len(rows)), labels[rows]
         with np.errstate(invalid="ignore"):
-            if self.logits:
+            if self.logits:  # This takes the logarithm only of the largest probability, which cannot be 0.
                 logits = self.logits.matrix[rows]
                 log_losses = logits.max(axis=1, keepdims=True) - logits
                 log_losses -= np.log(probabilities.max(axis=1, keepdims=True))
@@ -114,16 +122,18 @@ class EvaluatorSoftmax(EvaluatorBase):
                 log_losses = -np.log(np.maximum(probabilities, np.finfo(np.float32).tiny))
         weights = self._class_weights.mem if self._class_weights else np.ones(classes, probabilities.dtype)
         records[rows, MASS] = masses = weights[labels[rows]]
-        losses = (1 - smoothing) * masses * log_losses[true]
+        losses = (1 - smoothing) * masses * log_losses[at_label]
         if smoothing:  # Another class's loss may be infinite, and 0 times that would be NaN.
             losses += smoothing * (weights * log_losses).mean(axis=1)
         records[rows, LOSS] = losses
+        # Without weights and smoothing, the gradient is the probabilities minus the one-hot label.
+        errors = probabilities
         if self._class_weights:
-            probabilities *= ((1 - smoothing) * masses + smoothing * weights.mean())[:, None]
-        probabilities -= smoothing / classes * weights
-        probabilities[true] -= (1 - smoothing) * masses
+            errors *= ((1 - smoothing) * masses + smoothing * weights.mean())[:, None]
+        errors -= smoothing / classes * weights
+        errors[at_label] -= (1 - smoothing) * masses
         self.err_output.assign(0)
-        self.err_output.matrix[rows] = probabilities * scale
+        self.err_output.matrix[rows] = errors * scale
 
     def ocl_init(self) -> None:
         _build_kernels(self)
@@ -205,7 +215,7 @@ class EvaluatorMSE(EvaluatorBase):
         self.err_output.matrix[:size] = errors * scale
         if self._target_scales:
             errors *= self._target_scales.plain
-        records = self._blank_records()
+        records = self._clear_step_records()
         records[:size, MASS], records[:size, LOSS] = 1, np.einsum("ij,ij->i", errors, errors)
 
     def ocl_init(self) -> None:
@@ -221,7 +231,7 @@ class EvaluatorMSE(EvaluatorBase):
 
     def _field_count(self) -> int:
         on_gpu = getattr(self.device, "profile", None) == "gpu"
-        return LOSS + (min(_GPU_PARTS_OF_A_ROW, self.output.sample_size) if on_gpu else 1)
+        return LOSS + (min(_GPU_PARTS_PER_ROW, self.output.sample_size) if on_gpu else 1)
 
     def _add_records(self, records: np.ndarray) -> np.ndarray:
         losses = records[..., LOSS:].sum(axis=2) * self._magnitude**2 / self.output.sample_size
@@ -231,9 +241,9 @@ class EvaluatorMSE(EvaluatorBase):
 class Evaluator(EvaluatorBase):
     """The base of a loss of your own: write each row's loss to `losses`, and its gradient to `err_output`.
 
-    Spare rows may hold anything. The base class takes the mean, applies sample weights and combines the
-    processes. ``TARGETS`` names the task: for ``"labels"`` read `labels`, and for any other `target`. If the
-    task ends in a softmax or a sigmoid, `output` holds logits.
+    The rows beyond the end of a short minibatch may hold anything. The base class takes the mean, applies
+    sample weights and combines the processes. ``TARGETS`` names the task: for ``"labels"`` read `labels`, and
+    for any other `target`. If the task ends in a softmax or a sigmoid, `output` holds logits.
     """
 
     def __init__(self, workflow: Workflow | None, **kwargs: Any) -> None:
@@ -258,7 +268,7 @@ class EvaluatorFormula(Evaluator):
 
     def __init__(self, workflow: Workflow | None, **kwargs: Any) -> None:
         super().__init__(workflow, **kwargs)
-        if "y" not in terms.names_in([self._term()]):
+        if "y" not in terms.names_in([self._parse_formula()]):
             raise ConfigError(f"The formula of {self} does not use y, the net's output.")
 
     def numpy_run(self) -> None:
@@ -270,15 +280,15 @@ class EvaluatorFormula(Evaluator):
         }
         if self._class_weights:
             values["yes"] = self._class_weights.mem
-        results = terms.evaluate(self._terms(), values, self.output.dtype)
+        results = terms.evaluate(self._loss_and_gradient(), values, self.output.dtype)
         losses, errors = (np.broadcast_to(each, (size, *shape[1:])) for each in results)
         store_rows(self.losses, losses.sum((1, 2), np.float64))
         store_rows(self.err_output, errors)
 
     def ocl_init(self) -> None:
-        (loss, slope), shape = self._terms(), self._shape()
+        (loss, gradient), shape = self._loss_and_gradient(), self._shape()
         shapes = {"y": shape, "target": shape, "yes": (1, 1, shape[2])}
-        self._map_ = Map(self, [slope], shapes, shape)
+        self._map_ = Map(self, [gradient], shapes, shape)
         self._sum_ = Sum(self, loss, shapes, shape, (shape[0], 1, 1))
 
     def ocl_run(self) -> None:
@@ -292,13 +302,13 @@ class EvaluatorFormula(Evaluator):
         is_elementwise = not (task.HAS_LABELS or task.PER_PIXEL)
         return super()._can_score(task) or (cls is EvaluatorFormula and is_elementwise)
 
-    def _term(self) -> terms.Term:
+    def _parse_formula(self) -> terms.Term:
         """Return the parsed formula."""
         return parse(self.formula, ("y", "target"), self)
 
-    def _terms(self) -> list[terms.Term]:
+    def _loss_and_gradient(self) -> list[terms.Term]:
         """Return one output's share of its row's loss, and the derivative of that."""
-        share, term = terms.number(1 / self.output.sample_size), self._term()
+        share, term = terms.number(1 / self.output.sample_size), self._parse_formula()
         return [terms.call("*", term, share), *gradients(term, ["y"], share)]
 
     def _shape(self) -> tuple[int, int, int]:
@@ -321,9 +331,10 @@ class EvaluatorHuber(EvaluatorFormula):
     """Half the squared difference of `output` and `target`, which from `delta` on grows only linearly."""
 
     delta: float = setting(1.0, "The difference from which the loss is linear.", number(0, above=True))
+    # `near` is the difference, clipped to delta. It is detached, so it is also the whole derivative.
     formula = fixed("detach({near}) * (y - target - detach({near}) / 2)", "the formula of this loss is fixed")
 
-    def _term(self) -> terms.Term:
+    def _parse_formula(self) -> terms.Term:
         near = f"clip(y - target, {-self.delta!r}, {self.delta!r})"
         return parse(self.formula.format(near=near), ("y", "target"), self)
 
@@ -342,7 +353,8 @@ class EvaluatorBinary(EvaluatorFormula):
     def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
         if super().initialize(device=device, **kwargs):
             return True
-        count, given, shares = self.scorer_.shape[-1], self.class_weights, self.scorer_.tally.usual
+        count, given = self.scorer_.shape[-1], self.class_weights
+        shares = self.scorer_.tally.training_mean
         if count > 1:
             names = self._class_names(count)
             self._set_class_weights(scoring.tag_weights(self, given, names, shares), given, names)
@@ -351,10 +363,14 @@ class EvaluatorBinary(EvaluatorFormula):
         if np.shape(given) in ((), (1,)) and np.asarray(given).dtype.kind in "uif":
             given = [1, *np.ravel(given)]
         names = self._class_names(2)
-        both = scoring.class_weights(self, given, names, shares, takes_roots=self.output.sample_size > 1)
-        if both is not None and not both[0]:
-            raise ConfigError(f"class_weights of {self} cannot give no the weight 0.")
-        self._set_class_weights(None if both is None else both[1:] / both[0], given, names[1:])
+        is_per_pixel = self.output.sample_size > 1
+        weights = scoring.class_weights(self, given, names, shares, square_root=is_per_pixel)
+        if weights is not None:
+            no, yes = weights
+            if not no:
+                raise ConfigError(f"class_weights of {self} cannot give no the weight 0.")
+            weights = np.array([yes / no])
+        self._set_class_weights(weights, given, names[1:])
         return None
 
     @property
@@ -362,14 +378,15 @@ class EvaluatorBinary(EvaluatorFormula):
         """Whether samples have weights. As in PyTorch, the weight of yes is not in the mean's divisor."""
         return bool(self.sample_weights)
 
-    def _term(self) -> terms.Term:
-        return parse(
-            f"yes * {self.formula}" if self._class_weights else self.formula, ("y", "target", "yes"), self
-        )
+    def _parse_formula(self) -> terms.Term:
+        # Multiplication binds more tightly than addition, so this weights only the formula's first term.
+        formula = f"yes * {self.formula}" if self._class_weights else self.formula
+        return parse(formula, ("y", "target", "yes"), self)
 
 
-#: An image is summed in parts. For each device profile, these are the pixels in a part, and the most parts.
-_PARTS = {"cpu": (1024, 4096), "gpu": (16, 256)}
+#: Several work-items sum an image, a part each. These are a part's size and the limit on their number.
+_PIXELS_PER_PART = {"cpu": 1024, "gpu": 16}
+_MAX_PARTS = {"cpu": 4096, "gpu": 256}
 
 
 class EvaluatorPixels(Evaluator):
@@ -391,7 +408,7 @@ class EvaluatorPixels(Evaluator):
             return True
         self.allocate("_masses", self.losses.shape, self.losses.dtype)
         names = self._class_names(self.output.shape[-1])
-        weights = scoring.class_weights(self, self.class_weights, names, self.training_mean, takes_roots=True)
+        weights = scoring.class_weights(self, self.class_weights, names, self.training_mean, square_root=True)
         self._set_class_weights(weights, self.class_weights, names)
         return None
 
@@ -399,13 +416,13 @@ class EvaluatorPixels(Evaluator):
     def numpy_run(self) -> None:
         size, classes = self._size_and_scale()[0], self.output.shape[-1]
         labels = self.target.matrix[:size, :, None]
-        is_ignored = (labels < 0) | (labels == self._ignored)
+        is_ignored = (labels < 0) | (labels == self._ignored_label)
         is_true = (labels == np.arange(classes)) & ~is_ignored
-        counts = is_true.any(2, keepdims=True)
-        logits = np.where(counts, self.output[:size].reshape(is_true.shape), 0)
+        is_labelled = is_true.any(2, keepdims=True)
+        logits = np.where(is_labelled, self.output[:size].reshape(is_true.shape), 0)
         shifted = logits - logits.max(2, keepdims=True)
         sums = (powers := np.exp(shifted)).sum(2, keepdims=True)
-        probabilities = powers / sums * counts
+        probabilities = powers / sums * is_labelled
         weights = (is_true * (self._class_weights.mem if self._class_weights else 1)).sum(2, keepdims=True)
         masses = weights.sum(1, np.float64, keepdims=True)
         losses = (weights * np.where(is_true, np.log(sums) - shifted, 0)).sum((1, 2), np.float64)
@@ -415,18 +432,19 @@ class EvaluatorPixels(Evaluator):
             scores = (2 * (probabilities * is_true).sum(1, np.float64, keepdims=True) + 1) / areas
             share = self.dice * masses / classes
             losses += (share * (1 - scores)).sum((1, 2))
+            # The Dice loss's gradient at the probabilities goes back through the softmax.
             slopes = share * (scores - 2 * is_true) / areas
             errors = errors + probabilities * (slopes - (probabilities * slopes).sum(2, keepdims=True))
         # A loss of -1 marks an image with an invalid label, which `_add_records` then reports.
-        store_rows(self.losses, np.where((counts | is_ignored).all((1, 2)), losses, -1))
+        store_rows(self.losses, np.where((is_labelled | is_ignored).all((1, 2)), losses, -1))
         store_rows(self._masses, masses)
         store_rows(self.err_output, errors)
 
     def ocl_init(self) -> None:
         rows, pixels, classes = len(self.output), self.target.sample_size, self.output.shape[-1]
-        each, most = _PARTS[self.device.profile]
-        parts = min(most, ceil_div(pixels, each))
-        # Each part has three sums, and for the Dice loss an overlap and an area for each class.
+        part_size = _PIXELS_PER_PART[self.device.profile]
+        parts = min(_MAX_PARTS[self.device.profile], ceil_div(pixels, part_size))
+        # Each part sums its loss, its mass and its invalid labels. Dice adds an overlap and an area by class.
         fields = 3 + 2 * classes if self.dice else 3
         sizes = {"ROWS": rows, "PIXELS": pixels, "CLASSES": classes, "PARTS": parts, "FIELDS": fields}
         kernel = self.build_program(sources=["pixel_loss"], sizes=sizes, elements=self.output.size).kernel
@@ -436,15 +454,15 @@ class EvaluatorPixels(Evaluator):
         weights, errors = self._class_weights or None, self.err_output
         self._launches_ = (
             kernel("score_pixels")
-            .spread(rows * parts, 8 * classes * each)
-            .bind_last(self._ignored, self.output, self.target, weights, errors, sums),
+            .spread(rows * parts, 8 * classes * part_size)
+            .bind_last(self._ignored_label, self.output, self.target, weights, errors, sums),
             kernel("add_pixel_parts").spread(rows * fields, parts).bind_last(sums, totals),
-            kernel("finish_pictures")
+            kernel("finish_images")
             .spread(rows, fields)
             .bind_last(self.dice, totals, self.losses, self._masses),
             kernel("pixel_gradient")
             .spread(rows * pixels, 2 * classes)
-            .bind_last(self._ignored, self.target, weights, totals, errors),
+            .bind_last(self._ignored_label, self.target, weights, totals, errors),
         )
 
     def ocl_run(self) -> None:
@@ -452,7 +470,7 @@ class EvaluatorPixels(Evaluator):
             launch()
 
     @property
-    def _ignored(self) -> float:
+    def _ignored_label(self) -> float:
         return -1.0 if self.ignore_label is None else float(self.ignore_label)
 
     @property

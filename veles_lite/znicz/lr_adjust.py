@@ -1,4 +1,4 @@
-"""Learning-rate schedules."""
+"""Learning-rate schedules, which are called policies here, and the unit that applies them."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ def _arbitrary_step(step: int, *, lrs_with_lengths: Sequence[tuple[float, int]])
 
 
 def _cosine(step: int, *, total_steps: int, final_factor: float = 0.0) -> float:
-    return _ease(1, final_factor, step, total_steps)
+    return _cosine_ramp(1, final_factor, step, total_steps)
 
 
 def _one_cycle(
@@ -61,21 +61,26 @@ def _one_cycle(
 ) -> float:
     peak = pct_start * total_steps - 1
     if step < peak:
-        return _ease(1 / div_factor, 1, step, peak)
-    return _ease(1, 1 / div_factor / final_div_factor, step - peak, total_steps - 1 - peak)
+        return _cosine_ramp(1 / div_factor, 1, step, peak)
+    return _cosine_ramp(1, 1 / div_factor / final_div_factor, step - peak, total_steps - 1 - peak)
 
 
-def _ease(start: float, end: float, step: float, length: float) -> float:
+def _cosine_ramp(start: float, end: float, step: float, length: float) -> float:
     """Return a point on half a cosine wave from `start` to `end`. After `length` steps it stays at `end`."""
     return end + (start - end) * (1 + math.cos(math.pi * step / length)) / 2 if step < length else end
 
 
 _POLICIES: dict[str, Callable[..., float]] = {
-    policy.__name__[1:]: policy
-    for policy in (_fixed, _exp, _step_exp, _inv, _arbitrary_step, _cosine, _one_cycle)
+    "fixed": _fixed,
+    "exp": _exp,
+    "step_exp": _step_exp,
+    "inv": _inv,
+    "arbitrary_step": _arbitrary_step,
+    "cosine": _cosine,
+    "one_cycle": _one_cycle,
 }
 #: The parameters that policies divide by.
-_POSITIVE = ("step", "total_steps", "div_factor", "final_div_factor")
+_MUST_BE_POSITIVE = ("step", "total_steps", "div_factor", "final_div_factor")
 
 
 class _Policy:
@@ -93,27 +98,32 @@ class _Policy:
         self._function = functools.partial(policy, **parameters)
 
     def __call__(self, step: int, total_steps: int) -> float:
-        return float(
-            self._function(step, total_steps=total_steps) if self.needs_length else self._function(step)
-        )
+        if self.needs_length:
+            return float(self._function(step, total_steps=total_steps))
+        return float(self._function(step))
 
 
 def _check_parameters(name: str, given: Mapping[str, Any]) -> bool:
     """Refuse bad parameters of a built-in policy, and return whether it still needs ``total_steps``."""
     owner = f"the rate policy {name!r}"
-    taken = dict(list(inspect.signature(_POLICIES[name]).parameters.items())[1:])
+    parameters = inspect.signature(_POLICIES[name]).parameters
+    accepted = {key: each for key, each in parameters.items() if each.kind is each.KEYWORD_ONLY}
     for key, value in given.items():
-        if key not in taken:
-            raise ConfigError(f"{key!r} is no parameter of {owner}. {nearest_hint(key, [*taken, 'base_lr'])}")
+        if key not in accepted:
+            raise ConfigError(
+                f"{key!r} is no parameter of {owner}. {nearest_hint(key, [*accepted, 'base_lr'])}"
+            )
         if key != "lrs_with_lengths":
-            number(0, 1 if key == "pct_start" else math.inf, above=key in _POSITIVE)(value, key, owner)
+            number(0, 1 if key == "pct_start" else math.inf, above=key in _MUST_BE_POSITIVE)(
+                value, key, owner
+            )
             continue
         is_list = isinstance(value, Sequence) and value
         if not (is_list and all(isinstance(pair, Sequence) and len(pair) == 2 for pair in value)):
             raise ConfigError(f"{key!r} of {owner} must be a list of (factor, steps) pairs, not {value!r}.")
         for each in itertools.chain(*value):
             number(0)(each, key, owner)
-    missing = [key for key, p in taken.items() if p.default is p.empty and key not in given]
+    missing = [key for key, p in accepted.items() if p.default is p.empty and key not in given]
     if required := [key for key in missing if key != "total_steps"]:
         raise ConfigError(f"Give {owner} its {' and '.join(map(repr, required))} in lr_parameters.")
     return bool(missing)
@@ -124,7 +134,7 @@ class LearningRateAdjust(Unit):
 
     It runs before each update. The policy counts steps from 0, starting after any warm-up. Link `max_epochs`
     and `minibatches_per_epoch` if it depends on the length of the run. If the minibatch size changes, as it
-    may on resuming, `step` is converted so that the schedule keeps its place in the run.
+    may on resuming, `step` is converted so that the schedule is as far along as before.
     """
 
     STATE = ("step", "_steps_per_epoch")
@@ -186,14 +196,14 @@ class LearningRateAdjust(Unit):
 
     def run(self) -> None:
         if self.minibatches_per_epoch and self.minibatches_per_epoch != self._steps_per_epoch:
-            self._recount(self.minibatches_per_epoch)
+            self._convert_step(self.minibatches_per_epoch)
         self._set_factors()
         self.step += 1
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         super().set_state({"_steps_per_epoch": 0, **state})
 
-    def _recount(self, per_epoch: int) -> None:
+    def _convert_step(self, per_epoch: int) -> None:
         """Make `step` what it would be had every epoch had `per_epoch` steps."""
         step, link = self.step, self.data_links.get("minibatches_per_epoch")
         if self._steps_per_epoch:
@@ -201,8 +211,8 @@ class LearningRateAdjust(Unit):
         elif link and isinstance(loader := link.source, Loader):
             # The snapshot did not record the epochs' length, so only the loader tells how far the run is.
             served = loader.minibatch_offset - loader.total_minibatch_size
-            here = (loader.epoch_number - 1 + served / loader.class_lengths[TRAIN]) * per_epoch
-            step = step if abs(step - here) < 1 else round(here)
+            by_loader = (loader.epoch_number - 1 + served / loader.class_lengths[TRAIN]) * per_epoch
+            step = step if abs(step - by_loader) < 1 else round(by_loader)
         if step != self.step:
             self.info(
                 "An epoch now has %d steps, so step %d of the schedule is step %d.",
@@ -214,12 +224,13 @@ class LearningRateAdjust(Unit):
 
     def _set_factors(self) -> None:
         """Give each gradient unit its factors for this step."""
+        # Layers that were frozen equally long have the same factors, which are worked out once.
         factors = {0.0: self._factors_after(0)}
         for unit in self.gd_units:
             if (epochs := getattr(unit, "frozen_epochs", 0)) not in factors:
                 factors[epochs] = self._factors_after(epochs)
             unit.rate_factor, unit.rate_factor_bias = factors[epochs]
-        self.factor = factors[0][0]
+        self.factor, _ = factors[0]
 
     def _factors_after(self, frozen_epochs: float) -> tuple[float, float]:
         """Return the factors for weights and biases of a layer that was frozen for `frozen_epochs`.
@@ -231,7 +242,9 @@ class LearningRateAdjust(Unit):
             return 0.0, 0.0
         warmup = self.warmup_steps or round(self.warmup_epochs * per_epoch)
         length = ((self.max_epochs or 0) - frozen_epochs) * per_epoch - warmup
-        position = int(max(done - warmup, 0)), int(max(length, 1))
+        step, total_steps = int(max(done - warmup, 0)), int(max(length, 1))
         ramp = (done + 1) / warmup if done < warmup else 1
-        factor = ramp * self._policy(*position)
-        return factor, factor if self._bias_policy is self._policy else ramp * self._bias_policy(*position)
+        factor = ramp * self._policy(step, total_steps)
+        if self._bias_policy is self._policy:
+            return factor, factor
+        return factor, ramp * self._bias_policy(step, total_steps)

@@ -1,4 +1,9 @@
-"""The workflow that builds and trains a `Net`, or the net of a list of layers."""
+"""The workflow that builds the usual training loop around a `Net` or a list of layers.
+
+Each step runs these units in turn. The gradient units and the updater are skipped outside training::
+
+    repeater > tester > loader > forwards > evaluator > decision > gds > updater > best_weights
+"""
 
 from __future__ import annotations
 
@@ -42,7 +47,8 @@ __all__ = ["StandardWorkflow"]
 
 _U = TypeVar("_U", bound=Unit)
 _Layers = Sequence[Any] | Net
-#: What every layer links from the loader.
+_LayerList = list[dict[str, Any]]
+#: What every layer links from the loader. A pair has the layer's name for an attribute, then the loader's.
 _BATCH_LINKS = (
     ("batch_size", "minibatch_size"),
     ("total_batch_size", "total_minibatch_size"),
@@ -60,8 +66,8 @@ class StandardWorkflow(AcceleratedWorkflow):
     `moving_average` is the decay of an average of the weights, which is then what is validated and kept.
     `frozen_epochs` freezes all layers before the head, or those that it names, for so many epochs.
     `feature_cache_mb` limits the memory for caching the output of the frozen first layers.
-    `keep` says which layers' outputs and gradients stay readable: ``"all"``, which is the default for a list;
-    only those ``"needed"``, which is the default for a `Net`; or also those of a list of layer names.
+    `keep` says which layers' outputs and gradients stay readable. It is ``"all"``, ``"needed"`` for only
+    those that training needs, or a list of further layers. The default is ``"needed"`` only for a `Net`.
     """
 
     def __init__(
@@ -98,13 +104,13 @@ class StandardWorkflow(AcceleratedWorkflow):
         self._backward: BackwardPass | None = None
         self._has_frozen_layers_linked = False
         if not callable(layers):
-            self._adopt(layers)
+            self._set_net(layers)
 
         # The data and the loss.
         loader_config = as_dict(loader_config, "loader_config")
         evaluator_config = as_dict(evaluator_config, "evaluator_config")
         targets = loader_config.get("targets")
-        self.loss_function = self._chosen_loss(loss_function, targets)
+        self.loss_function = self._resolve_loss(loss_function, targets)
         evaluator_class, implied_config = objective.evaluator_for(self.loss_function, targets)
         self.repeater = Repeater(self, name="repeater")
         if loader_factory is None:
@@ -113,19 +119,19 @@ class StandardWorkflow(AcceleratedWorkflow):
             raise ConfigError("loader_factory makes the loader, so loader_config would have no effect.")
         else:
             self.loader = loader_factory(self)
-        self.evaluator: Any = self._make(evaluator_class, "evaluator", implied_config | evaluator_config)
+        self.evaluator: Any = self._make_unit(evaluator_class, "evaluator", implied_config | evaluator_config)
         self.evaluator.follow_task_of(self.loader)
 
         # The rest of the loop.
         decision_config = as_dict(decision_config, "decision_config")
-        self._chooses_criterion = decision_config.get("best_by") is None
-        if self._chooses_criterion:
+        self._has_default_best_by = decision_config.get("best_by") is None
+        if self._has_default_best_by:
             decision_config.pop("best_by", None)
-        self.decision = self._make(Decision, "decision", decision_config)
+        self.decision = self._make_unit(Decision, "decision", decision_config)
         self.lr_adjuster: LearningRateAdjust | None = None
         if as_dict(lr_adjuster_config, "lr_adjuster_config"):
-            self.lr_adjuster = self._make(LearningRateAdjust, "lr_adjuster", lr_adjuster_config)
-        self.updater = self._make(Updater, "updater", updater_config)
+            self.lr_adjuster = self._make_unit(LearningRateAdjust, "lr_adjuster", lr_adjuster_config)
+        self.updater = self._make_unit(Updater, "updater", updater_config)
         self.best_weights = BestWeights(self, name="best_weights", decision=self.decision)
         self.tester = Tester(self, name="tester", loader=self.loader, best_weights=self.best_weights)
         self.moving_average: MovingAverage | None = None
@@ -133,8 +139,8 @@ class StandardWorkflow(AcceleratedWorkflow):
             self.moving_average = MovingAverage(self, name="moving_average", decay=moving_average)
             self.moving_average.link_from(self.updater).link_attrs(self.updater, "update_count")
             self.moving_average.link_attrs(self.loader, "training", "train_ended")
-        self._first_of_update: Unit = self.updater
-        self._last_of_step: Unit = self.best_weights.link_from(self.moving_average or self.updater)
+        self._first_update_unit: Unit = self.updater
+        self._last_step_unit: Unit = self.best_weights.link_from(self.moving_average or self.updater)
         if self._make_layers is None:
             self.create_workflow()
 
@@ -147,15 +153,16 @@ class StandardWorkflow(AcceleratedWorkflow):
         return signatures.as_trained(objective.without_softmax(net), preprocessing)
 
     @property
-    def layers(self) -> list[dict[str, Any]]:
-        """A list of the net's layers, in full and in running order, which JSON can hold."""
-        if self.net_units is None:
-            return []
-        return resolve_layers([listed(node) for node in self.net_units.net.nodes])
+    def layers(self) -> _LayerList:
+        """A copy of the net's layers in running order, with all names and inputs filled in, as plain data.
+
+        Editing it does not change the net.
+        """
+        return self._list_layers()
 
     @property
     def gds(self) -> list[GradientDescentBase]:
-        """The gradient units, first layer first. `initialize` drops those below which nothing learns."""
+        """The gradient units, first layer first. `initialize` drops those that no learning needs."""
         return [] if self._backward is None else list(reversed(self._backward.gds.values()))
 
     @property
@@ -179,7 +186,7 @@ class StandardWorkflow(AcceleratedWorkflow):
         self._initialize_net(kwargs)
         self._prune_backward()
         self._initialize_the_rest(kwargs)
-        self._adopt_evaluators_choices()
+        self._apply_evaluator_defaults()
         gds = {} if self._backward is None else self._backward.gds
         self.memory_policy.apply(self, self.net_units.net, self.net_units.forwards, gds)
         return None
@@ -243,8 +250,8 @@ class StandardWorkflow(AcceleratedWorkflow):
 
     def link_gds(self, *parents: Unit) -> Unit:
         """Make the gradient units, which leave the update to the updater. Return the one that runs last."""
-        errors, keeps_errors = (self.evaluator, "err_output"), self.memory_policy.keep == "all"
-        self._backward = BackwardPass(self, self.net_units, errors, self.gd_config, keeps_errors)
+        errors, keeps_err_inputs = (self.evaluator, "err_output"), self.memory_policy.keep == "all"
+        self._backward = BackwardPass(self, self.net_units, errors, self.gd_config, keeps_err_inputs)
         link_in_turn(self._backward.units, parents)
         for unit in self._backward.units:
             unit.gate_skip = self.decision.gd_skip
@@ -258,18 +265,18 @@ class StandardWorkflow(AcceleratedWorkflow):
         return adjuster.add_gd_unit(*self.gds).link_from(*parents)
 
     def link_loop(self, *parents: Unit) -> None:
-        """End the step with the update and all that follows it, and link the edge back to the repeater."""
+        """Link the updater after `parents`, and the step's last unit back to the repeater."""
         self.updater.link_attrs(self.loader, ("batch_size", "total_minibatch_size"), "train_ended")
         self.updater.link_attrs(self.evaluator, "step_weight").gate_skip = self.decision.gd_skip
         if self.moving_average is not None:
             self.moving_average.returner.insert_after(self.loader)
-        self._first_of_update.link_from(*parents)
-        self.repeater.link_from(self._last_of_step)
+        self._first_update_unit.link_from(*parents)
+        self.repeater.link_from(self._last_step_unit)
 
     def link_end_point(self, *parents: Unit) -> Unit:
         """End the run once the tester is complete."""
         self.end_point.gate_block = ~self.tester.complete
-        self.end_point.ignores_gate <<= True
+        self.end_point.ignores_gate <<= True  # One parent is enough. <<= sets a shared flag in place.
         return self.end_point.link_from(self.tester, *parents)
 
     def link_after_step(self, unit: _U) -> _U:
@@ -277,30 +284,30 @@ class StandardWorkflow(AcceleratedWorkflow):
 
         At that point, the state of all units is one from which the run can be resumed.
         """
-        last, self._last_of_step = self._last_of_step, unit
+        last, self._last_step_unit = self._last_step_unit, unit
         return unit.insert_after(last)
 
     def link_before_update(self, unit: _U) -> _U:
         """Run `unit` in training steps, once all gradients are written and just before the updater."""
-        if self._first_of_update is self.updater:
-            self._first_of_update = unit
+        if self._first_update_unit is self.updater:
+            self._first_update_unit = unit
         unit.link_from(*self.updater.links_from).gate_skip = self.decision.gd_skip
         self.updater.unlink_before().link_from(unit)
         return unit
 
     # The constructor's helpers
 
-    def _make(self, cls: Callable[..., _U], name: str, config: Any) -> _U:
+    def _make_unit(self, cls: Callable[..., _U], name: str, config: Any) -> _U:
         return cls(self, **{"name": name} | as_dict(config, f"{name}_config"))
 
-    def _adopt(self, layers: _Layers) -> None:
+    def _set_net(self, layers: _Layers) -> None:
         """Make `layers` the workflow's net."""
         self.net_units = NetUnits(layers)
         self.net_units.net = signatures.with_stored_inputs(self.net_units.net)
         if self.memory_policy.keep is None:
             self.memory_policy.keep = "all" if self.net_units.is_from_list else "needed"
 
-    def _chosen_loss(self, loss: Any, targets: str | None) -> Any:
+    def _resolve_loss(self, loss: Any, targets: str | None) -> Any:
         if not loss:
             return objective.default_loss(targets, self.net_units)
         if isinstance(loss, str | type):
@@ -319,22 +326,29 @@ class StandardWorkflow(AcceleratedWorkflow):
         keywords, task = keywords_of(cls), task_named(evaluator_class.TARGETS)
         if "targets" in keywords and (config.get("targets") or not task.HAS_LABELS):
             config["targets"] = objective.targets_for(evaluator_class, config.get("targets"))
-        if "ignore_label" in evaluator_config and "ignore_label" in keywords:  # The loader relabels those.
+        # Such a loader gives the ignored pixels the label that the evaluator ignores by default.
+        if "ignore_label" in evaluator_config and "ignore_label" in keywords:
             config.setdefault("ignore_label", evaluator_config.pop("ignore_label"))
         is_net_given = self.net_units is not None and not self.net_units.is_from_list
         if is_net_given and IMPLIED in keywords and not task.PER_PIXEL:
-            config.setdefault(IMPLIED, signatures.reading_for(self.net_units.net))
-        return self._make(cls, "loader", config)
+            # The settings under IMPLIED are defaults, which the user's own override.
+            config.setdefault(IMPLIED, signatures.loader_settings_for(self.net_units.net))
+        return self._make_unit(cls, "loader", config)
 
     def _fit_net_to_loss(self) -> None:
-        """Give a `Net` the end that the loss needs. A list of layers must have that already."""
+        """Give a `Net` the last layers that the loss needs. A list of layers must have them already."""
         if not self.net_units.is_from_list:
             net = objective.with_head_for(self.net_units.net, self.evaluator.task_class)
             self.net_units.net = objective.with_loss_layers(net, self.evaluator)
-            if (stored := signatures.stored_net_if_other(self.net_units.net)) is not None:
+            if (stored := signatures.stored_net_if_different(self.net_units.net)) is not None:
                 self.warning("The model gives other layers than the stored run has. The run keeps its own.")
-                self._adopt(stored)
+                self._set_net(stored)
         objective.check_softmax(self.net_units.net, self.evaluator)
+
+    def _list_layers(self) -> _LayerList:
+        if self.net_units is None:
+            return []
+        return resolve_layers([listed(node) for node in self.net_units.net.nodes])
 
     # The steps of `initialize`
 
@@ -345,12 +359,12 @@ class StandardWorkflow(AcceleratedWorkflow):
             self._initialize_units([self.loader], kwargs)
         else:
             self.loader.initialize(**kwargs)
-            self._adopt(self._make_layers(self.loader))
+            self._set_net(self._make_layers(self.loader))
             self._make_layers = None
             self.create_workflow()
 
     def _data_is_only_indices(self) -> bool:
-        """Return whether the loader may serve integers, since all that reads its data takes indices."""
+        """Return whether the loader may serve integers, because only layers such as embeddings read them."""
         net_units, data = self.net_units, self.loader.minibatch_data
         if not (net_units.forwards and integer_inputs(net_units.net)):
             return False
@@ -389,7 +403,7 @@ class StandardWorkflow(AcceleratedWorkflow):
         self.net_units.update_from(net)
 
     def _prune_backward(self) -> None:
-        """Drop the gradient units that lead to no learning, and save what work frozen layers allow."""
+        """Drop the gradient units that no learning needs, and link the freeze timers and feature cache."""
         if (backward := self._backward) is None:
             return
         frozen = frozen_epochs_by_layer(self.net_units.net, self.frozen_epochs)
@@ -404,10 +418,10 @@ class StandardWorkflow(AcceleratedWorkflow):
         backward.link_freeze_timers(self.loader)
         megabytes = self.feature_cache_mb
         if megabytes is None:
-            # Cached layers have no current output, so by default there is no cache where all are kept.
-            megabytes = (
-                DEFAULT_MEGABYTES if self.memory_policy.keep == "needed" or any(frozen.values()) else 0
-            )
+            # A cached layer is skipped and its output goes stale, so the cache is on only if the user has
+            # given up reading the outputs, or has asked for frozen epochs.
+            is_on = self.memory_policy.keep == "needed" or any(frozen.values())
+            megabytes = DEFAULT_MEGABYTES if is_on else 0
         link_feature_cache(self, self.loader, self.net_units.forwards, backward, megabytes)
 
     def _layers_with_fixed_statistics(self) -> list[str]:
@@ -426,11 +440,11 @@ class StandardWorkflow(AcceleratedWorkflow):
             self.info("Every learning rate is 0, so the model's running statistics stay as well.")
         return layers
 
-    def _adopt_evaluators_choices(self) -> None:
-        """Rank epochs by the metric that suits the class weights, and report those among the data's facts."""
+    def _apply_evaluator_defaults(self) -> None:
+        """Set the default ``best_by``, which depends on the class weights, and add the weights to the log."""
         if not self.evaluator.is_initialized:
             return
-        if self._chooses_criterion and self.decision.best_by == "accuracy":
+        if self._has_default_best_by and self.decision.best_by == "accuracy":
             self.decision.best_by = self.evaluator.ranking_metric
         if hasattr(self.loader, "findings_"):
             self.loader.findings_.facts += self.evaluator.log_facts

@@ -1,4 +1,8 @@
-"""The unit that turns gradients into new parameters."""
+"""The optimizer: the unit that turns gradients into new parameters.
+
+The update rule is in compute/update. A slot is an array that the optimizer keeps for one parameter, such as
+its momentum or its accumulated gradient.
+"""
 
 from __future__ import annotations
 
@@ -12,6 +16,7 @@ from veles_lite.accelerated_units import AcceleratedUnit
 from veles_lite.backends import Device
 from veles_lite.error import BadFormatError, ConfigError
 from veles_lite.memory import Array
+from veles_lite.mutable import Bool
 from veles_lite.settings import integer, number, setting
 from veles_lite.workflow import Workflow
 from veles_lite.znicz.compute.update.kernels import Launches
@@ -32,7 +37,7 @@ class Updater(AcceleratedUnit):
 
     Each layer follows the settings of its own gradient unit. `clip_norm` is applied before `clip_value`.
     With `accumulate_steps` above 1, an update takes the mean over the samples of that many minibatches;
-    link `batch_size` and `train_ended` for it, so that an epoch leaves none over.
+    link `batch_size` for that, and `train_ended` so that the end of an epoch also makes an update.
     """
 
     STATE = ("update_count", "waiting_steps", "waiting_samples", "adam_steps")
@@ -49,18 +54,23 @@ class Updater(AcceleratedUnit):
         #: The number of samples in the minibatch, over all processes.
         self.batch_size = 1
         #: Where samples have weights, their sum, which then counts in place of `batch_size`.
-        self.step_weight: Any = None
-        self.train_ended: Any = False
+        self.step_weight: float | None = None
+        self.train_ended: Bool | bool = False
         #: Turn this off where another unit has summed the gradients over `peers` already.
         self.sums_over_peers = True
-        self.update_count = self.waiting_steps = self.waiting_samples = 0
+        self.update_count = 0
+        #: The minibatches accumulated since the last update, and their samples or total weight.
+        self.waiting_steps = 0
+        self.waiting_samples: float = 0
         #: Adam's steps are counted by layer, since one may be unfrozen long after the others began.
         self.adam_steps: dict[str, int] = {}
         self._slots: dict[str, Array] = {}
+        #: With `clip_norm`, this holds the gradients' norm and the factor that clips them.
         self._clipping = Array()
 
     def init_unpickled(self) -> None:
         super().init_unpickled()
+        # Attributes that end in an underscore are not pickled.
         self._layers_: list[LayerTensors] = []
         self._tensors_: list[Tensor] = []
 
@@ -79,7 +89,7 @@ class Updater(AcceleratedUnit):
 
     def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
         if super().initialize(device=device, **kwargs) or self._awaits_gradients():
-            return True
+            return True  # This asks the workflow to try again later.
         self._layers_ = find_layers(self.gd_units, self._slots, self.device)
         self._tensors_ = [tensor for layer in self._layers_ for tensor in layer.tensors]
         names = [layer.unit.layer_name for layer in self._layers_]
@@ -100,28 +110,28 @@ class Updater(AcceleratedUnit):
         if not self._tensors_:
             return
         self._launches_ = Launches(self, self._tensors_[0].value.dtype, self._clipping or None)
-        # The builds begin now, while one that fails can still lead to another device.
-        self._launches_.prepare_sums(self._learning())
-        self._launches_.prepare((tensor, tensor.step(1, 1, 0)) for tensor in self._learning())
+        # The kernels are built now, because if a build fails in `initialize`, another device can be tried.
+        self._launches_.prepare_sums(self._unfrozen_tensors())
+        self._launches_.prepare((tensor, tensor.step(1, 1, 0)) for tensor in self._unfrozen_tensors())
 
     def ocl_run(self) -> None:
         if not self._tensors_:
             return
-        tensors = self._learning()
-        self._launches_.add_gradients(tensors, *self._take_minibatch())
+        tensors = self._unfrozen_tensors()
+        self._launches_.add_gradients(tensors, *self._count_minibatch())
         if (scale := self._scale_if_due()) is None:
             return
         if self._clipping and tensors:
             self._launches_.measure_norm(tensors, scale, float(self.clip_norm or math.inf))
-        self._launches_.update(self._steps(scale))
+        self._launches_.update(self._prepare_steps(scale))
 
     def numpy_run(self) -> None:
-        fresh, share = self._take_minibatch()
-        tensors = self._learning()
+        is_first, share = self._count_minibatch()
+        tensors = self._unfrozen_tensors()
         for tensor in tensors:
             if tensor.total:
                 added = sum(share * gradient.mem for gradient in tensor.gradients)
-                tensor.total.assign(added if fresh else tensor.total.mem + added)
+                tensor.total.assign(added if is_first else tensor.total.mem + added)
         if (scale := self._scale_if_due()) is None:
             return
         if self._clipping:
@@ -129,7 +139,7 @@ class Updater(AcceleratedUnit):
             factor = min(float(self.clip_norm or math.inf) / (norm + _NORM_EPSILON), 1)
             self._clipping.assign((norm, factor))
             scale *= factor
-        for tensor, step in self._steps(scale):
+        for tensor, step in self._prepare_steps(scale):
             tensor.value.map_write()
             value = tensor.value.mem
             penalty = orthogonality(value, tensor.factor_ortho) if tensor.factor_ortho else None
@@ -140,11 +150,12 @@ class Updater(AcceleratedUnit):
 
     def get_state(self) -> dict[str, Any]:
         """Return the counters, and each slot under ``<layer>/<parameter>/<slot>``."""
+        # Accumulated gradients matter only between two updates.
         kept = (key for key in self._slots if self.waiting_steps or not key.endswith("/total"))
         return super().get_state() | {key: np.array(self._slots[key]) for key in kept}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        """Restore the counters and slots. One that `state` lacks, as for a frozen layer, starts at zero."""
+        """Restore the counters and slots. A slot that `state` lacks, as a frozen layer's, starts at zero."""
         super().set_state(state)
         for array in self._slots.values():
             array.assign(0)
@@ -158,6 +169,7 @@ class Updater(AcceleratedUnit):
                         f"{np.shape(values)}."
                     )
                 tensor.slot(name).assign(values)
+        # Only layers that use Adam have a second moment. Without counts of their own, they took every update.
         names = [
             each.unit.layer_name for each in self._layers_ if f"{each.tensors[0].key}/second_moment" in state
         ]
@@ -166,11 +178,11 @@ class Updater(AcceleratedUnit):
         if self.accumulate_steps == 1:
             self.waiting_steps = self.waiting_samples = 0
 
-    def _learning(self) -> tuple[Tensor, ...]:
+    def _unfrozen_tensors(self) -> tuple[Tensor, ...]:
         """Return the tensors that are not frozen at present."""
         return tuple(tensor for tensor in self._tensors_ if not tensor.is_frozen)
 
-    def _steps(self, gradient_scale: float) -> Iterator[tuple[Tensor, Step]]:
+    def _prepare_steps(self, gradient_scale: float) -> Iterator[tuple[Tensor, Step]]:
         """Yield each learning tensor with its present coefficients, and count Adam's steps."""
         for layer in self._layers_:
             if not layer.unit.is_frozen_now:
@@ -190,14 +202,15 @@ class Updater(AcceleratedUnit):
     def _awaits_gradients(self) -> bool:
         return not all(unit.is_initialized for unit in self.gd_units)
 
-    def _take_minibatch(self) -> tuple[bool, float]:
+    def _count_minibatch(self) -> tuple[bool, float]:
         """Count a minibatch, and return whether it is an update's first, and the weight of its gradients."""
         if self.sums_over_peers and self.peers.size > 1:
             for array in (array for unit in self.gd_units for array in unit.arrays_to_sum()):
                 array.map_write()
                 self.peers.sum(array.mem)
-        share = 1 if self.accumulate_steps == 1 else self.step_weight
-        share = self.batch_size if share is None else share
+        share: float | None = 1 if self.accumulate_steps == 1 else self.step_weight
+        if share is None:
+            share = self.batch_size
         self.waiting_steps += 1
         self.waiting_samples += share
         return self.waiting_steps == 1, float(share)
@@ -213,7 +226,7 @@ class Updater(AcceleratedUnit):
 
 
 class OwnUpdater(Updater):
-    """The updater inside a gradient unit that applies its own step. It is no node of the graph."""
+    """The private updater of a gradient unit with ``apply_gradient``. That unit runs it, not the workflow."""
 
     def __init__(self, unit: GradientDescentBase) -> None:
         super().__init__(None, name=unit.name)

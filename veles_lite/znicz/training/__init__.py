@@ -1,1 +1,1 @@
-"""The insides of the training loop."""
+"""The internal helpers of `StandardWorkflow`, the evaluators and the decision."""

@@ -1,4 +1,4 @@
-"""The backward pass of a training loop: its gradient units, and the work that frozen layers save."""
+"""Builds the backward pass of a `StandardWorkflow`, and removes or skips what frozen layers do not need."""
 
 from __future__ import annotations
 
@@ -40,6 +40,7 @@ class FreezeTimer(Unit):
 
     def __init__(self, workflow: Workflow | None, **kwargs: Any) -> None:
         super().__init__(workflow, **kwargs)
+        #: A Bool is a flag that other units share. It is set with ``<<=``.
         self.is_frozen = Bool(True)
         #: Takes the place of the loader's flag, so that a frozen layer runs as in evaluation.
         self.training = Bool()
@@ -51,11 +52,11 @@ class FreezeTimer(Unit):
 
 
 class BackwardPass:
-    """The gradient units of a net, which start from the gradient that `errors` names.
+    """The gradient units of a net. `errors` is the unit and the attribute that hold the loss's gradient.
 
-    At first every layer has one, so that users can change and link them. Only initialized layers tell whether
-    they have parameters, so `prune` removes the needless units later. With `keeps_errors`, every gradient
-    unit writes its own ``err_input``.
+    At first every layer has a gradient unit, so that users can change and link them. Only initialized layers
+    tell whether they have parameters, so `prune` removes the needless units later. With `keeps_err_inputs`,
+    each gradient unit writes its own ``err_input``, even where several could write into one array.
     """
 
     def __init__(
@@ -64,13 +65,18 @@ class BackwardPass:
         net_units: NetUnits,
         errors: tuple[Unit, str],
         gd_config: Mapping[str, Any],
-        keeps_errors: bool,
+        keeps_err_inputs: bool,
     ) -> None:
         net = net_units.net
         _check_gd_config(gd_config, net)
         self._net_units = net_units
         self._units = GradientUnits(
-            workflow, differentiate(net), net_units.forwards, [errors], gd_config, join_parts=not keeps_errors
+            workflow,
+            differentiate(net),
+            net_units.forwards,
+            [errors],
+            gd_config,
+            join_parts=not keeps_err_inputs,
         )
         #: For how many epochs each layer is frozen.
         self.frozen_epochs: Epochs = {}
@@ -96,6 +102,7 @@ class BackwardPass:
                 gd.need_gradient_weights = False
             if gd.need_gradient_weights and has_parameters(forwards[name]):
                 learning.append(name)
+        # A layer's gradient is needed as soon as the layer itself, or any layer before it, learns.
         skipped = dict.fromkeys(net.inputs, math.inf)
         for node in net.nodes:
             if node.gradient_settings.get("need_err_input"):
@@ -107,7 +114,7 @@ class BackwardPass:
         return self._units.cut_down_to(differentiate(net, learning))
 
     def link_freeze_timers(self, loader: Unit) -> None:
-        """After `prune`, have frozen layers run as in evaluation, and skip the gradients that none needs."""
+        """After `prune`, have frozen layers run as in evaluation, and skip needless gradient units."""
         frozen, skipped = self.frozen_epochs, self.skipped_epochs
         timers: dict[float, FreezeTimer] = {}
 
@@ -119,7 +126,8 @@ class BackwardPass:
             return timers[epochs]
 
         for name, forward in self._net_units.forwards.items():
-            # Some gradients are only right after a forward pass in training mode.
+            # Some layers' gradients are only right after a forward pass in training mode. Such a layer may
+            # run as in evaluation only if its gradient is skipped for as long as it is frozen.
             if frozen[name] and (forward.TRAITS.gradient_in_evaluation or skipped[name] >= frozen[name]):
                 forward.link_attrs(timer(frozen[name]), "training")
         for name, gd in self.gds.items():
@@ -138,10 +146,11 @@ def frozen_epochs_by_layer(net: Net, frozen_epochs: float | Mapping[str, float])
     epochs = dict.fromkeys((node.name for node in net.nodes), 0.0)
     if isinstance(frozen_epochs, Mapping):
         for pattern, count in frozen_epochs.items():
-            epochs |= dict.fromkeys((node.name for node in net.matching([pattern])), _checked(count))
-    elif _checked(frozen_epochs):
+            epochs |= dict.fromkeys((node.name for node in net.matching([pattern])), _check_epochs(count))
+    elif _check_epochs(frozen_epochs):
         if (head := head_of(net)) is None:
             raise ConfigError("The net has no head to train first: give frozen_epochs by layer name.")
+        # A net may end in several classifiers. They all learn, and so do the layers after them.
         end = last_layers(net, net.outputs[0], past_parameters=True)
         classifiers = [head] if end is None else end.classifiers
         learning = {name for each in classifiers for name in net.reached_from(each.name)}
@@ -157,7 +166,7 @@ def has_parameters(unit: Forward) -> bool:
     return any(getattr(unit, name) for name in unit.PARAMETERS)
 
 
-def _checked(count: Any) -> float:
+def _check_epochs(count: Any) -> float:
     return either(integer(0), one_of(math.inf))(count, "frozen_epochs", "the workflow")
 
 
@@ -167,6 +176,7 @@ def _check_gd_config(config: Mapping[str, Any], net: Net) -> None:
     known = set().union(*map(keywords_of, classes))
     for key in config:
         if key not in known:
-            is_updaters = key in keywords_of(Updater)
-            hint = "It belongs in updater_config." if is_updaters else nearest_hint(key, known)
+            hint = (
+                "It belongs in updater_config." if key in keywords_of(Updater) else nearest_hint(key, known)
+            )
             raise UnknownKeywordError(f"gd_config takes no keyword {key!r}. {hint}")

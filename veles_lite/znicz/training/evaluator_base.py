@@ -1,7 +1,10 @@
 """The base of all evaluators.
 
-In each step an evaluator writes a record for every row of the minibatch, which holds that sample's loss. The
-records stay on the device for many steps, so that a step does not wait. The host then fetches and sums them.
+Reading the loss in every step, like ``loss.item()``, would make the host wait for the device. So in each step
+an evaluator writes a record for every row of the minibatch into ``records_``, which has the shape
+``(steps, rows, fields)`` and stays on the device. The host fetches the records of many steps at once.
+
+As in all units, attributes whose names end in an underscore are not pickled.
 """
 
 from __future__ import annotations
@@ -20,6 +23,7 @@ from veles_lite.backends import Device
 from veles_lite.error import BadFormatError, ConfigError, UserError
 from veles_lite.kernels import Program
 from veles_lite.memory import Array, aligned_zeros
+from veles_lite.mutable import Bool
 from veles_lite.settings import boolean, setting
 from veles_lite.support import remedies
 from veles_lite.tasks import Task, task_named
@@ -27,21 +31,29 @@ from veles_lite.tasks.tallies import Score
 from veles_lite.units import Unit
 from veles_lite.workflow import Workflow
 from veles_lite.znicz.forward_base import require_real
-from veles_lite.znicz.training.nan_finder import NanFinder, watch_program
+from veles_lite.znicz.training.nan_finder import NanFinder, build_scan_program
 from veles_lite.znicz.training.scoring import Scorer, describe_weights
 
-#: The first fields of a record. The mass is how much the row counts by its labels: 1, its class's weight, or
-#: the number of its labelled pixels. It is negative if the row does not count. The weight is the sample's.
-#: The mean loss is ``sum(weight * loss) / sum(weight * mass)``.
+#: The first fields of a record. The mean loss is ``sum(weight * loss) / sum(weight * mass)``.
+#: The mass is the row's part of the mean's divisor: 1, the weight of its class, or the number of its labelled
+#: pixels. A negative mass marks a row that does not count. The weight is the user's sample weight.
 MASS, WEIGHT, LOSS = range(3)
 
-# Fetching records waits for the device, so it happens only when there is no room for more, or when slow
-# steps would otherwise hide a NaN for long.
+# Fetching records waits for the device, so it happens only when `records_` is full. Slow steps are fetched
+# sooner, after the time and the number of steps below, so that a NaN does not go unnoticed for long.
 _MAX_PENDING_STEPS = 128
 _MIN_PENDING_STEPS = 8
 _SECONDS_BETWEEN_FETCHES = 1.0
 _STEP_LOSSES_KEPT = 10_000
 _BATCH_LINKS = (("batch_size", "minibatch_size"), ("total_batch_size", "total_minibatch_size"), "training")
+#: These attributes are linked only if the loader has them. The keys are the evaluator's names for them.
+_OPTIONAL_LINKS = {
+    "indices": "minibatch_indices",
+    "normalizer": "target_normalizer",
+    "sample_weights": "sample_weights",
+    "training_mean": "training_mean",
+    "class_names": "class_names",
+}
 
 
 class DivergenceError(UserError):
@@ -80,13 +92,15 @@ class EvaluatorBase(AcceleratedUnit):
         self.err_output = Array(shallow_pickle=True)
         self.batch_size: int | None = None
         self.total_batch_size: int | None = None
-        self.training: Any = True
-        #: Linked by the decision, so that a loop which was wired by hand has metrics too.
-        self._loader_is_training: Any = True
+        self.training: Bool | bool = True
+        #: Metrics are computed outside training. The decision links this, in case `training` is not linked.
+        self._loader_is_training: Bool | bool = True
         #: A weight for each row of the minibatch, or if `indices` is linked, for each sample of the data.
         self.sample_weights, self.indices = Array(), Array()
+        #: The mean target of the training set, or for classes the share of each class.
         self.training_mean: np.ndarray | None = None
         self.class_names: list[str] | None = None
+        #: The operation with which the loader has scaled the targets, if it has.
         self.normalizer: Any = None
         #: Sentences for the log about what the evaluator has decided by itself, such as class weights.
         self.log_facts: list[str] = []
@@ -100,13 +114,15 @@ class EvaluatorBase(AcceleratedUnit):
 
     def init_unpickled(self) -> None:
         super().init_unpickled()
-        self._nan_finder_: Any = None
+        self._nan_finder_: NanFinder | None = None
+        #: The `Scorer` that computes the metrics. It is None until `initialize`.
         self.scorer_: Any = None
         self._weighted_mean_: WeightedMean | None = None
         #: For each step whose records are still on the device, whether it was a training step.
         self._pending_: list[bool] = []
         self._fetched_at_ = perf_counter()
-        #: Whether a later unit calls `fetch_records` in training steps. That saves processes a second wait.
+        #: Whether a later unit calls `fetch_records` in training steps. With several processes, the unit that
+        #: sums the gradients does, since it has to wait for the device anyway.
         self.fetches_after_backward_ = False
 
     def link_net(self, last: Unit) -> Self:
@@ -116,13 +132,12 @@ class EvaluatorBase(AcceleratedUnit):
     def link_loader(self, loader: Any) -> Self:
         """Link the targets, the size of the minibatch, the sample weights and the names of the classes."""
         self.follow_task_of(loader)
-        answers = (
-            ("labels", "minibatch_labels") if self.task_class.HAS_LABELS else ("target", "minibatch_targets")
-        )
-        known = {"indices": "minibatch_indices", "normalizer": "target_normalizer"}
-        known |= {name: name for name in ("sample_weights", "training_mean", "class_names")}
-        present = (pair for pair in known.items() if hasattr(loader, pair[1]))
-        return self.link_attrs(loader, answers, *_BATCH_LINKS, *present)
+        if self.task_class.HAS_LABELS:
+            self.link_attrs(loader, ("labels", "minibatch_labels"))
+        else:
+            self.link_attrs(loader, ("target", "minibatch_targets"))
+        optional = [(name, source) for name, source in _OPTIONAL_LINKS.items() if hasattr(loader, source)]
+        return self.link_attrs(loader, *_BATCH_LINKS, *optional)
 
     @property
     def running_loss(self) -> float | None:
@@ -153,13 +168,14 @@ class EvaluatorBase(AcceleratedUnit):
         """Return the score of all processes' samples since the last call. This waits for the device."""
         self.fetch_records()
         score = self._score()
-        score = self.scorer_.tally.completed(score, self.current_threshold) if self.scorer_ else score
+        if self.scorer_:
+            score = self.scorer_.tally.completed(score, self.current_threshold)
         self._clear()
         return score
 
     def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
         if super().initialize(device=device, **kwargs):
-            return True
+            return True  # This asks the workflow to try again later.
         self.fetch_records()
         self._nan_finder_ = None
         require_real(self, "output", self.output)
@@ -199,11 +215,12 @@ class EvaluatorBase(AcceleratedUnit):
         if self._weighted_mean_ is not None:
             self._weighted_mean_(slot, size, self._unweighted_scale())
         # The finder is made in the first step, when the gradient units have their arrays too.
-        self._nan_finder_ = self._nan_finder_ or NanFinder(self)
-        self._nan_finder_.look(slot, size)
+        if self._nan_finder_ is None:
+            self._nan_finder_ = NanFinder(self)
+        self._nan_finder_.scan(slot, size)
         self._pending_.append(bool(self.training))
         if not (self.training and self._loader_is_training):
-            self.scorer_.note((self.output, self.labels_or_target), size)
+            self.scorer_.queue_step((self.output, self.labels_or_target), size)
         if self.training and self.fetches_after_backward_:
             return
         if slot + 1 == len(self.records_) or (
@@ -216,16 +233,17 @@ class EvaluatorBase(AcceleratedUnit):
 
     def get_state(self) -> dict[str, Any]:
         self.fetch_records()
-        tallied = (self.scorer_ and self.scorer_.tally.whole()) or {}
-        return super().get_state() | {f"tally/{name}": values for name, values in tallied.items()}
+        summary = (self.scorer_ and self.scorer_.tally.total()) or {}
+        return super().get_state() | {f"tally/{name}": values for name, values in summary.items()}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         self._pending_.clear()
+        # In a state without a mass, every sample had a mass of 1.
         super().set_state({"_mass": state.get("_samples", self._mass), **state})
         if self.scorer_ is not None:
-            self.scorer_.forget()
-            if tallied := {key.partition("/")[2]: state[key] for key in state if key.startswith("tally/")}:
-                self.scorer_.tally.add(tallied)
+            self.scorer_.clear()
+            if summary := {key.partition("/")[2]: state[key] for key in state if key.startswith("tally/")}:
+                self.scorer_.tally.add(summary)
 
     def __getstate__(self) -> dict[str, Any]:
         self.fetch_records()
@@ -247,7 +265,7 @@ class EvaluatorBase(AcceleratedUnit):
 
     def _field_count(self) -> int:
         """Return the length of a row's record, which begins with MASS, WEIGHT and LOSS."""
-        return 3
+        return LOSS + 1
 
     def _add_records(self, records: np.ndarray) -> np.ndarray:
         """Add ``(steps, rows, fields)`` records to the subclass's own sums, and return each row's loss."""
@@ -264,7 +282,8 @@ class EvaluatorBase(AcceleratedUnit):
             self.scorer_.tally.clear()
 
     def _make_weighted_mean(self) -> WeightedMean | None:
-        return WeightedMean(self, None, None) if self.has_row_weights else None
+        """Return what scales the gradients after each run, or None if the subclass scales them itself."""
+        return WeightedMean(self, losses=None, masses=None) if self.has_row_weights else None
 
     @property
     def has_row_weights(self) -> bool:
@@ -304,19 +323,19 @@ class EvaluatorBase(AcceleratedUnit):
 
     @property
     def current_threshold(self) -> float | None:
-        """The threshold in force, if the answers are yes or no. Two classes have one if they are weighted."""
+        """The probability from which the answer is yes, or None if the likeliest class is the answer."""
         is_chosen = self.scorer_ is not None and self.scorer_.task.has_threshold(bool(self._class_weights))
         return self._cut if self.threshold is None and is_chosen else self.threshold
 
     @property
     def step_weight(self) -> float | None:
-        """The divisor of this step's mean, unless that is the number of samples. It waits for the device."""
-        weighing = self._weighted_mean_
-        return float(weighing.total[0]) if weighing is not None and weighing.divides else None
+        """The divisor of this step's weighted mean, or None without weights. It waits for the device."""
+        weighted_mean = self._weighted_mean_
+        return float(weighted_mean.total[0]) if weighted_mean is not None and weighted_mean.divides else None
 
     @property
     def ranking_metric(self) -> str:
-        """The metric that ranks epochs best, given the class weights."""
+        """The task's default metric for ranking epochs. It depends on whether classes have weights."""
         return self.scorer_.task.best_by(bool(self._class_weights))
 
     def choose_threshold(self) -> None:
@@ -341,8 +360,8 @@ class EvaluatorBase(AcceleratedUnit):
         size = len(self.output) if self.batch_size is None else self.batch_size
         return 1 / (self.total_batch_size or size or 1) if self.mean else 1.0
 
-    def _blank_records(self) -> np.ndarray:
-        """Return this step's records, cleared, for `numpy_run` to fill."""
+    def _clear_step_records(self) -> np.ndarray:
+        """Mark all of this step's records as not counting, and return them for `numpy_run` to fill."""
         self.records_.map_write()
         records = self.records_[len(self._pending_)]
         records[:, MASS], records[:, WEIGHT], records[:, LOSS:] = -1, 1, 0
@@ -375,10 +394,11 @@ class EvaluatorBase(AcceleratedUnit):
             return self.class_names
         return list(map(str, range(count)))
 
-    def build_aside(self, stem: str, defines: Mapping[str, Any] | None = None) -> Program:
+    def build_extra_program(self, stem: str, defines: Mapping[str, Any] | None = None) -> Program:
         """Build the kernel file `stem`, without replacing the program that `get_kernel` looks in."""
-        own, program = self.program_, self.build_program(defines, sources=[stem])
-        self.program_ = own
+        main_program = self.program_
+        program = self.build_program(defines, sources=[stem])
+        self.program_ = main_program
         return program
 
     def program_dtype(self, dtype: DTypeLike | None) -> np.dtype:
@@ -387,13 +407,10 @@ class EvaluatorBase(AcceleratedUnit):
     def after_initialize(self) -> None:
         super().after_initialize()
         if self.sample_weights:
-            self._require(
-                "sample_weights",
-                self.sample_weights.size if self.indices else len(self.output),
-                self.output.dtype,
-            )
+            size = self.sample_weights.size if self.indices else len(self.output)
+            self._require("sample_weights", size, self.output.dtype)
         self._weighted_mean_ = self._make_weighted_mean()
-        self.watch_program_: Any = watch_program(self) if self.device.backend == "ocl" else None
+        self.nan_scan_program_: Any = build_scan_program(self) if self.device.backend == "ocl" else None
 
     def fetch_records(self) -> None:
         """Wait for the device, and add the records of all pending steps, from all processes, to the sums."""
@@ -402,22 +419,23 @@ class EvaluatorBase(AcceleratedUnit):
         pending, self._pending_ = self._pending_, []
         own = self.records_[: len(pending)].astype(np.float64)
         records = own if self.peers.size == 1 else np.concatenate(self.peers.gather(own), axis=1)
-        counts = records[..., MASS] >= 0
-        weights = records[..., WEIGHT] * counts
-        sums = (self._add_records(records) * weights, records[..., MASS] * weights, counts)
+        is_counted = records[..., MASS] >= 0
+        weights = records[..., WEIGHT] * is_counted
+        losses = (self._add_records(records) * weights).sum(1).tolist()
+        masses = (records[..., MASS] * weights).sum(1).tolist()
+        sizes = is_counted.sum(1).tolist()
         # Adding step by step makes the sums independent of when the records are fetched.
-        losses, masses, sizes = (each.sum(1).tolist() for each in sums)
         for training, loss, mass, size in zip(pending, losses, masses, sizes, strict=True):
             self._training_steps += training
             if not math.isfinite(loss):
-                self.scorer_.forget()
-                raise DivergenceError(self._divergence(loss, training))
+                self.scorer_.clear()
+                raise DivergenceError(self._divergence_message(loss, training))
             self._loss_sum += loss
             self._mass += mass
             self._samples += size
             if training:
                 self._step_losses.append(loss / (mass or 1))
-        self.scorer_.catch_up(self.current_threshold, self.peers)
+        self.scorer_.add_queued_steps(self.current_threshold, self.peers)
         self._fetched_at_ = perf_counter()
 
     def _allocate_records(self) -> None:
@@ -429,8 +447,9 @@ class EvaluatorBase(AcceleratedUnit):
             steps //= 2
         self.allocate("records_", (steps, *shape), self.output.dtype)
 
-    def _divergence(self, loss: float, training: bool) -> str:
+    def _divergence_message(self, loss: float, training: bool) -> str:
         """Return the message for a `loss` that is not finite."""
+        assert self._nan_finder_ is not None
         what = "NaN" if np.isnan(loss) else "infinite"
         when = f"{'at' if training else 'in evaluation after'} training step {self._training_steps}"
         rate = remedies.remedy("{}", remedies.keyword("learning_rate"), otherwise="the learning rate")
@@ -438,7 +457,7 @@ class EvaluatorBase(AcceleratedUnit):
             ", or clip gradients with {}", remedies.keyword("updater_config", {"clip_norm": 1})
         )
         return (
-            f"The loss turned {what} {when}, so the run has stopped. {self._nan_finder_.verdict()} "
+            f"The loss turned {what} {when}, so the run has stopped. {self._nan_finder_.diagnose()} "
             f"Lower {rate}, normalise the data or look for NaN in it{clipping}."
         )
 
@@ -446,7 +465,8 @@ class EvaluatorBase(AcceleratedUnit):
 class WeightedMean:
     """Scales each row's gradient, after the evaluator's run, into that of the minibatch's weighted mean.
 
-    An evaluator that writes no records itself gives its Arrays of `losses` and `masses`, which are copied in.
+    An `Evaluator` writes plain Arrays of `losses` and `masses` and no records. This class then copies those
+    into the records.
     """
 
     def __init__(self, evaluator: EvaluatorBase, losses: Array | None, masses: Array | None) -> None:
@@ -459,7 +479,7 @@ class WeightedMean:
         if evaluator.device.backend != "ocl":
             return
         records, errors, rows = evaluator.records_, evaluator.err_output, len(evaluator.output)
-        program, fields = evaluator.build_aside("weighing"), records.shape[2]
+        program, fields = evaluator.build_extra_program("weighing"), records.shape[2]
         self._weigh = program.kernel("weigh_rows").in_groups(1, rows)
         self._weigh.bind_last(rows, fields, losses, masses, self._weights, self._indices, records, self.total)
         self._scale = program.kernel("scale_errors")

@@ -17,6 +17,7 @@ from typing import Any
 
 import numpy as np
 
+#: One epoch's record in the history: its number, its `FIGURES` and its ``validation_metrics``.
 Epoch = dict[str, Any]
 FIGURES = ("train_loss", "train_accuracy", "validation_loss", "validation_accuracy")
 _EPOCHS_PER_BLOCK = 16
@@ -25,11 +26,11 @@ _MAX_UNZIPPED_BYTES = 1 << 28
 
 
 def figure_of(epoch: Mapping[str, Any], part: str, name: str) -> float | None:
-    """Return the epoch's loss, accuracy or other metric on the set called `part`, or None."""
+    """Return the epoch's loss or metric `name` on the set `part`, such as ``"validation"``, or None."""
     return epoch.get(f"{part}_{name}", (epoch.get(f"{part}_metrics") or {}).get(name))
 
 
-class Archive:
+class HistoryCompressor:
     """Compresses each full block of epochs once, as a line of JSON. The latest epochs stay plain dicts."""
 
     def __init__(self) -> None:
@@ -41,12 +42,12 @@ class Archive:
         if history[: len(self._epochs)] != self._epochs:  # The history was restored or edited.
             self._epochs, self._zipped = [], self._zipped[:0]
         while len(history) > (start := len(self._epochs)) + _EPOCHS_PER_BLOCK:
-            if not self._add(history[start : start + _EPOCHS_PER_BLOCK]):
+            if not self._compress(history[start : start + _EPOCHS_PER_BLOCK]):
                 break
         earlier = {"earlier_history": {"gzip": self._zipped}} if self._epochs else {}
         return earlier | {"history": copy.deepcopy(history[len(self._epochs) :])}
 
-    def _add(self, block: list[Epoch]) -> bool:
+    def _compress(self, block: list[Epoch]) -> bool:
         """Compress `block` and return True, unless a subclass has put values in it that JSON would change."""
         line = json.dumps(block, separators=(",", ":"), skipkeys=True, default=repr) + "\n"
         if json.loads(line) != block:
@@ -57,8 +58,8 @@ class Archive:
         return True
 
 
-def history_in(state: Mapping[str, Any]) -> list[Epoch]:
-    """Return the history that `Archive.state_of` stored. Raise `TypeError` if an epoch is malformed."""
+def read_history(state: Mapping[str, Any]) -> list[Epoch]:
+    """Return the history that a `HistoryCompressor` stored. Raise `TypeError` if an epoch is malformed."""
     lines = []
     if "earlier_history" in state:
         zipped = io.BytesIO(state["earlier_history"]["gzip"].tobytes())
@@ -89,8 +90,12 @@ def with_sparse(state: dict[str, Any], name: str) -> dict[str, Any]:
         return state
     state = dict(state)
     matrix = state.pop(name)
-    places = np.flatnonzero(matrix)
-    cells = {"classes": len(matrix), "places": _narrow(places), "counts": _narrow(matrix.flat[places])}
+    indices = np.flatnonzero(matrix)
+    cells = {
+        "classes": len(matrix),
+        "places": _to_smallest_dtype(indices),
+        "counts": _to_smallest_dtype(matrix.flat[indices]),
+    }
     return state | {name + _SUFFIX: cells}
 
 
@@ -104,6 +109,6 @@ def with_dense(state: Mapping[str, Any], name: str) -> dict[str, Any]:
     return state
 
 
-def _narrow(values: np.ndarray) -> np.ndarray:
+def _to_smallest_dtype(values: np.ndarray) -> np.ndarray:
     """Return `values` in the smallest integer type that holds them."""
     return values.astype(np.min_scalar_type(values.max(initial=0)))

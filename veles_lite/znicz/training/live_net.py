@@ -1,7 +1,8 @@
-"""Finds the net that any workflow computes, so that it can be saved, shown and exported.
+"""Finds the `Net` that a workflow computes, so that it can be saved, shown and exported.
 
 A `StandardWorkflow` owns its net. For a graph that was wired or rewired by hand, the net is traced from
-the data links between the units.
+the data links between the units. A unit that could not be made again from a layer type and its settings
+becomes an opaque node, which has no type.
 """
 
 from __future__ import annotations
@@ -41,10 +42,10 @@ def net_of(workflow: Workflow, with_state: bool = False) -> Net | None:
     """Return the net from the data to what the evaluator scores, or None if `workflow` has none yet."""
     if (last := output_unit(workflow)) is None:
         return None
-    own, loader = _net_units_of(workflow), first(workflow, Loader)
+    net_units, loader = _net_units_of(workflow), first(workflow, Loader)
     data = None if loader is None else loader.minibatch_data
-    if own is not None and own.is_shaped and data and not own.is_rewired(data, last):
-        return own.current_net(with_state).changed(seed=workflow.run_seed)
+    if net_units is not None and net_units.is_shaped and data and not net_units.is_rewired(data, last):
+        return net_units.current_net(with_state).changed(seed=workflow.run_seed)
     return _trace_up_to(workflow, last, data, with_state)
 
 
@@ -72,9 +73,10 @@ def forward_pass(workflow: Workflow, last: Unit) -> list[Unit]:
         if unit in needed and not isinstance(unit, Loader | Repeater):
             needed.update(_predecessors(unit))
     order = [unit for unit in order if unit in needed]
-    loaders = [index for index, unit in enumerate(order) if isinstance(unit, Loader)]
-    layers = [index for index, unit in enumerate(order) if isinstance(unit, Forward)]
-    return order[loaders[-1] + 1 if loaders else min(layers, default=0) :]
+    if loaders := [index for index, unit in enumerate(order) if isinstance(unit, Loader)]:
+        return order[loaders[-1] + 1 :]
+    first_layer = next((index for index, unit in enumerate(order) if isinstance(unit, Forward)), 0)
+    return order[first_layer:]
 
 
 def check_samples(workflow: Workflow, loader: Unit, forwards: Mapping[str, Forward]) -> None:
@@ -92,7 +94,7 @@ def _net_units_of(workflow: Workflow | None) -> NetUnits | None:
     return found if isinstance(found, NetUnits) else None
 
 
-def _only_steers(unit: Unit) -> bool:
+def _leaves_data_alone(unit: Unit) -> bool:
     """Return whether `unit` is known to leave the data alone. Any other unit might change it in place."""
     is_plumbing = type(unit) in (StartPoint, EndPoint, Repeater, TrivialUnit)
     return is_plumbing or unit.step_phase in ("control", "update")
@@ -116,14 +118,14 @@ def _trace_up_to(workflow: Workflow, last: Any, data: Array | None, with_state: 
     made_from_net = [unit for unit in chain if isinstance(unit, Forward) and unit.provenance.node]
     net = _trace(workflow, made_from_net, data, with_state)
     if last in made_from_net and all(node.type for node in net.nodes):
-        own = _net_units_of(last.workflow)
-        return net if own is None else net.changed(source=carried(own.net, net))
-    computing = [unit for unit in chain if hasattr(unit, "output") or not _only_steers(unit)]
+        net_units = _net_units_of(last.workflow)
+        return net if net_units is None else net.changed(source=carried(net_units.net, net))
+    computing = [unit for unit in chain if hasattr(unit, "output") or not _leaves_data_alone(unit)]
     return _trace(workflow, computing, data, with_state)
 
 
 def _trace(workflow: Workflow, units: Sequence[Any], data: Array | None, with_state: bool) -> Net:
-    """Return a net with a node for each of `units`. A node is opaque if its unit could not be made again."""
+    """Return a net with a node for each of `units`, connected as the units' Arrays are."""
     keys = {unit: key for key, unit in keyed_units(workflow).items()}
     input_name = INPUT if INPUT not in keys.values() else f"{INPUT}#0"
     inputs = {} if data is None else {input_name: Value.of(data).with_batch(None)}
@@ -157,7 +159,7 @@ def _as_layer(node: Node, unit: Forward) -> Node | None:
         tied_to = node.tied_to or made_from.tied_to
         layer = made_from.changed(name=node.name, inputs=node.inputs, tied_to=tied_to)
         return with_assigned_settings(layer, unit)
-    # Only a layer that declares itself static is known to do nothing that its type and settings do not tell.
+    # By setting TRAITS.static, a layer promises that its type and settings describe all that it does.
     if (kind := type_of(type(unit))) is None or not unit.TRAITS.static:
         return None
     layer = with_assigned_settings(node.changed(type=kind), unit)
@@ -167,14 +169,19 @@ def _as_layer(node: Node, unit: Forward) -> Node | None:
 def _would_be_rebuilt(node: Node, unit: Any) -> bool:
     """Return whether a unit made from `node` would have the links and the shape of the hand-wired `unit`."""
     try:
-        twin = node.make_unit(None)
+        rebuilt = node.make_unit(None)
         arrays = list(inputs_of(unit))
         if node.tied_to is not None:
-            twin.tie_to(unit.tied_layer)
+            rebuilt.tie_to(unit.tied_layer)
             arrays.append(unit.tied_layer.input)
-        output, _ = twin.shapes_for(*map(Value.of, arrays))
+        output, _ = rebuilt.shapes_for(*map(Value.of, arrays))
     except UserError:
         return False
-    usual = {*getattr(unit, "input_names", ["input"]), *_BATCH_LINKS, *node.settings}
-    links = {key: link for key, link in unit.data_links.items() if key not in usual or key in twin.data_links}
-    return links == twin.data_links and output.shape == unit.output.shape
+    expected_links = {*getattr(unit, "input_names", ["input"]), *_BATCH_LINKS, *node.settings}
+    # Any other data link is the user's own, and the rebuilt unit would lack it.
+    links = {
+        key: link
+        for key, link in unit.data_links.items()
+        if key not in expected_links or key in rebuilt.data_links
+    }
+    return links == rebuilt.data_links and output.shape == unit.output.shape

@@ -22,8 +22,8 @@ from veles_lite.znicz.gradient_base import GradientDescentBase
 class MemoryPolicy:
     """Plans the step of a workflow as `keep` says.
 
-    `keep` is ``"all"``, ``"needed"``, or patterns for the names of layers whose buffers are pinned as well as
-    the needed ones. It may be None until the workflow knows its default.
+    `keep` is ``"all"``, ``"needed"``, or a list of patterns for layer names. The buffers of the layers that
+    match are pinned, so no other buffer reuses their memory. `keep` is None until the default is known.
     """
 
     def __init__(self, keep: str | Sequence[str] | None) -> None:
@@ -60,18 +60,19 @@ class MemoryPolicy:
         forwards: Mapping[str, Forward],
         gds: Mapping[str, GradientDescentBase],
     ) -> None:
-        """Plan the step and carry the plan out, once all units are initialized. The units go by layer."""
+        """Plan the step and apply the plan, once all units are initialized. Both dicts are by layer name."""
         top: Workflow = workflow
         while top.workflow is not None:
             top = top.workflow
+        # Units that never run may still link to a buffer, so they are appended to those that do.
         order = list(dict.fromkeys([*running_order(top), *top.walk(), top]))
-        pinned = list(self._pinned(net, forwards, gds))
+        pinned = list(self._pinned_arrays(net, forwards, gds))
         self._plan = functools.cache(functools.partial(self.planner.plan, order, pinned, workflow.device))
         # With keep="all" there is nothing to carry out, so the plan is only worked out if it is asked for.
         if self.keep != "all":
             self.planner.carry_out(self.plan)
 
-    def _pinned(
+    def _pinned_arrays(
         self, net: Net, forwards: Mapping[str, Forward], gds: Mapping[str, GradientDescentBase]
     ) -> Iterator[Array]:
         if self.keep is None or isinstance(self.keep, str):

@@ -25,7 +25,7 @@ from veles_lite.znicz.moves import Reshape
 
 
 class Shortcut(Bool):
-    """A ``gate_skip`` that only saves work: the net computes the same as without it."""
+    """A ``gate_skip`` flag that only saves work, as the feature cache's does. `is_gated` ignores it."""
 
 
 class NetUnits:
@@ -38,7 +38,7 @@ class NetUnits:
     def __init__(self, layers: Net | Sequence[Any]) -> None:
         #: Whether the net came as a list of layers, and so has no weights and no expectations of the data.
         self.is_from_list = not isinstance(layers, Net)
-        self.net = _trainable(layers) if isinstance(layers, Net) else _net_of_list(layers)
+        self.net = _copy_for_training(layers) if isinstance(layers, Net) else _net_of_list(layers)
         #: The forward units by layer name, in running order.
         self.forwards: dict[str, Forward] = {}
         #: Whether `initialize` has given the net its shapes, and the units the net's weights.
@@ -85,7 +85,7 @@ class NetUnits:
         self.net, self.is_shaped = shaped.changed(source=carried(self.net, shaped)), True
 
     def is_rewired(self, data: Array, last: Unit) -> bool:
-        """Return whether the path from `data` to the unit `last` is anything else than the net describes.
+        """Return whether the path from `data` to the unit `last` differs from what the net describes.
 
         That is so if the user has relinked or gated a layer. A unit that only watches changes nothing.
         """
@@ -129,15 +129,17 @@ class NetUnits:
         it would accept a transposed sample without complaint.
         """
         ((arrangement, expected),) = self.net.inputs_as_in_source()
-        given, own = _long_axes(shape), _long_axes(expected.sample_shape)
-        if given == own or (len(arrangement.order) == 1 and 1 in (len(given), len(own))):
+        given, declared = _squeeze(shape), _squeeze(expected.sample_shape)
+        # A flat vector on either side is harmless, unless importing has reordered the input's axes.
+        is_flat = 1 in (len(given), len(declared))
+        if given == declared or (is_flat and len(arrangement.order) == 1):
             return
         for node in self.net.nodes:
             unit = self.forwards[node.name]
             if node.output is None or not isinstance(unit, All2All | Reshape):
                 continue
-            actual = _long_axes(unit.input.shape[1:])
-            made_for = _long_axes(self.net.value_of(node.inputs[0]).sample_shape)
+            actual = _squeeze(unit.input.shape[1:])
+            made_for = _squeeze(self.net.value_of(node.inputs[0]).sample_shape)
             if actual != made_for and math.prod(actual) == math.prod(made_for):
                 advice = "Give the samples in the net's shape."
                 if len(shape) == 3 and (*shape[1:], shape[0]) == expected.sample_shape:
@@ -186,7 +188,7 @@ def _net_of_list(layers: Sequence[Any]) -> Net:
     return Net({INPUT: None}, nodes, [nodes[-1].name])
 
 
-def _trainable(net: Net) -> Net:
+def _copy_for_training(net: Net) -> Net:
     """Return a copy of `net` that has starting weights, no unused layers, and an input called `INPUT`."""
     if (len(net.inputs), len(net.outputs)) != (1, 1):
         raise ConfigError(
@@ -207,6 +209,6 @@ def _trainable(net: Net) -> Net:
     return net.changed(source=source, inputs={INPUT: value}, nodes=nodes)
 
 
-def _long_axes(shape: tuple[int, ...]) -> list[int]:
+def _squeeze(shape: tuple[int, ...]) -> list[int]:
     """Return the sizes of the axes that have more than one element."""
     return [size for size in shape if size != 1]

@@ -36,7 +36,7 @@ Size = int | tuple[int, ...]
 
 #: The name of the layer that turns a net's own probabilities back into logits for the loss.
 LOGITS = "_logits"
-#: The floor of 1e-30 keeps the gradient finite where a probability has been rounded to 0 or to 1.
+#: The lower bound of 1e-30 keeps the gradient finite where a probability has been rounded to 0 or to 1.
 _INVERSE_SOFTMAX = "log(max(x0, 1e-30))"
 _INVERSE_SIGMOID = f"{_INVERSE_SOFTMAX} - log(max(1 - x0, 1e-30))"
 
@@ -102,7 +102,8 @@ def targets_for(cls: type[EvaluatorBase], asked: str | None) -> str:
 def with_head_for(net: Net, task: type[Task]) -> Net:
     """Return `net` with a head for each pixel if `task` needs one, or for each sample if it needs that.
 
-    Only a new head is replaced. Tags and numbers may be of either kind, so their head stays.
+    Only a new head, which has no size yet, is replaced. Tags and numbers may be given for each pixel or for
+    each sample, so for those tasks the head stays.
     """
     if not ((task.HAS_LABELS or task.PER_PIXEL) and _has_new_head(net)):
         return net
@@ -111,9 +112,10 @@ def with_head_for(net: Net, task: type[Task]) -> Net:
 
 
 def with_loss_layers(net: Net, evaluator: EvaluatorBase) -> Net:
-    """Return `net` with the end that `evaluator` needs, so that no softmax or sigmoid is applied twice.
+    """Return `net` with the last layers that `evaluator` needs, so that no activation is applied twice.
 
-    The softmax loss reads a softmax layer. The other losses of classes read logits.
+    The softmax loss reads a softmax layer, whose type and name are `APPENDED` if it is added here. The other
+    classification losses read logits. A net's own softmax or sigmoid is undone by a logarithm.
     """
     last, needs_softmax = net.nodes[-1], isinstance(evaluator, EvaluatorSoftmax)
     if needs_softmax and last.type == "activation_softmax" and _may_give_logits(net):
@@ -161,12 +163,12 @@ def output_size(evaluator: EvaluatorBase, loader: Any) -> Size | None:
     task = evaluator.task_class
     if task.HAS_LABELS:
         if not loader.unique_labels_count:
-            raise _wrong_targets(evaluator, loader)
+            raise _wrong_targets_error(evaluator, loader)
         if isinstance(loader, Loader):
             loader.require_classes()
         return math.prod(task.output_shape((), loader.unique_labels_count))
     if (shape := loader.targets_shape) is None:
-        raise _wrong_targets(evaluator, loader)
+        raise _wrong_targets_error(evaluator, loader)
     served = _task_of(loader)
     if task.PER_PIXEL and not (served and served.PER_PIXEL):  # Then the number of classes is not known.
         return None
@@ -181,7 +183,7 @@ def head_settings(net: Net, size: Size) -> dict[str, Settings]:
     last, settings = net.nodes[-1], {}
     is_untrained = last is last_dense(net) and last.state is None
     for node in awaiting_size(net) or ([last] if is_untrained else []):
-        key = str(size_setting(node))
+        key = str(size_setting(node))  # This is the setting for the layer's size, such as "n_kernels".
         # A convolution, or a dense layer at each pixel or step, only sets the number of channels.
         takes_shape = key == SIZE and (node is last or node.type != "dense")
         settings[node.name] = {key: size if takes_shape or isinstance(size, int) else size[-1]}
@@ -242,7 +244,7 @@ def _with_type(node: Node, kind: str) -> Node:
 
 
 def _has_new_head(net: Net) -> bool:
-    """Return whether `with_new_head` chose the head's kind. A dense layer of a list is the user's choice."""
+    """Return whether the head is from `with_new_head`, and not a dense layer that the user left unsized."""
     return bool(awaiting_size(net) and (net.is_imported or POOLING in net or last_dense(net) is None))
 
 
@@ -262,12 +264,12 @@ def _check_kind_of_head(net: Net, shape: tuple[int, ...]) -> None:
         )
 
 
-def _task_of(loader: Any) -> type[Task] | None:
+def _task_of(loader: Loader) -> type[Task] | None:
     name = getattr(loader, "targets", None)
     return task_named(name) if isinstance(name, str) else None
 
 
-def _wrong_targets(evaluator: EvaluatorBase, loader: Any) -> ConfigError:
+def _wrong_targets_error(evaluator: EvaluatorBase, loader: Any) -> ConfigError:
     """Return the error for a loader that does not serve the targets that `evaluator` needs."""
     names = (name for name, cls in _EVALUATORS.items() if isinstance(evaluator, cls))
     name = next(names, type(evaluator).__name__)

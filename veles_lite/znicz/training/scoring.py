@@ -22,7 +22,7 @@ class Scorer:
     """Computes the metrics of `task` on the host, from copies of each step's `output` and `truth`.
 
     `activation` turns `output` into probabilities. The baseline always predicts `training_mean`. `normalizer`
-    is that of the targets, and labels equal to `ignored` do not count.
+    has scaled the targets, and is undone before scoring. Labels equal to `ignored` do not count.
     """
 
     def __init__(
@@ -47,25 +47,25 @@ class Scorer:
 
     @property
     def is_full(self) -> bool:
-        """Whether `catch_up` has to be called before the next `note`."""
+        """Whether `add_queued_steps` has to be called before the next `queue_step`."""
         return self._copies.is_full
 
     def new_tally(self) -> Tally:
-        """Return an empty tally for the task."""
+        """Return an empty metric accumulator for the task."""
         return self.task.tally(self._training_mean)
 
-    def note(self, arrays: tuple[Array, Array], rows: int) -> None:
+    def queue_step(self, arrays: tuple[Array, Array], rows: int) -> None:
         """Queue copies of a step's output and truth."""
         self._copies.take(arrays, rows)
 
-    def catch_up(self, threshold: float | None, peers: Peers) -> None:
-        """Add the steps that all processes have noted to the tally."""
+    def add_queued_steps(self, threshold: float | None, peers: Peers) -> None:
+        """Wait for the queued steps of all processes, and add them to the tally."""
         for step in self._copies.drain():
             for summary in peers.gather(self.tally.summary(*self.read(*step), threshold)):
                 self.tally.add(summary)
 
-    def forget(self) -> None:
-        """Drop the noted steps and the tally."""
+    def clear(self) -> None:
+        """Drop the queued steps, and empty the tally."""
         self._copies.drain()
         self.tally.clear()
 
@@ -77,12 +77,12 @@ class Scorer:
         return answers, truth if self._ignored is None else np.where(truth == self._ignored, -1, truth)
 
 
-#: The limits on the copies that wait for the host.
-_MAX_BYTES, _MOST_STEPS = 2 << 20, 128
+#: `Copies` buffers at most this many bytes and steps, but always at least one step.
+_MAX_BYTES, _MAX_STEPS = 2 << 20, 128
 
 
 class Copies:
-    """Copies of some Arrays at each step, which reach the host without making the step wait."""
+    """Copies some Arrays to the host in each step, asynchronously, so that the step does not wait."""
 
     def __init__(self) -> None:
         self._buffers: list[np.ndarray] = []
@@ -98,7 +98,7 @@ class Copies:
     def take(self, arrays: Sequence[Array], rows: int) -> None:
         """Queue a copy of `arrays`, whose first `rows` hold samples."""
         if not self._buffers:
-            steps = min(_MOST_STEPS, max(1, _MAX_BYTES // sum(array.nbytes for array in arrays)))
+            steps = min(_MAX_STEPS, max(1, _MAX_BYTES // sum(array.nbytes for array in arrays)))
             self._buffers = [np.empty((steps, *array.shape), array.dtype) for array in arrays]
         for array, buffer in zip(arrays, self._buffers, strict=True):
             if array.device is None:
@@ -114,7 +114,7 @@ class Copies:
         self._rows.append(rows)
 
     def drain(self) -> list[list[np.ndarray]]:
-        """Wait for the copies, and return each step's rows of each array. They last until the next `take`."""
+        """Wait for the copies, and return a list of arrays for each step. The next `take` overwrites them."""
         while self._events:
             self._events.pop().wait()
         counts, self._rows = self._rows, []
@@ -122,25 +122,26 @@ class Copies:
 
 
 #: Under "auto", a class is rare if another is this many times as common.
-_RARE = 5
+_RARE_RATIO = 5
 
 
 def class_weights(
-    owner: object, setting: Any, names: Sequence[str], shares: np.ndarray | None, takes_roots: bool = False
+    owner: object, setting: Any, names: Sequence[str], shares: np.ndarray | None, square_root: bool = False
 ) -> np.ndarray | None:
     """Return a weight for each class from the user's `setting`, or None if all count alike.
 
-    `shares` says how common each class is. With `takes_roots`, ``"auto"`` gives the square roots of the
+    `shares` says how common each class is. With `square_root`, ``"auto"`` gives the square roots of the
     balanced weights.
     """
     if not isinstance(setting, str):
         return _given_weights(owner, setting, names)
     shares = _checked_shares(owner, setting, shares, len(names))
     present = shares[shares > 0]
-    if setting == "auto" and present.max(initial=0) < _RARE * present.min(initial=1):
+    if setting == "auto" and present.max(initial=0) < _RARE_RATIO * present.min(initial=1):
         return None
+    # This is scikit-learn's "balanced". A class without samples gets the weight 1.
     weights = 1 / np.where(shares > 0, len(present) * shares, 1)
-    return np.sqrt(weights) if setting == "auto" and takes_roots else weights
+    return np.sqrt(weights) if setting == "auto" and square_root else weights
 
 
 def tag_weights(
@@ -150,7 +151,7 @@ def tag_weights(
     if not isinstance(setting, str):
         return _given_weights(owner, setting, names)
     pairs = (np.array([1 - share, share]) for share in _checked_shares(owner, setting, shares, len(names)))
-    each = (class_weights(owner, setting, ("no", "yes"), pair, takes_roots=True) for pair in pairs)
+    each = (class_weights(owner, setting, ("no", "yes"), pair, square_root=True) for pair in pairs)
     weights = np.array([1 if both is None else both[1] / both[0] for both in each], float)
     return weights if (weights != 1).any() else None
 
@@ -166,7 +167,7 @@ def describe_weights(setting: Any, names: Sequence[str], weights: np.ndarray) ->
 
 
 def _checked_shares(owner: object, setting: str, shares: np.ndarray | None, count: int) -> np.ndarray:
-    """Return `shares`, once it is certain that the word `setting` can be worked out from them."""
+    """Return `shares`, after checking that there are `count` and that `setting` is a known word."""
     if setting not in ("auto", "balanced"):
         raise ConfigError(
             f'class_weights of {owner} is "balanced", "auto", a list or a dict by class, not {setting!r:.60}.'

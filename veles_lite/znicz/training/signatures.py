@@ -12,7 +12,7 @@ import dataclasses
 import functools
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -44,11 +44,18 @@ from veles_lite.tasks import Classes, Masks, Numbers, Tags, Takes, Task, task_na
 
 _log = logging.getLogger("veles_lite")
 
-#: What a net's outputs mean before and after each final activation.
-_MEANINGS: dict[str | None, tuple[Meaning, Meaning]] = {
-    "softmax": ("logits", "probabilities"),
-    "sigmoid": ("independent_logits", "independent_probabilities"),
-    None: ("numbers", "numbers"),
+
+class _Meanings(NamedTuple):
+    """What a net's outputs mean before and after the final activation. None means that it is not known."""
+
+    before: Meaning | None = None
+    after: Meaning | None = None
+
+
+_MEANINGS = {
+    "softmax": _Meanings("logits", "probabilities"),
+    "sigmoid": _Meanings("independent_logits", "independent_probabilities"),
+    None: _Meanings("numbers", "numbers"),
 }
 #: The pipeline operations that only change an image's size.
 _SIZING = (Resize.MAPPING, CenterCrop.MAPPING)
@@ -62,13 +69,13 @@ def as_trained(net: Net, preprocessing: Preprocessing | None) -> Net:
     signature = net.signature
     if preprocessing is None:  # A user's loader does not name its classes, so old names may be wrong.
         return net.with_signature(signature.with_output(class_names=None))
-    if statistics := _statistics(preprocessing, signature.input.takes_images):
-        signature = signature.with_input(refusal=None, **statistics, **_decoding(preprocessing))
+    if statistics := _normalization_fields(preprocessing, signature.input.takes_images):
+        signature = signature.with_input(refusal=None, **statistics, **_resize_fields(preprocessing))
     else:  # The pipeline does more than a signature can describe.
         signature = signature.with_input(resize=None)
-    found, scale = signature.output, preprocessing.target_normalizer
+    output, scale = signature.output, preprocessing.target_normalizer
     # A net that ends in its own softmax or sigmoid gives probabilities, whatever its task was.
-    meaning = found.meaning if found.is_probability else _meanings(preprocessing)[0]
+    meaning = output.meaning if output.is_probability else _meanings(preprocessing).before
     return net.with_signature(
         signature.with_output(
             meaning=meaning,
@@ -82,38 +89,39 @@ def as_trained(net: Net, preprocessing: Preprocessing | None) -> Net:
 
 def as_exported(preprocessing: Preprocessing) -> Signature:
     """Return the signature of an exported graph that includes `preprocessing`, apart from any resizing."""
-    meaning = _meanings(preprocessing)[1]
+    meaning = _meanings(preprocessing).after
     names = preprocessing.class_names and tuple(preprocessing.class_names)
     output = Output(meaning=meaning, class_names=names or None, threshold=preprocessing.threshold)
     return Signature(
-        (Input(mean=0, std=1, raw_dtype=preprocessing.raw_dtype, **_decoding(preprocessing)),), (output,)
+        (Input(mean=0, std=1, raw_dtype=preprocessing.raw_dtype, **_resize_fields(preprocessing)),), (output,)
     )
 
 
 def preprocessing_for(net: Net) -> Preprocessing | None:
     """Return the preprocessing of image files for an imported net, if its signature says enough."""
     signature = net.signature
-    taken, given, x = signature.input, signature.output, next(iter(net.inputs.values()))
-    if taken.size is None or taken.resize is None or taken.mean is None or taken.refusal:
+    net_input, output, x = signature.input, signature.output, next(iter(net.inputs.values()))
+    if net_input.size is None or net_input.resize is None or net_input.mean is None or net_input.refusal:
         return None
-    if len(net.inputs) > 1 or x.axes != "NHWC" or not taken.takes_images or taken.raw_dtype != "uint8":
+    takes_image_bytes = net_input.takes_images and net_input.raw_dtype == "uint8"
+    if len(net.inputs) > 1 or x.axes != "NHWC" or not takes_image_bytes:
         return None
-    task, names, threshold = _task_of(given), None, given.threshold
+    task, names, threshold = _task_of(output), None, output.threshold
     if task.ACTIVATION is not None:
-        names = list(given.class_names or map(str, range(given.channels)))
+        names = list(output.class_names or map(str, range(output.channels)))
     if task is Tags and threshold is None:
         threshold = 0.5
     return Preprocessing(
         x.sample_shape,
         "uint8",
         x.sample_shape,
-        ImageFormat(taken.size, taken.channels, taken.resize, taken.value_range),
-        taken.pipeline(),
+        ImageFormat(net_input.size, net_input.channels, net_input.resize, net_input.value_range),
+        net_input.pipeline(),
         task.NAME,
         names,
-        None if given.mean is None else Normalize(given.mean, given.std),
+        None if output.mean is None else Normalize(output.mean, output.std),
         net.dtype,
-        given.activation,
+        output.activation,
         threshold,
     )
 
@@ -125,16 +133,16 @@ def _task_of(output: Output) -> type[Task]:
     return Tags if output.meaning in _MEANINGS["sigmoid"] and not output.is_map else Numbers
 
 
-def _meanings(preprocessing: Preprocessing) -> tuple[Meaning | None, Meaning | None]:
+def _meanings(preprocessing: Preprocessing) -> _Meanings:
     """Return what the net's outputs mean before and after the task's final activation."""
     try:
         task = task_named(preprocessing.targets)
     except ConfigError:  # This is a user's task. The net must be usable without importing its module.
-        return _MEANINGS[preprocessing.activation] if preprocessing.activation else (None, None)
-    return (None, None) if task.TAKES is Takes.NOTHING else _MEANINGS[task.ACTIVATION]
+        return _MEANINGS[preprocessing.activation] if preprocessing.activation else _Meanings()
+    return _Meanings() if task.TAKES is Takes.NOTHING else _MEANINGS[task.ACTIVATION]
 
 
-def _statistics(preprocessing: Preprocessing, takes_images: bool) -> dict[str, Any]:
+def _normalization_fields(preprocessing: Preprocessing, takes_images: bool) -> dict[str, Any]:
     """Return the mean and deviation that the pipeline amounts to, as fields of an `Input`.
 
     The result is empty if the pipeline does more to samples than resize and normalise them.
@@ -154,7 +162,7 @@ def _statistics(preprocessing: Preprocessing, takes_images: bool) -> dict[str, A
     return {"mean": mean, "std": std, "raw_dtype": preprocessing.raw_dtype, "channel_order": order}
 
 
-def _decoding(preprocessing: Preprocessing) -> dict[str, Any]:
+def _resize_fields(preprocessing: Preprocessing) -> dict[str, Any]:
     """Return how image files are brought to the net's size, as fields of an `Input`.
 
     That includes any resizing and cropping in the pipeline.
@@ -171,35 +179,38 @@ def _decoding(preprocessing: Preprocessing) -> dict[str, Any]:
         size = step.result.shape[0], step.result.shape[1]
         is_crop = isinstance(step.operation, CenterCrop)
         sizing = dataclasses.replace(sizing, size=size) if is_crop else sizing.at(size)
-    is_plain = isinstance(resize, str) and sizing.size == sizing.scaled
-    return {"resize": resize if is_plain else sizing, "value_range": reader.value_range}
+    is_uncropped = isinstance(resize, str) and sizing.size == sizing.scaled
+    return {"resize": resize if is_uncropped else sizing, "value_range": reader.value_range}
 
 
 # From a signature to a loader
 
 
-def reading_for(net: Net) -> dict[str, Any]:
+def loader_settings_for(net: Net) -> dict[str, Any]:
     """Return the loader's settings for reading image files as the net's source does.
 
-    There are none for a net that gives maps: the source may crop, and a map has to cover its whole image.
+    There are none for a net with an output for each pixel. Its source may crop the image, but such an output
+    has to cover all of it.
     """
-    taken = _image_input(net)
-    return {} if taken is None or taken.resize is None or gives_maps(net) else taken.loader_settings()
+    net_input = _image_input(net)
+    if net_input is None or net_input.resize is None or gives_maps(net):
+        return {}
+    return net_input.loader_settings()
 
 
 def normalize_for(net: Net, loader: Any) -> None:
     """Have the initialized `loader` normalise images as `net` expects, unless the user has said how."""
-    if not isinstance(loader, FullBatchLoader) or (taken := _image_input(net)) is None:
+    if not isinstance(loader, FullBatchLoader) or (net_input := _image_input(net)) is None:
         return
     is_unset = loader.normalization_type == loader.reader_.normalization == "auto"
     if not is_unset or any(isinstance(step, Normalize) for step in loader.pipeline):
         return
     if not loader.operations_ or not isinstance(last := loader.operations_[-1], Normalize):
         return
-    if np.array(taken.mean).size not in (1, loader.minibatch_data.shape[-1]):
+    if np.array(net_input.mean).size not in (1, loader.minibatch_data.shape[-1]):
         return  # The first layer will refuse such samples, and name their shape.
-    normalizer = Normalize(taken.mean, taken.std, last.dtype)
-    if taken.channel_order == "BGR":  # Reversing runs on the host, so the loader has to start again.
+    normalizer = Normalize(net_input.mean, net_input.std, last.dtype)
+    if net_input.channel_order == "BGR":  # Reversing runs on the host, so the loader has to start again.
         loader.pipeline += [ReverseChannels(), normalizer]
         loader.initialize(device=loader.device)
     else:
@@ -224,9 +235,9 @@ def _image_input(net: Net) -> Input | None:
     """Return the input of an imported net, if its source says exactly how an image's bytes are prepared."""
     if not net.is_imported:
         return None
-    taken = net.signature.input
-    is_described = taken.mean is not None and (taken.resize is not None or taken.dtype == "uint8")
-    return taken if is_described and taken.takes_images and taken.raw_dtype == "uint8" else None
+    net_input = net.signature.input
+    is_described = net_input.mean is not None and (net_input.resize is not None or net_input.dtype == "uint8")
+    return net_input if is_described and net_input.takes_images and net_input.raw_dtype == "uint8" else None
 
 
 class Probe:
@@ -246,11 +257,11 @@ class Probe:
 
 def indices_by_name(names: Sequence[str], known: Sequence[str]) -> list[int | None]:
     """Return the index of each name in `known`, or None. Case is ignored unless it tells two names apart."""
-    for spell in (str.casefold, str):
-        if all(len(set(map(spell, each))) == len(set(each)) for each in (names, known)):
+    for convert in (str.casefold, str):
+        if all(len(set(map(convert, each))) == len(set(each)) for each in (names, known)):
             break
-    indices = {spell(name): index for index, name in reversed(list(enumerate(known)))}
-    return [indices.get(spell(name)) for name in names]
+    indices = {convert(name): index for index, name in reversed(list(enumerate(known)))}
+    return [indices.get(convert(name)) for name in names]
 
 
 # Resumed runs
@@ -271,12 +282,15 @@ def resuming_net(read: Callable[[], Net] | None) -> Iterator[None]:
         _read_stored_net.reset(token)
 
 
-def stored_net_if_other(net: Net) -> Net | None:
+def stored_net_if_different(net: Net) -> Net | None:
     """Return the net of the run that is being resumed, if it has other layers than the imported `net`."""
     if (stored := _stored_net_for(net)) is None:
         return None
-    own, theirs = ([(x.name, x.unit_class, x.shares) for x in each.nodes] for each in (net, stored))
-    return None if own == theirs else stored
+    return None if _structure(net) == _structure(stored) else stored
+
+
+def _structure(net: Net) -> list[tuple[object, ...]]:
+    return [(node.name, node.unit_class, node.shares) for node in net.nodes]
 
 
 def with_stored_inputs(net: Net) -> Net:
