@@ -40,6 +40,24 @@ def test_lists_are_flattened_named_ordered_and_sorted_into_arrows():
     assert "->" not in late and "->" not in SOFTMAX
 
 
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda layers: layers[0]["->"].update(output_sample_shape=4),
+        lambda layers: layers.insert(0, dense("a")),
+    ],
+    ids=["setting", "layer"],
+)
+def test_editing_the_workflows_copy_of_its_layers_is_an_error(edit):
+    workflow = workflow_of()
+    edit(workflow.layers)
+    with pytest.raises(UserError, match="is only a copy"):
+        workflow.initialize(device=NUMPY)
+    workflow[workflow.layers[0]["name"]].output_sample_shape = 5  # This is what the error advises.
+    workflow.initialize(device=NUMPY)
+    assert [unit.output.shape for unit in workflow.forwards] == [(16, 5), (16, 3)]
+
+
 def test_a_stored_list_gives_the_forward_pass_without_a_loader():
     arrays = blobs()
     source = trained(workflow_of(arrays=arrays, epochs=1), NUMPY)

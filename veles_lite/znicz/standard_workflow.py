@@ -103,6 +103,8 @@ class StandardWorkflow(AcceleratedWorkflow):
         self.forwards: list[Forward] = []
         self._backward: BackwardPass | None = None
         self._has_frozen_layers_linked = False
+        #: Each list that `layers` has returned before `initialize`, with a second copy that reveals edits.
+        self._returned_layers: list[tuple[_LayerList, _LayerList]] = []
         if not callable(layers):
             self._set_net(layers)
 
@@ -156,9 +158,12 @@ class StandardWorkflow(AcceleratedWorkflow):
     def layers(self) -> _LayerList:
         """A copy of the net's layers in running order, with all names and inputs filled in, as plain data.
 
-        Editing it does not change the net.
+        Editing it does not change the net. `initialize` raises an error if it has been edited.
         """
-        return self._list_layers()
+        layers = self._list_layers()
+        if not self.is_initialized:
+            self._returned_layers.append((layers, self._list_layers()))
+        return layers
 
     @property
     def gds(self) -> list[GradientDescentBase]:
@@ -182,6 +187,7 @@ class StandardWorkflow(AcceleratedWorkflow):
         for unit in self.units:
             unit.is_initialized = False
         self._initialize_loader(kwargs)
+        self._refuse_edited_layers()
         self.memory_policy.prepare(self, [*self.forwards, *(self._backward.units if self._backward else ())])
         self._initialize_net(kwargs)
         self._prune_backward()
@@ -351,6 +357,17 @@ class StandardWorkflow(AcceleratedWorkflow):
         return resolve_layers([listed(node) for node in self.net_units.net.nodes])
 
     # The steps of `initialize`
+
+    def _refuse_edited_layers(self) -> None:
+        """Raise an error if the user has edited `layers`, presumably expecting that to change the net."""
+        returned, self._returned_layers = self._returned_layers, []
+        # The lists are compared as text, since == fails on a setting that is an ndarray.
+        if any(repr(layers) != repr(original) for layers, original in returned):
+            raise ConfigError(
+                f"The layers of {self} were edited, but workflow.layers is only a copy, so the net has not "
+                "changed. Edit the list before you pass it as layers=, or assign a setting to the layer's "
+                "unit, workflow[name]."
+            )
 
     def _initialize_loader(self, kwargs: dict[str, Any]) -> None:
         """Read the data. If the net depends on that, make and link it now."""
