@@ -15,7 +15,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
-from veles_lite import import_model, prng
+from veles_lite import import_model, load_model, prng
 from veles_lite.estimators import Classifier, Regressor
 from veles_lite.support.remedies import keyword, remedy
 
@@ -74,6 +74,15 @@ def test_a_data_frame_with_text_and_gaps(rng):
     assert model.score(frame, is_dear) > 0.9 and model.predict(frame).dtype == bool
     assert model.partial_fit(frame[:5], is_dear[:5]).score(frame, is_dear) > 0.85
     assert list(model.feature_names_in_) == ["town", "size"]
+
+
+def test_a_saved_model_reads_tables_and_predicts_like_the_estimator(rng, tmp_path):
+    frame = pd.DataFrame({"town": rng.choice(["Ulm", "Kiel", "Jena"], 60), "size": rng.uniform(20, 90, 60)})
+    estimator = Classifier(epochs=2, device="numpy").fit(frame, np.where(frame["size"] > 50, "dear", "cheap"))
+    estimator.save_model(tmp_path / "model.safetensors")
+    model = load_model(tmp_path / "model.safetensors", device="numpy")
+    assert model.class_names == ["cheap", "dear"]
+    assert model.predict(frame) == pytest.approx(estimator.predict_proba(frame), abs=1e-6)
 
 
 def test_partial_fit_learns_from_batches_that_lack_classes(rng):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
+import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -18,6 +19,7 @@ from veles_lite.backends import device_from
 from veles_lite.error import UserError
 from veles_lite.estimators import data, pretrained
 from veles_lite.estimators.data import EstimatorLoader, FittedPreprocessing
+from veles_lite.export.saving import save
 from veles_lite.loader.formats.options import IMPLIED
 from veles_lite.loader.formats.sequence_samples import LAYOUTS
 from veles_lite.loader.formats.tables.table import is_frame
@@ -93,6 +95,11 @@ class NetEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
         if (model := self._loaded.get("model")) is None:
             model = self._loaded["model"] = Model([(self._snapshot, None)], self.device, self.minibatch_size)
         return model
+
+    def save_model(self, path: str | os.PathLike[str]) -> None:
+        """Write `model_` as a .safetensors or an .onnx file. Unlike a pickle, later versions can load it."""
+        check_is_fitted(self)
+        save(self._snapshot, path)
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "_snapshot")
