@@ -13,7 +13,7 @@ from veles_lite.net.node import Node
 from veles_lite.net.value import Value
 from veles_lite.settings import number, setting
 from veles_lite.workflow import Workflow
-from veles_lite.znicz.activation_functions import Activation, odd_places
+from veles_lite.znicz.activation_functions import Activation, odd_mask
 from veles_lite.znicz.bases.formula import ERRORS, OUTPUT, FormulaForward, FormulaGradient, Operand
 from veles_lite.znicz.compute.formula.terms import Term, call, name, substituted
 
@@ -56,12 +56,12 @@ def _activation(function: str, alpha: float | None, beta: float | None) -> Activ
     return Activation(function, alpha, beta)
 
 
-class _OfFunction:
+class _ActivationFormula:
     """Gives the forward and the gradient unit the formula of their `activation`, and its operands."""
 
     input: Array
     activation: Any
-    _odd_: Array | None = None
+    _odd_mask_: Array | None = None
 
     def _term(self) -> Term:
         return self.activation.term
@@ -70,16 +70,19 @@ class _OfFunction:
         shape = self.input.shape
         operands = {key: Operand(value) for key, value in self.activation.constants.items()}
         if self.activation.name == "sincos":
-            if self._odd_ is None or (self._odd_.shape, self._odd_.dtype) != (shape[1:], self.input.dtype):
-                self._odd_ = Array(np.array(odd_places(shape[1:]), self.input.dtype))
-            operands["odd"] = Operand(self._odd_, (1, *shape[1:]))
+            if self._odd_mask_ is None or (self._odd_mask_.shape, self._odd_mask_.dtype) != (
+                shape[1:],
+                self.input.dtype,
+            ):
+                self._odd_mask_ = Array(np.array(odd_mask(shape[1:]), self.input.dtype))
+            operands["odd"] = Operand(self._odd_mask_, (1, *shape[1:]))
         return operands | {"x": Operand(self.input, shape, True)}
 
-    def _samples(self) -> int:
-        return len(self.input)  # These functions keep spare rows finite.
+    def _rows_to_compute(self) -> int:
+        return len(self.input)  # The spare rows of a short batch stay finite, so they need no clearing.
 
 
-class ActivationForward(_OfFunction, FormulaForward):
+class ActivationForward(_ActivationFormula, FormulaForward):
     """Applies the function named `FUNCTION`, with its constants `alpha` and `beta`, to each value."""
 
     TRAITS = inherited_traits(stepwise=True)
@@ -96,7 +99,7 @@ class ActivationForward(_OfFunction, FormulaForward):
 
     def check_setting_values(self) -> None:
         super().check_setting_values()
-        _activation(self.FUNCTION, self.alpha, self.beta)  # It refuses constants that do not suit it.
+        _activation(self.FUNCTION, self.alpha, self.beta)  # This raises if a constant is invalid.
 
     def shapes_for(self, *inputs: Value) -> tuple[Value, Shapes]:
         return inputs[0], {}
@@ -108,10 +111,10 @@ class ActivationForward(_OfFunction, FormulaForward):
         return others | self.activation.constants
 
     def as_activation(self, node: Node) -> Settings | None:
-        return None if self.activation.needs_places else self.activation.settings
+        return None if self.activation.depends_on_position else self.activation.settings
 
 
-class ActivationBackward(_OfFunction, FormulaGradient):
+class ActivationBackward(_ActivationFormula, FormulaGradient):
     """Multiplies `err_output` by the derivative of its forward unit's function."""
 
     TRAITS = inherited_traits()
@@ -127,11 +130,11 @@ class ActivationBackward(_OfFunction, FormulaGradient):
         slope = substituted(self.activation.slope_term, {name("y"): name(OUTPUT)})
         return {"x": call("*", name(ERRORS), slope)}
 
-    def _targets(self) -> dict[str, Array]:
+    def _gradient_arrays(self) -> dict[str, Array]:
         return {"x": self.err_input} if self.need_err_input else {}
 
 
-def _units(suffix: str, function: str, description: str, *aliases: str) -> tuple[Any, Any]:
+def _make_unit_classes(suffix: str, function: str, description: str, *aliases: str) -> tuple[Any, Any]:
     """Return the forward and the gradient class of one function."""
     body = {
         "__module__": __name__,
@@ -145,29 +148,35 @@ def _units(suffix: str, function: str, description: str, *aliases: str) -> tuple
     )
 
 
-ForwardRELU, BackwardRELU = _units("RELU", "relu", "``max(x, 0)``, as ``torch.nn.ReLU`` does", "str")
+ForwardRELU, BackwardRELU = _make_unit_classes(
+    "RELU", "relu", "``max(x, 0)``, as ``torch.nn.ReLU`` does", "str"
+)
 ForwardStrictRELU, BackwardStrictRELU = ForwardRELU, BackwardRELU
-ForwardLeakyRELU, BackwardLeakyRELU = _units(
+ForwardLeakyRELU, BackwardLeakyRELU = _make_unit_classes(
     "LeakyRELU", "leaky_relu", "``torch.nn.LeakyReLU``, with the slope `alpha` (0.01 by default) below 0"
 )
-ForwardTanh, BackwardTanh = _units(
+ForwardTanh, BackwardTanh = _make_unit_classes(
     "Tanh",
     "tanh",
     "``alpha * tanh(beta * x)``, by default with 1.7159 and 0.6666. Set both to 1 for ``torch.nn.Tanh``",
 )
-ForwardSigmoid, BackwardSigmoid = _units(
+ForwardSigmoid, BackwardSigmoid = _make_unit_classes(
     "Sigmoid", "sigmoid", "``1 / (1 + exp(-x))``, as ``torch.nn.Sigmoid`` does"
 )
-ForwardSoftplus, BackwardSoftplus = _units(
+ForwardSoftplus, BackwardSoftplus = _make_unit_classes(
     "Softplus", "softplus", "``log(1 + exp(x))``, as ``torch.nn.Softplus`` does"
 )
-ForwardGELU, BackwardGELU = _units("GELU", "gelu", "the exact GELU, as ``torch.nn.GELU`` does")
-ForwardSiLU, BackwardSiLU = _units("SiLU", "silu", "``x * sigmoid(x)``, as ``torch.nn.SiLU`` does")
-ForwardLog, BackwardLog = _units("Log", "log", "``asinh(x)``, which grows like a logarithm on both sides")
-ForwardTanhLog, BackwardTanhLog = _units(
+ForwardGELU, BackwardGELU = _make_unit_classes("GELU", "gelu", "the exact GELU, as ``torch.nn.GELU`` does")
+ForwardSiLU, BackwardSiLU = _make_unit_classes(
+    "SiLU", "silu", "``x * sigmoid(x)``, as ``torch.nn.SiLU`` does"
+)
+ForwardLog, BackwardLog = _make_unit_classes(
+    "Log", "log", "``asinh(x)``, which grows like a logarithm on both sides"
+)
+ForwardTanhLog, BackwardTanhLog = _make_unit_classes(
     "TanhLog", "tanhlog", "the scaled tanh between -3 and 3, and a logarithm that continues it beyond"
 )
-ForwardSinCos, BackwardSinCos = _units(
+ForwardSinCos, BackwardSinCos = _make_unit_classes(
     "SinCos", "sincos", "``cos(x)`` of a sample's even elements, and ``sin(x)`` of its odd ones"
 )
 

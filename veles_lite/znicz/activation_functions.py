@@ -19,7 +19,7 @@ __all__ = ["Activation"]
 
 
 class _Formula(NamedTuple):
-    """A formula in ``x``, with the defaults of its constants. ``odd`` is 1 at a sample's odd places."""
+    """A formula in ``x``, with the defaults of its constants. ``odd`` is 1 at a sample's odd indices."""
 
     value: str
     alpha: float | None = None
@@ -53,16 +53,16 @@ _ALIASES = {"str": "relu"}
 #: These functions have no ``activation_`` layer. On their own they are written as an ``expression``.
 _WITHOUT_LAYER_TYPE = ("relu6", "hardswish", "clip")
 #: The code for each name of a formula in ``ocl/elementwise/activation.cl``.
-_SOURCES = {"x": "x", "y": "y", "alpha": "alpha", "beta": "beta", "odd": "TO_VEC(place & 1)"}
+_C_NAMES = {"x": "x", "y": "y", "alpha": "alpha", "beta": "beta", "odd": "TO_VEC(place & 1)"}
 
 
 @functools.cache
 def _value_and_slope(function: str) -> tuple[terms.Term, terms.Term]:
     """Return the terms of a function and of its derivative, which uses the output ``y`` wherever it can."""
     formula = _FORMULAS[function]
-    value = parse(formula.value, list(_SOURCES))
+    value = parse(formula.value, list(_C_NAMES))
     if formula.slope is not None:
-        return value, parse(formula.slope, list(_SOURCES))
+        return value, parse(formula.slope, list(_C_NAMES))
     (slope,) = gradients(value, ["x"], terms.number(1))
     return value, terms.substituted(slope, {value: terms.name("y")})
 
@@ -86,7 +86,7 @@ class Activation:
             if given is not None and not (isinstance(given, numbers.Real) and math.isfinite(given)):
                 raise ConfigError(f"{constant!r} of the activation {self.name!r} is a number, not {given!r}.")
             object.__setattr__(self, constant, default if given is None else float(given))
-        # These slopes are worked out from the output, which would no longer tell them.
+        # These derivatives are computed from the output, which is not possible with such an alpha.
         if (self.name == "tanh" and self.alpha == 0) or (self.name == "leaky_relu" and (self.alpha or 0) < 0):
             raise ConfigError(f"'alpha' of the activation {self.name!r} cannot be {self.alpha}.")
 
@@ -98,28 +98,29 @@ class Activation:
         return activation
 
     @classmethod
-    def in_a_store(cls, name: str, alpha: float | None = None, beta: float | None = None) -> Self:
+    def for_layer_output(cls, name: str, alpha: float | None = None, beta: float | None = None) -> Self:
         """Return the function `name`, for a layer that applies it as it stores its output.
 
-        Unlike `fused`, it allows derivatives that need the argument, since the layer may never be trained.
+        Unlike `fused`, it allows a derivative that needs the function's input, since the layer may never be
+        trained.
         """
         activation = cls(name, alpha, beta)
-        activation.require(not activation.needs_places)
+        activation.require(not activation.depends_on_position)
         return activation
 
     @classmethod
     def of_term(cls, term: terms.Term, argument: str) -> Self | None:
-        """Return the function without a layer type that `term` spells out, or None."""
+        """Return the function that `term` spells out in `argument`, or None.
+
+        Only the functions without a layer type are tried, since the others are not written as expressions.
+        """
         numbers = [each.leaf for each in terms.in_order([term]) if each.is_number]
         for name in _WITHOUT_LAYER_TYPE:
             with contextlib.suppress(ConfigError):
                 found = cls(name, *(numbers[:2] if name == "clip" else ()))
-                if (
-                    terms.substituted(
-                        found.with_constants(found.term), {terms.name("x"): terms.name(argument)}
-                    )
-                    is term
-                ):
+                candidate = found.with_constants(found.term)
+                # Equal terms are one object.
+                if terms.substituted(candidate, {terms.name("x"): terms.name(argument)}) is term:
                     return found
         return None
 
@@ -132,9 +133,9 @@ class Activation:
     def defines(self) -> dict[str, Any]:
         """The defines that make this the function which ``activation.cl`` computes."""
         found: dict[str, Any] = {key.upper(): value for key, value in self.constants.items()}
-        for hole, term in zip(("VALUE", "SLOPE"), _value_and_slope(self.name), strict=True):
-            code, (result,) = terms.as_code([term], _SOURCES)
-            found[f"ACTIVATION_{hole}"] = f"{code} return {result};"
+        for macro, term in zip(("VALUE", "SLOPE"), _value_and_slope(self.name), strict=True):
+            code, (result,) = terms.as_code([term], _C_NAMES)
+            found[f"ACTIVATION_{macro}"] = f"{code} return {result};"
         return found
 
     def with_constants(self, term: terms.Term) -> terms.Term:
@@ -167,7 +168,7 @@ class Activation:
         return "x" not in terms.names_in([self.slope_term])
 
     @property
-    def needs_places(self) -> bool:
+    def depends_on_position(self) -> bool:
         """Whether the function depends on an element's position in its sample, as ``sincos`` does."""
         return "odd" in terms.names_in([self.term])
 
@@ -194,11 +195,11 @@ class Activation:
     def _evaluate(self, term: terms.Term, x: Any, y: Any) -> np.ndarray:
         like = x if y is None else y
         values = {"x": x, "y": y, **self.constants}
-        if self.needs_places:
-            values["odd"] = odd_places(like.shape[1:])
+        if self.depends_on_position:
+            values["odd"] = odd_mask(like.shape[1:])
         return terms.evaluate([term], values, np.result_type(like, np.float32))[0]
 
 
-def odd_places(sample_shape: tuple[int, ...]) -> np.ndarray:
+def odd_mask(sample_shape: tuple[int, ...]) -> np.ndarray:
     """Return 1 for the elements of a sample at odd flat indices, and 0 for the others."""
     return np.arange(math.prod(sample_shape)).reshape(sample_shape) % 2

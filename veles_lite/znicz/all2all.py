@@ -74,15 +74,20 @@ class All2All(FilterLayer):
 
     def with_scaling(self, node: Node, scaling: Scaling) -> Node | None:
         # The outputs may be shaped as images, and then many of them share a channel's scale and shift.
-        scale, shift = (np.broadcast_to(part, self._sample_shape()).ravel() for part in scaling[:2])
+        scale, shift = (
+            np.broadcast_to(part, self._sample_shape()).ravel() for part in (scaling.scale, scaling.shift)
+        )
         return super().with_scaling(node, Scaling(scale, shift, scaling.activation))
 
     def to_onnx(self, graph: Builder, x: Port) -> Port:
         rows, weights, bias = self._onnx_operands(graph, graph.node("Flatten", x.name))
         weights = weights.T if self.is_transposed else weights
-        if x.is_planar:  # Reordering the weights once spares reordering every batch.
+        # The graph holds these images channels-first. Reordering the weights spares reordering every batch.
+        if x.is_planar:
             weights = weights.reshape(-1, *x.image).transpose(0, 3, 1, 2).reshape(weights.shape)
-        y = self._activated(graph, Port(graph.node("Gemm", rows, weights, *bias, transB=1), (len(weights),)))
+        y = self._onnx_activation(
+            graph, Port(graph.node("Gemm", rows, weights, *bias, transB=1), (len(weights),))
+        )
         return self.output_port(natural(graph, y, *self.output.shape[1:]))
 
     def in_pytorch(self, name: str) -> Foreign:
@@ -145,7 +150,7 @@ class All2AllSoftmax(All2All, Probabilities):
 
     def allocate_arrays(self, shapes: Shapes) -> None:
         super().allocate_arrays(shapes)
-        self._allocate_classes()
+        self._allocate_max_idx()
         self.allocate("logits", self.output.shape, self.output.dtype)
 
     def numpy_run(self) -> None:
@@ -157,7 +162,7 @@ class All2AllSoftmax(All2All, Probabilities):
         self._build_softmax()
 
     def ocl_run(self) -> None:
-        self._ocl_result(self.logits)
+        self._launch_into(self.logits)
         self._softmax_(self.logits, self.output, self.max_idx)
 
     def with_activation(self, node: Node, activation: Settings) -> None:
@@ -194,7 +199,7 @@ class Dense(FilterLayer):
     def to_onnx(self, graph: Builder, x: Port) -> Port:
         rows, weights, bias = self._onnx_operands(graph, natural(graph, x))
         y = graph.node("MatMul", rows, weights.T)
-        return self._activated(graph, self.output_port(graph.node("Add", y, *bias) if bias else y))
+        return self._onnx_activation(graph, self.output_port(graph.node("Add", y, *bias) if bias else y))
 
 
 def flat_geometry(shape: Sequence[int], outputs: int, is_transposed: bool) -> Geometry:

@@ -1,4 +1,9 @@
-"""Batch normalisation (Ioffe and Szegedy, 2015), with PyTorch's conventions."""
+"""Batch normalisation (Ioffe and Szegedy, 2015), with PyTorch's conventions.
+
+``compute/batch_norm.py`` builds the kernels, in three stages for each direction: ``sum_parts`` takes partial
+sums, ``merge`` adds them up, and ``finish`` writes the result. The methods ``producer_of`` and ``sums_of``
+let a neighbouring layer take over the first and the last stage (see `veles_lite.net.fusion`).
+"""
 
 from __future__ import annotations
 
@@ -44,22 +49,22 @@ class _BatchNormUnit(Fusible):
         return self.current_batch_size * (self.input.sample_size // self.statistics.shape[1])
 
     @property
-    def _gain(self) -> np.ndarray | int:
+    def _weights_or_one(self) -> np.ndarray | int:
         return self.weights.mem if self.weights else 1
 
     def _matrix(self, array: Array) -> np.ndarray:
         """Return the valid rows of `array`."""
         return array.mem.reshape(-1, self.statistics.shape[1])[: self._valid_rows]
 
-    def _real_rows(self) -> np.ndarray:
-        """Return which of the valid rows of padded sequences are not padding."""
+    def _non_padding_rows(self) -> np.ndarray:
+        """Return a mask of the valid rows, which is False in the padding of sequences."""
         steps = real_steps(self.input.lengths.values[: self.current_batch_size], self.input.shape[1])
         return steps.repeat(self.input.sample_size // (self.input.shape[1] * self.statistics.shape[1]))
 
-    def _normalised(self) -> np.ndarray:
+    def _before_activation(self) -> np.ndarray:
         """Return the valid rows of the layer's output before its activation."""
-        mean, _, inverse = self.statistics.mem
-        y = (self._matrix(self.input) - mean) * (inverse * self._gain)
+        mean, _, inverse_std = self.statistics.mem
+        y = (self._matrix(self.input) - mean) * (inverse_std * self._weights_or_one)
         return y + self.bias.mem if self.bias else y
 
     def _unless_omitted(self, array: Array) -> Array | None:
@@ -117,9 +122,9 @@ class BatchNorm(Activated, _BatchNormUnit):
 
     def numpy_run(self) -> None:
         self.measured = 0
-        if self._is_measuring:
+        if self._uses_batch_statistics:
             x = self._matrix(self.input)
-            x = x[self._real_rows()] if self.input.lengths else x
+            x = x[self._non_padding_rows()] if self.input.lengths else x
             if len(x):
                 self._set_statistics(x.mean(0, np.float64), x.var(0, np.float64))
             self.measured = self._merge_over_processes(len(x))
@@ -133,7 +138,7 @@ class BatchNorm(Activated, _BatchNormUnit):
         self.recompute()
 
     def ocl_init(self) -> None:
-        given = (self.fusion_ or UNFUSED).sums_read
+        given = (self.fusion_ or UNFUSED).sums_read  # The layer before may have taken the sums already.
         kernels = self._kernels_ = BatchNormKernels(
             self, self.input, self.activation, given, is_backward=False
         )
@@ -142,16 +147,19 @@ class BatchNorm(Activated, _BatchNormUnit):
 
     def ocl_run(self) -> None:
         rows = self._valid_rows
-        if not self._is_measuring:
-            self._normalise_by(0, rows)
+        if not self._uses_batch_statistics:
+            self._normalise_by(measured=0, rows=rows)
         elif self._padded_:
             self._run_padded(rows)
         elif self._kernels_.merge_can_finish and self.peers.size == 1 and rows > 1:
-            self._measure(rows, self._unless_omitted(self.output), self.running_mean, self.running_var)
+            # No other process has to be heard, so a GPU's merging launch can write the output too.
+            self._compute_statistics(
+                rows, self._unless_omitted(self.output), self.running_mean, self.running_var
+            )
             self.measured = rows
         else:
             if rows:
-                self._measure(rows)
+                self._compute_statistics(rows)
             self._normalise_by(self._merge_over_processes(rows), rows)
 
     def recompute(self) -> None:
@@ -159,16 +167,16 @@ class BatchNorm(Activated, _BatchNormUnit):
         if self.device.backend == "ocl":
             self._write_output(self._valid_rows)
         else:
-            store_rows(self.output, self.activation.value(self._normalised()))
+            store_rows(self.output, self.activation.value(self._before_activation()))
 
     def work(self) -> tuple[int, int]:
         return 0, (3 if self.measured else 2) * self.input.nbytes
 
     def producer_of(self, array: Array, fusion: Fusion) -> Producer | None:
-        return _formulas_of(self).normalised.activated(self.activation).cleared_by(self)
+        return _formulas_for_fusion(self).normalised.activated(self.activation).cleared_by(self)
 
     def sums_of(self, array: Array, fusion: Fusion) -> ChannelSums | None:
-        return ChannelSums((), lambda: self._is_measuring) if array is self.input else None
+        return ChannelSums((), lambda: self._uses_batch_statistics) if array is self.input else None
 
     def kept_for_backward(self) -> Collection[str]:
         return ("input",)  # The gradient unit computes the output again, which is cheaper than reading it.
@@ -186,14 +194,14 @@ class BatchNorm(Activated, _BatchNormUnit):
         return Scaling(scale, state.get("bias", 0) - state["running_mean"] * scale, self.activation.settings)
 
     def to_onnx(self, graph: Builder, x: Port) -> Port:
-        y, scale = x.name, self._scale(self._gain, self.running_var.mem)
+        y, scale = x.name, self._scale(self._weights_or_one, self.running_var.mem)
         for operator, values in (("Sub", self.running_mean.mem), ("Mul", scale), ("Add", self.bias.mem)):
             if values is not None:
                 y = graph.node(operator, y, values[:, None, None] if x.is_planar else values)
-        return self._activated(graph, x._replace(name=y))
+        return self._onnx_activation(graph, x._replace(name=y))
 
     @property
-    def _is_measuring(self) -> bool:
+    def _uses_batch_statistics(self) -> bool:
         """Whether this run takes its statistics from the minibatch."""
         return bool(self.training) and not self.frozen
 
@@ -204,13 +212,13 @@ class BatchNorm(Activated, _BatchNormUnit):
         self.statistics.assign([mean, variance, 1 / np.sqrt(variance + self.epsilon)])
 
     def _merge_over_processes(self, rows: int) -> int:
-        """Widen `statistics` from this process's `rows` to the whole minibatch.
+        """Turn the `statistics` of this process's `rows` into those of all processes of a data-parallel run.
 
         Return the number of rows in all processes, or 0 if they are too few to have a variance.
         """
         if self.peers.size > 1:
             own = (rows, *self.statistics.mem[:2].astype(np.float64))
-            shares = [share for share in self.peers.gather(own) if share[0]]
+            shares = [(count, mean, variance) for count, mean, variance in self.peers.gather(own) if count]
             rows = sum(count for count, _, _ in shares)
             if rows:
                 counts, means, variances = zip(*shares, strict=True)
@@ -218,14 +226,17 @@ class BatchNorm(Activated, _BatchNormUnit):
                 self._set_statistics(mean, np.average(variances + (means - mean) ** 2, 0, counts))
         return rows if rows > 1 else 0
 
-    def _measure(
+    def _compute_statistics(
         self,
         rows: int,
         output: Array | None = None,
         running_mean: Array | None = None,
         running_var: Array | None = None,
     ) -> None:
-        """Take `statistics` from this process's `rows`. A GPU's launch also writes the Arrays given."""
+        """Compute `statistics` from this process's `rows`.
+
+        On a GPU, the same launch also writes `output` and updates the running statistics, if those are given.
+        """
         kernels = self._kernels_
         parts, part_rows = kernels.sum_parts(rows, self.input)
         arguments = parts, self.statistics, self.epsilon, rows, part_rows
@@ -236,12 +247,13 @@ class BatchNorm(Activated, _BatchNormUnit):
             kernels.merge(*arguments)
 
     def _run_padded(self, rows: int) -> None:
-        """Measure the steps that are not padding, and normalise by them."""
+        """Normalise padded sequences by the statistics of their real steps."""
         samples, padded = self.current_batch_size, self._padded_
         padded.measure(self.input, samples)
         if self.peers.size > 1:
+            # The running statistics are left out here, and updated once all processes are counted.
             padded.merge(self.statistics, self.epsilon, samples, None, None, self.momentum)
-            self._normalise_by(self._merge_over_processes(int(self._real_rows().sum())), rows)
+            self._normalise_by(self._merge_over_processes(int(self._non_padding_rows().sum())), rows)
             return
         # Only the device knows how many steps are real, so its kernel updates the running statistics, and
         # `measured` counts the padding too. The gradient unit corrects for that.
@@ -261,7 +273,7 @@ class BatchNorm(Activated, _BatchNormUnit):
         self._write_output(rows, measured)
 
     def _write_output(self, rows: int, measured: int = 0) -> None:
-        """Launch the last stage. If `measured` is given, it also updates the running statistics."""
+        """Write the output. Unless the count `measured` is 0, also update the running statistics."""
         if (output := self._unless_omitted(self.output)) or measured:
             layer = self.input, self.statistics, self.weights or None, self.bias or None
             running = self.running_mean, self.running_var, self.momentum
@@ -304,8 +316,8 @@ class GDBatchNorm(GradientDescentBase, _BatchNormUnit):
         return None
 
     def numpy_run(self) -> None:
-        mean, _, inverse = self.statistics.mem
-        standard, y = (self._matrix(self.input) - mean) * inverse, self._normalised()
+        mean, _, inverse_std = self.statistics.mem
+        standard, y = (self._matrix(self.input) - mean) * inverse_std, self._before_activation()
         error = self._matrix(self.err_output) * self.activation.slope(y, self.activation.value(y))
         self.sums.assign([error.sum(0, np.float64), (error * standard).sum(0, np.float64)])
         for gradient, values in zip((self.gradient_bias, self.gradient_weights), self.sums.mem, strict=True):
@@ -313,12 +325,12 @@ class GDBatchNorm(GradientDescentBase, _BatchNormUnit):
                 gradient.assign(values)
         if not self.need_err_input:
             return
-        count = self._real_rows().sum() if self._may_count_padding else self.measured
+        count = self._non_padding_rows().sum() if self._may_count_padding else self.measured
         if self.measured and count > 1:  # The statistics depend on the input too.
             self._sum_over_processes()
-            of_shift, of_scale = self.sums.mem
-            error = error - (of_shift + standard * of_scale) / int(count)
-        store_rows(self.err_input, error * (inverse * self._gain))
+            bias_gradient, weights_gradient = self.sums.mem
+            error = error - (bias_gradient + standard * weights_gradient) / int(count)
+        store_rows(self.err_input, error * (inverse_std * self._weights_or_one))
 
     def ocl_init(self) -> None:
         fusion = self.fusion_ or UNFUSED
@@ -334,9 +346,9 @@ class GDBatchNorm(GradientDescentBase, _BatchNormUnit):
         err_input_needs_sums = self.need_err_input and self.measured
         if self.need_gradient_weights or err_input_needs_sums:
             if self._kernels_.merge_can_finish and self.peers.size == 1 and not self._padded_:
-                self._take_sums(rows, operands, err_input)
+                self._compute_sums(rows, operands, err_input)  # One launch finishes the whole pass.
                 return
-            self._take_sums(rows, operands)
+            self._compute_sums(rows, operands)
         if err_input_needs_sums:
             self._complete_sums()
         if err_input is not None:
@@ -348,7 +360,8 @@ class GDBatchNorm(GradientDescentBase, _BatchNormUnit):
         return 0, (for_sums + for_input) * self.input.nbytes
 
     def producer_of(self, array: Array, fusion: Fusion) -> Producer | None:
-        standard, scale, normalised = _formulas_of(self.forward_unit)
+        """Return `err_input` as a formula. ``of_shift`` and ``of_scale`` are the two rows of `sums`."""
+        standard, scale, normalised = _formulas_for_fusion(self.forward_unit)
         return Producer.of(
             self,
             "(errors * slope - share * (of_shift + standard * of_scale)) * scale",
@@ -363,7 +376,7 @@ class GDBatchNorm(GradientDescentBase, _BatchNormUnit):
         ).cleared_by(self)
 
     def sums_of(self, array: Array, fusion: Fusion) -> ChannelSums | None:
-        standard, _, normalised = _formulas_of(self.forward_unit)
+        standard, _, normalised = _formulas_for_fusion(self.forward_unit)
         slope = normalised.slope(self.activation).cleared_by(self)
         return ChannelSums((slope, slope.times(standard))) if array is self.err_output else None
 
@@ -381,10 +394,13 @@ class GDBatchNorm(GradientDescentBase, _BatchNormUnit):
         return bool(self.input.lengths) and self.peers.size == 1
 
     def _remaining_activation(self, fusion: Fusion) -> Activation:
-        """Return the function to differentiate. A neighbour that provides the sums has done that already."""
+        """Return the activation whose derivative is still to be applied to `err_output`.
+
+        That is the identity if a fused neighbour provides the sums, since it has applied the derivative too.
+        """
         return Activation() if fusion.sums_read else self.activation
 
-    def _take_sums(
+    def _compute_sums(
         self, rows: int, operands: tuple[Array | None, ...], err_input: Array | None = None
     ) -> None:
         """Write `sums` and the parameters' gradients. On a GPU, the launch can also write `err_input`."""
@@ -427,10 +443,10 @@ class _Formulas(NamedTuple):
     normalised: Producer
 
 
-def _formulas_of(layer: BatchNorm) -> _Formulas:
+def _formulas_for_fusion(layer: BatchNorm) -> _Formulas:
     arguments = {
         "mean": _by_channel(layer, "statistics"),
-        "inverse": _by_channel(layer, "statistics", row=2),
+        "inverse": _by_channel(layer, "statistics", row=2),  # This row is 1 / standard deviation.
         "weights": _by_channel(layer, "weights"),
         "bias": _by_channel(layer, "bias"),
         "x": batch(layer, "input"),

@@ -1,4 +1,8 @@
-"""Functions that return lists of layers. The layers of a ResNet have the names of PyTorch's modules."""
+"""Functions that return layer lists for common nets and their parts.
+
+In a layer's dictionary, ``"->"`` holds the settings of its forward unit. The layers of a ResNet have the
+names of PyTorch's modules.
+"""
 
 import math
 from collections.abc import Sequence
@@ -72,9 +76,13 @@ def resnet18(classes: int | None = None, *, width: int = 64) -> list[Layer]:
 
 
 def small_net(sample_shape: Sequence[int]) -> list[Layer]:
-    """Return a small net, without a head, for such samples. It halves images until they are small."""
+    """Return a small net, without a head, for samples of `sample_shape`.
+
+    Images are halved, by a convolution and a pooling layer each time, until a side is shorter than 8.
+    """
     layers: list[Layer] = []
-    side, kernels = min(sample_shape[:2]) if len(sample_shape) == 3 else 0, 16
+    side = min(sample_shape[:2]) if len(sample_shape) == 3 else 0  # Only images get convolutions.
+    kernels = 16
     while side >= 8:
         layers += [
             {"type": "conv_relu", "->": {"n_kernels": kernels, "kx": 3, "ky": 3, "padding": 1}},
@@ -89,7 +97,8 @@ def sequence_net(
 ) -> list[Layer]:
     """Return a small net, without a head, for sequences: convolutions whose dilation doubles each time.
 
-    With `n_tokens` it begins with an embedding. It `pools` over the steps, or else gives features for each.
+    With `n_tokens` it begins with an embedding. With `pools` it ends in the mean and the maximum over the
+    steps, and otherwise it gives features for each step.
     """
     layers: list[Layer] = []
     if n_tokens is not None:
@@ -106,11 +115,11 @@ def sequence_net(
         receptive_field += (window["kx"] - 1) * window["dilation"]
     if not pools:
         return layers
-    ends = {
+    poolings = {
         kind: {"type": f"global_{kind}_pooling", "name": kind, "inputs": [layers[-1]["name"]]}
         for kind in ("avg", "max")
     }
-    return [*layers, *ends.values(), {"type": "concat", "name": "features", "inputs": list(ends)}]
+    return [*layers, *poolings.values(), {"type": "concat", "name": "features", "inputs": list(poolings)}]
 
 
 def recurrent_stack(
@@ -147,11 +156,15 @@ def attention(name: str, source: str, channels: int, *, heads: int = 1, causal: 
     if channels % heads:
         raise ConfigError(f"The block {name!r} has {heads} heads, which must divide its {channels} channels.")
 
-    def layer(kind: str, own: str, *inputs: str, **settings: Any) -> Layer:
+    def layer(kind: str, suffix: str, *inputs: str, **settings: Any) -> Layer:
+        """Return the layer ``name + suffix``. Its `inputs` are suffixes too, or else `source`."""
         names = [each if each == source else f"{name}{each}" for each in inputs]
-        return {"type": kind, "name": f"{name}{own}", "->": settings} | ({"inputs": names} if names else {})
+        return {"type": kind, "name": f"{name}{suffix}", "->": settings} | (
+            {"inputs": names} if names else {}
+        )
 
     def by_head(role: str) -> list[Layer]:
+        """Return layers that project `source` to (heads, steps, channels of a head)."""
         return [
             layer("dense", f".{role}", source, output_sample_shape=channels),
             layer("reshape", f".{role}.parts", shape=(-1, heads, channels // heads), layout="NHWC"),
@@ -160,22 +173,23 @@ def attention(name: str, source: str, channels: int, *, heads: int = 1, causal: 
 
     # Padding is 0 in every layer's output, so ".real" is 1 at real steps and 0 at padding. For a causal mask,
     # its running sum numbers the steps from 1.
-    steps = [
+    mask_layers = [
         layer("slice", ".channel", source, axes=-1, stops=1),
         layer("expression", ".real", formula="0 * detach(x) + 1"),
     ]
     keys = layer("reshape", ".keys", shape=(1, 1, -1), layout="NHWC")
     if causal:
         queries = layer("reshape", ".queries", ".places", shape=(1, -1, 1), layout="NHWC")
-        steps += [layer("cumulative_sum", ".places", axis=1), keys, queries]
-        is_seen, mask_inputs = "(x1 > 0) * (x1 <= x2)", [".keys", ".queries"]
+        mask_layers += [layer("cumulative_sum", ".places", axis=1), keys, queries]
+        is_visible, mask_inputs = "(x1 > 0) * (x1 <= x2)", [".keys", ".queries"]
     else:
-        steps.append(keys)
-        is_seen, mask_inputs = "x1 > 0", [".keys"]
-    formula = f"where({is_seen}, x0 * {(channels // heads) ** -0.5!r}, -1e30)"
+        mask_layers.append(keys)
+        is_visible, mask_inputs = "x1 > 0", [".keys"]
+    # This scales the scores, and gives hidden steps a score whose softmax is 0.
+    formula = f"where({is_visible}, x0 * {(channels // heads) ** -0.5!r}, -1e30)"
     return [
         *(each for role in ("query", "key", "value") for each in by_head(role)),
-        *steps,
+        *mask_layers,
         layer("matmul", ".scores", ".query.heads", ".key.heads", transpose_b=True),
         layer("expression", ".masked", ".scores", *mask_inputs, formula=formula),
         layer("activation_softmax", ".shares"),
@@ -213,6 +227,7 @@ def unet(sample_shape: Sequence[int], *, width: int = 16, depth: int = 3) -> lis
         (ceil_div(sample_shape[0], 2**level), ceil_div(sample_shape[1], 2**level))
         for level in range(depth + 1)
     ]
+    # Levels at which the images would be a single pixel wide or high are left out.
     sizes = [size for size in sizes if min(size) > 1] or sizes[:1]
 
     def stage(name: str, level: int) -> list[Layer]:

@@ -43,7 +43,8 @@ class ConvWindow(Unit):
         """Return the geometry of this window on NHWC images of `shape`."""
         batch, height, width, channels = shape
         _, kx, ky, sliding, padding, dilation, groups = map(self.checked_setting, CONV_ATTRS)
-        y, x = Axis(height, ky, sliding[1], dilation[1]), Axis(width, kx, sliding[0], dilation[0])
+        (stride_x, stride_y), (dilation_x, dilation_y) = sliding, dilation
+        y, x = Axis(height, ky, stride_y, dilation_y), Axis(width, kx, stride_x, dilation_x)
         if padding == "same":
             y, x = y.same(), x.same()
         elif padding != "valid":
@@ -85,6 +86,7 @@ class Conv(FilterLayer, ConvWindow):
         return self._conv_geometry(inputs[0].as_images(self), self.checked_setting("n_kernels"))
 
     def to_onnx(self, graph: Builder, x: Port, *tied_input: Port) -> Port:
+        """Export the layer, which may be a `Deconv`. A tied layer's second input only gave it its shape."""
         g = self.geometry_
         axes = g.y, g.x
         images, weights, bias = self._onnx_operands(graph, planar(graph, x))
@@ -99,7 +101,7 @@ class Conv(FilterLayer, ConvWindow):
             window["output_padding"] = [(axis.padded - axis.span) % axis.stride for axis in axes]
         filters = weights.reshape(g.filters, g.y.taps, g.x.taps, -1).transpose(0, 3, 1, 2)
         y = graph.node("ConvTranspose" if self.is_transposed else "Conv", images, filters, *bias, **window)
-        return self._activated(graph, self.output_port(y, is_planar=True))
+        return self._onnx_activation(graph, self.output_port(y, is_planar=True))
 
     def in_pytorch(self, name: str) -> Foreign:
         if name != "weights":
@@ -168,7 +170,9 @@ class Conv1D(FilterLayer):
     def over_padding(self) -> Padding | None:
         time = self.geometry_.x
         if self.padding == "same":
-            if len({time._replace(size=size).same().before for size in range(1, time.stride + 1)}) > 1:
+            # The zeros before a sequence depend only on its length modulo the stride.
+            leading_zeros = {time._replace(size=size).same().before for size in range(1, time.stride + 1)}
+            if len(leading_zeros) > 1:
                 raise BadFormatError(
                     f"With a stride, the 'same' padding of {self} would shift with each sequence's length. "
                     f"Give numbers, such as {time.span // 2}, or 'causal'."
@@ -183,7 +187,7 @@ class Conv1D(FilterLayer):
         window = {"strides": [time.stride], "dilations": [time.dilation], "pads": [time.before, time.after]}
         filters = weights.reshape(g.filters, time.taps, -1).transpose(0, 2, 1)
         y = graph.node("Conv", sequences, filters, *bias, group=g.groups, **window)
-        return self._activated(graph, self.output_port(graph.node("Transpose", y, perm=[0, 2, 1])))
+        return self._onnx_activation(graph, self.output_port(graph.node("Transpose", y, perm=[0, 2, 1])))
 
     def in_pytorch(self, name: str) -> Foreign:
         if name != "weights":

@@ -26,10 +26,12 @@ class Cutter(Mover):
     )
 
     def shapes_for(self, *inputs: Value) -> tuple[Value, Shapes]:
-        return inputs[0].with_samples(_crop(self, inputs[0])[0][1:]), {}
+        shape, _ = _crop(self, inputs[0])
+        return inputs[0].with_samples(shape[1:]), {}
 
     def move_for(self, x: Value) -> Copying:
-        return _crop(self, x)[1]
+        _, move = _crop(self, x)
+        return move
 
     def moved_axes(self, x: Value) -> Collection[int]:
         return (1, 2)
@@ -38,7 +40,7 @@ class Cutter(Mover):
         return 0, 2 * self.output.nbytes
 
     def to_onnx(self, graph: Builder, x: Port) -> Port:
-        _, rows, columns = self.move.taken
+        _, rows, columns = self.move.taken  # These are the slices that the move reads.
         axes = [2, 3] if x.is_planar else [1, 2]
         y = graph.node("Slice", x.name, [rows.start, columns.start], [rows.stop, columns.stop], axes)
         return self.output_port(y, x.is_planar)
@@ -52,18 +54,18 @@ class GDCutter(GradientDescentBase):
     TRAITS = Traits(static=True)
 
     def numpy_init(self) -> None:
-        self._shape_, crop = _crop(self, Value.of(self.input))
-        self.require_size("err_output", self._shape_)
+        self._cropped_shape_, crop = _crop(self, Value.of(self.input))
+        self.require_size("err_output", self._cropped_shape_)
         self._pad_ = crop.reversed()
 
     def numpy_run(self) -> None:
         if self.need_err_input:
             self.err_input.map_invalidate()
-            self._pad_.apply(self.err_output.mem.reshape(self._shape_), self.err_input.mem)
+            self._pad_.apply(self.err_output.mem.reshape(self._cropped_shape_), self.err_input.mem)
 
     def ocl_init(self) -> None:
         self.numpy_init()
-        self._launch_ = self._pad_.launcher(self, self._shape_, self.input.shape)
+        self._launch_ = self._pad_.launcher(self, self._cropped_shape_, self.input.shape)
 
     def ocl_run(self) -> None:
         if self.need_err_input:

@@ -52,8 +52,11 @@ class Deconv(Conv):
         return [self.input] if self.output_shape_source is None else [self.input, self.output_shape_source]
 
     def geometry_for(self, *inputs: Value) -> Geometry:
-        (batch, height, width, channels), *source = (value.as_images(self) for value in inputs)
-        sample = source[0][1:] if source else self._untied_sample_shape(height, width)
+        batch, height, width, channels = inputs[0].as_images(self)
+        # A second input is the `output_shape_source`.
+        sample = (
+            inputs[1].as_images(self)[1:] if len(inputs) > 1 else self._untied_sample_shape(height, width)
+        )
         g = self._conv_geometry((batch, *sample), channels)
         if min(sample) < 1 or (g.y.outputs, g.x.outputs) != (height, width):
             raise BadFormatError(
@@ -73,17 +76,15 @@ class Deconv(Conv):
         """Return the output's height, width and channels as the settings give them."""
         if self.n_kernels is None:
             raise ConfigError(f"{self} needs 'n_kernels', unless it is tied to a convolution.")
-        window, (extra_x, extra_y) = (
-            self._conv_geometry((1, 1, 1, 1), 1),
-            self.checked_setting("output_padding"),
-        )
+        window = self._conv_geometry((1, 1, 1, 1), 1)  # Only the window matters here, not the sizes.
+        extra_x, extra_y = self.checked_setting("output_padding")
         return (
-            self._size(window.y, height, extra_y),
-            self._size(window.x, width, extra_x),
+            self._size_before_conv(window.y, height, extra_y),
+            self._size_before_conv(window.x, width, extra_x),
             self.checked_setting("n_kernels"),
         )
 
-    def _size(self, axis: Axis, outputs: int, extra: int) -> int:
+    def _size_before_conv(self, axis: Axis, outputs: int, extra: int) -> int:
         """Return the size that a convolution along `axis` reduces to `outputs`."""
         if self.padding == "same":
             return outputs * axis.stride

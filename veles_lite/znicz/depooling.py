@@ -29,7 +29,7 @@ from veles_lite.znicz.pooling import OffsetPooling
 __all__ = ["Depooling", "GDDepooling"]
 
 
-class _Unpooling(AcceleratedUnit):
+class _DepoolingBase(AcceleratedUnit):
     """The base of both units. They need a pooling layer's offsets, and the shape of that layer's input."""
 
     input: Array
@@ -51,7 +51,7 @@ class _Unpooling(AcceleratedUnit):
         super().check_setting_values()
         refuse_dropped_offsets(self, "output_offset")
 
-    def _verify_arrays(self) -> None:
+    def _check_arrays(self) -> None:
         require_offsets(self, "output_offset", self.input.shape)
         batch, _, _, channels = image_shape(self, self.output_shape_source)
         if len(self.input) != batch or self.input.sample_size % channels:
@@ -75,7 +75,7 @@ class _Unpooling(AcceleratedUnit):
         return self.get_kernel(name)
 
 
-class Depooling(_Unpooling, Forward):
+class Depooling(_DepoolingBase, Forward):
     """Puts each input at the cell that its pooling layer picked, among zeros, like ``nn.MaxUnpool2d``.
 
     Name that layer in ``"tied_to"``, or call `tie_to`. Values that meet in one cell add up.
@@ -90,7 +90,7 @@ class Depooling(_Unpooling, Forward):
         return inputs[0].with_samples(inputs[1].sample_shape), {}
 
     def allocate_arrays(self, shapes: Shapes) -> None:
-        self._verify_arrays()
+        self._check_arrays()
 
     def numpy_run(self) -> None:
         offsets, valid = self._valid_offsets()
@@ -103,13 +103,15 @@ class Depooling(_Unpooling, Forward):
         batch, _, _, channels = shape = image_shape(self, self.output)
         if windows is not None and windows.input_shape == shape:
             # With known windows, this is the same work as max pooling's backward pass.
-            self._spread_ = window_kernel(self, windows, "gd_max_pooling", over_input=True)
+            self._scatter_ = window_kernel(self, windows, "gd_max_pooling", over_input=True)
         else:
+            # A work-item owns every cell that its offsets can reach, so that no atomic addition is needed.
+            # That is one channel of an image on a GPU, and a whole image on a CPU.
             items = batch * (channels if self.device.profile == "gpu" else 1)
-            self._spread_ = self._kernel("depooling").spread(items, self.output.size // items)
+            self._scatter_ = self._kernel("depooling").spread(items, self.output.size // items)
 
     def ocl_run(self) -> None:
-        self._spread_(self.input, self.output_offset, self.output, len(self.input))
+        self._scatter_(self.input, self.output_offset, self.output, len(self.input))
 
     @property
     def tied_layer(self) -> Any:
@@ -124,7 +126,7 @@ class Depooling(_Unpooling, Forward):
         return pooling_onnx.depooling(graph, self, x, pooled)
 
 
-class GDDepooling(_Unpooling, GradientDescentBase):
+class GDDepooling(_DepoolingBase, GradientDescentBase):
     """The gradient unit of `Depooling`. It reads each input's gradient at the cell that the input went to."""
 
     MAPPING: ClassVar[str] = "depooling"
@@ -133,7 +135,7 @@ class GDDepooling(_Unpooling, GradientDescentBase):
     def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
         if super().initialize(device=device, **kwargs):
             return True
-        self._verify_arrays()
+        self._check_arrays()
         self.require_size("err_output", self.output_shape_source.shape)
         return None
 
@@ -147,7 +149,7 @@ class GDDepooling(_Unpooling, GradientDescentBase):
         overwritten(self.err_input, (-1,))[...] = np.where(valid, gradient, 0)
 
     def ocl_init(self) -> None:
-        self._fetch_ = self._kernel("gd_depooling").spread(self.input.size)
+        self._gather_ = self._kernel("gd_depooling").spread(self.input.size)
 
     def ocl_run(self) -> None:
-        self._fetch_(self.err_output, self.output_offset, self.err_input, len(self.input))
+        self._gather_(self.err_output, self.output_offset, self.err_input, len(self.input))

@@ -32,19 +32,22 @@ class _Masking:
 
     mask: Array
 
-    def _multiplier(self: Any) -> Kernel:
-        """Return a kernel that takes a source, the mask or None to copy, and a target."""
-        size, by_channel = self.input.size, self.mask.sample_size > 1
+    def _multiply_kernel(self: Any) -> Kernel:
+        """Return the kernel ``(source, mask, target)``. With None for the mask, it only copies."""
+        size = self.input.size
         if self.mask.size == size:
             width = self.device.lanes(self.input.dtype, size)
             self.build_program({"WIDTH": width}, sources=["dropout"])
             return self.get_kernel("multiply").spread(size // width, width).bind_last(size)
+        # A smaller mask is broadcast. A row is a pixel if the mask has a value for each channel, and else it
+        # is a sample.
+        by_channel = self.mask.sample_size > 1
         length = self.mask.sample_size if by_channel else self.input.sample_size
+        rows = size // length
+        rows_per_mask_row = rows // len(self.mask)
         self.build_program({"WIDTH": self.device.lanes(self.input.dtype, length)}, sources=["dropout"])
-        kernel, rows = self.get_kernel("multiply_rows"), size // length
-        return spread_rows(kernel, rows, length).bind_last(
-            rows, length, rows // len(self.mask), int(by_channel)
-        )
+        kernel = spread_rows(self.get_kernel("multiply_rows"), rows, length)
+        return kernel.bind_last(rows, length, rows_per_mask_row, int(by_channel))
 
 
 class DropoutForward(Forward, _Masking, Elementwise):
@@ -74,13 +77,13 @@ class DropoutForward(Forward, _Masking, Elementwise):
         if not self.training:
             self.output.assign(self.input.mem)
             return
-        key, step, start, ratio, scale = self._next_mask()
+        key, step, start, ratio, scale = self._next_mask_arguments()
         draws = prng.uniform(key, int(step), int(start), self.mask.size)
         self.mask.assign(np.where(draws >= ratio, scale, 0).reshape(self.mask.shape))
         self.output.assign(self.input.mem * self.mask.mem)
 
     def ocl_init(self) -> None:
-        self._multiply_ = self._multiplier()
+        self._multiply_ = self._multiply_kernel()
         # The mask may start inside a block, and so reach into one more.
         blocks = ceil_div(self.mask.size, _DRAWS_PER_BLOCK) + 1
         self._draw_ = self.get_kernel("draw_mask").spread(blocks, _DRAWS_PER_BLOCK)
@@ -89,13 +92,14 @@ class DropoutForward(Forward, _Masking, Elementwise):
 
     def ocl_run(self) -> None:
         if self.training:
-            self._draw_(self.mask, *self._next_mask(), self.mask.size)
+            self._draw_(self.mask, *self._next_mask_arguments(), self.mask.size)
         if self.fusion_:
             self.write_fused()
         else:
             self._multiply_(self.input, self.mask if self.training else None, self.output)
 
     def producers(self) -> dict[Array, Producer]:
+        """Return the output as a formula, which a fused neighbour can compute instead of loading it."""
         named = {"x": batch(self, "input"), "mask": attribute(self, "mask", self.mask.shape)}
         named["training"] = Argument(lambda: float(bool(self.training)))
         return {self.output: Producer.of(self, "where(training, x * mask, x)", self.input.shape, **named)}
@@ -113,18 +117,22 @@ class DropoutForward(Forward, _Masking, Elementwise):
         """Return where this process's share of the minibatch starts in the step's random numbers."""
         return self.batch_offset * self.mask.sample_size
 
-    def _kept_factor(self) -> float:
+    def _scale_of_kept(self) -> float:
         return 1 / (1 - self.dropout_ratio)
 
-    def _next_mask(self) -> tuple[np.uint64, np.uint64, np.uint64, np.float32, float]:
-        """Count a step. Return the stream's key, the step, its first draw, the ratio, and the kept factor."""
+    def _next_mask_arguments(self) -> tuple[np.uint64, np.uint64, np.uint64, np.float32, float]:
+        """Advance `step`, and return what the next mask is drawn from.
+
+        That is the random stream's key, the step, the index of the first draw, the ratio, and the scale of
+        the values that are kept.
+        """
         self.step += 1
         return (
             prng.stream_key(self.name, seed=self.run_seed),
             np.uint64(self.step - 1),
             np.uint64(self._first_draw()),
             np.float32(self.dropout_ratio),
-            self._kept_factor(),
+            self._scale_of_kept(),
         )
 
 
@@ -151,13 +159,14 @@ class DropPath(DropoutForward):
     )
 
     def _mask_shape(self) -> tuple[int, ...]:
-        return len(self.input) if self.per_sample else 1, *[1] * (self.input.ndim - 1)
+        rows = len(self.input) if self.per_sample else 1
+        return (rows,) + (1,) * (self.input.ndim - 1)
 
     def _first_draw(self) -> int:
         return self.batch_offset if self.per_sample else 0
 
-    def _kept_factor(self) -> float:
-        return super()._kept_factor() if self.scales else 1.0
+    def _scale_of_kept(self) -> float:
+        return super()._scale_of_kept() if self.scales else 1.0
 
 
 class DropoutBackward(GradientDescentBase, _Masking):
@@ -188,7 +197,7 @@ class DropoutBackward(GradientDescentBase, _Masking):
             self.err_input.assign(gradient * self.mask.mem if self.training else gradient)
 
     def ocl_init(self) -> None:
-        self._multiply_ = self._multiplier()
+        self._multiply_ = self._multiply_kernel()
 
     def ocl_run(self) -> None:
         if self.need_err_input:

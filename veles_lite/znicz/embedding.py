@@ -18,7 +18,7 @@ from veles_lite.znicz.gradient_base import GradientDescentBase
 __all__ = ["Embedding", "GDEmbedding"]
 
 #: Kernels address the table with 32-bit integers.
-_MOST_TOKENS = 2**31 - 1
+_MAX_TOKENS = 2**31 - 1
 #: On a GPU, the gradient's rows are shared out among this many work-groups.
 _GPU_GROUPS = 1024
 
@@ -35,7 +35,7 @@ class Embedding(Forward):
         static=True, backward_reads=("input",), stepwise=True, takes_indices=True, integer_input="indices"
     )
 
-    n_tokens: int = setting(REQUIRED, "The number of rows in the table.", integer(1, _MOST_TOKENS))
+    n_tokens: int = setting(REQUIRED, "The number of rows in the table.", integer(1, _MAX_TOKENS))
     output_sample_shape: int | tuple[int, ...] = setting(REQUIRED, "The number of values in each row.")
     padding_index: int | None = setting(
         None, "The token whose row starts as zeros and does not learn.", integer(0)
@@ -49,6 +49,7 @@ class Embedding(Forward):
     def shapes_for(self, *inputs: Value) -> tuple[Value, Shapes]:
         x = inputs[0]
         size = last_size(self, x.sample_shape)
+        # A sequence with one channel holds one token at each step, so the vectors replace that channel.
         tokens = x.sample_shape[:-1] if x.axes == "NTC" and x.channels == 1 else x.sample_shape
         return x.as_floats().channels_last((*tokens, size)), {"weights": (self.n_tokens, size)}
 
@@ -66,8 +67,8 @@ class Embedding(Forward):
             self.weights[self.padding_index] = 0
 
     def numpy_run(self) -> None:
-        rows, is_row = _rows(self)
-        store_rows(self.output, np.where(is_row[:, None], self.weights.mem[rows], np.nan))
+        rows, is_valid = _table_rows(self)
+        store_rows(self.output, np.where(is_valid[:, None], self.weights.mem[rows], np.nan))
 
     def ocl_init(self) -> None:
         self._look_up_ = _kernel(self, "look_up").in_groups(self.input.size, self.weights.shape[1])
@@ -99,18 +100,23 @@ class GDEmbedding(GradientDescentBase):
         if self.need_err_input:
             self.err_input.assign(0)
         if self.need_gradient_weights:
-            rows, is_row = _rows(self)
+            rows, is_valid = _table_rows(self)
             gradients = self.err_output.mem.reshape(self.input.size, -1)
-            learns = is_row & (rows != self.padding_index)
+            learns = is_valid & (rows != self.padding_index)
             self.gradient_weights.assign(0)
             np.add.at(self.gradient_weights.mem, rows[learns], gradients[: len(rows)][learns])
 
     def ocl_init(self) -> None:
         (tokens, size), is_cpu = self.weights.shape, self.device.profile == "cpu"
-        rows_each = ceil_div(tokens, self.device.cores if is_cpu else _GPU_GROUPS)
-        work_each = size * (rows_each + self.input.size) if is_cpu else size
-        self._sum_ = _kernel(self, "sum_into_rows").in_groups(ceil_div(tokens, rows_each), work_each)
-        self._sum_.bind_last(-1 if self.padding_index is None else int(self.padding_index), rows_each)
+        # Each group owns some rows of the table and scans the whole batch for their tokens. So no two groups
+        # add to one row, and the sums have a fixed order.
+        rows_per_group = ceil_div(tokens, self.device.cores if is_cpu else _GPU_GROUPS)
+        values_per_group = size * (rows_per_group + self.input.size) if is_cpu else size
+        self._sum_ = _kernel(self, "sum_into_rows").in_groups(
+            ceil_div(tokens, rows_per_group), values_per_group
+        )
+        skipped_token = -1 if self.padding_index is None else int(self.padding_index)
+        self._sum_.bind_last(skipped_token, rows_per_group)
         self._clear_ = self.get_kernel("clear_indices").spread(self.input.size)
 
     def ocl_run(self) -> None:
@@ -125,11 +131,11 @@ def _token_count(unit: Embedding | GDEmbedding) -> int:
     return unit.current_batch_size * unit.input.sample_size
 
 
-def _rows(unit: Embedding | GDEmbedding) -> tuple[np.ndarray, np.ndarray]:
+def _table_rows(unit: Embedding | GDEmbedding) -> tuple[np.ndarray, np.ndarray]:
     """Return each token's row, with 0 for a token that names none, and a mask of the valid tokens."""
     tokens = unit.input.plain[: _token_count(unit)]
-    is_row = (tokens >= 0) & (tokens < len(unit.weights)) & (tokens == np.floor(tokens))
-    return np.where(is_row, tokens, 0).astype(int), is_row
+    is_valid = (tokens >= 0) & (tokens < len(unit.weights)) & (tokens == np.floor(tokens))
+    return np.where(is_valid, tokens, 0).astype(int), is_valid
 
 
 def _kernel(unit: Embedding | GDEmbedding, name: str) -> Kernel:

@@ -37,14 +37,14 @@ from veles_lite.znicz.joins import GDJoin, Join
 __all__ = ["Expression", "FreeParameter", "GDExpression", "GDFreeParameter"]
 
 #: A formula has at most this many inputs and parameters, since each and its gradient are kernel arguments.
-_MOST_OPERANDS = 32
+_MAX_OPERANDS = 32
 #: A starting value has to be smaller than this, so that a float32 can hold it.
-_LARGEST_START = 1e38
+_MAX_STARTING_VALUE = 1e38
 #: A parameter becomes an attribute, so its name must not look like an input, a gradient or a private name.
 _PARAMETER_NAME = re.compile(r"(?!x\d*$|gradient_|input_|err_)[A-Za-z](\w*[A-Za-z\d])?", re.ASCII)
 
 
-class _OfExpression:
+class _ExpressionFormula:
     """Gives the forward and the gradient unit of an expression its formula and its operands."""
 
     inputs: Any
@@ -58,11 +58,11 @@ class _OfExpression:
 
     def _operands(self) -> dict[str, Operand]:
         shape = (*[1] * (self.output.ndim - 1), Value.of(self.output).channels)
-        inputs = {f"x{place}": batch_operand(array, self.output) for place, array in enumerate(self.inputs)}
+        inputs = {f"x{index}": batch_operand(array, self.output) for index, array in enumerate(self.inputs)}
         return inputs | {name: Operand(getattr(self, name), shape) for name in self._learned}
 
 
-class Expression(_OfExpression, Join, FormulaForward):
+class Expression(_ExpressionFormula, Join, FormulaForward):
     """Computes an elementwise `formula` of the inputs ``x0``, ``x1`` and so on. ``x`` stands for ``x0``.
 
     `parameters` gives the formula's other names their starting values. Each is learned for each channel.
@@ -71,7 +71,7 @@ class Expression(_OfExpression, Join, FormulaForward):
 
     MAPPING = "expression"
     TRAITS = inherited_traits()
-    _FEWEST_INPUTS = 1
+    _MIN_INPUTS = 1
 
     formula: str = setting(REQUIRED, "The formula, such as 'x * sigmoid(gain * x)'.", parsed=True)
     parameters: Any = setting(
@@ -89,7 +89,7 @@ class Expression(_OfExpression, Join, FormulaForward):
         self._learned = tuple(self.parameters)
         for name in self._learned:
             self._check_name(name)
-            self._starting_values(name)
+            self._starting_values(name)  # This raises if they are invalid.
             setattr(self, name, Array())
         self.PARAMETERS = tuple(dict.fromkeys((*self.PARAMETERS, *self._learned)))
         self._parsed = self._parse(None)
@@ -103,15 +103,19 @@ class Expression(_OfExpression, Join, FormulaForward):
                 getattr(self, name).assign(self._starting_values(name))
 
     def shapes_for(self, *inputs: Value) -> tuple[Value, Shapes]:
-        self._parse(len(inputs))
+        self._parse(len(inputs))  # This raises unless the formula uses exactly these inputs.
+        # The output has the axes of the input with the most, and channels if any input has them.
         axes = max((x.axes.removesuffix("C") for x in inputs), key=len)
         if any(x.axes.endswith("C") for x in inputs):
             axes += "C"
         self._require(
             "whose axes are all among those of one", all({*x.axes} <= {*axes} for x in inputs), inputs
         )
-        batches, *others = (set(sizes) for sizes in zip(*(x.shape_within(axes) for x in inputs), strict=True))
-        fits = len(batches) == 1 and all(len(sizes - {1}) <= 1 for sizes in others)
+        # These are the sets of sizes that the inputs have along each axis.
+        batch_sizes, *others = (
+            set(sizes) for sizes in zip(*(x.shape_within(axes) for x in inputs), strict=True)
+        )
+        fits = len(batch_sizes) == 1 and all(len(sizes - {1}) <= 1 for sizes in others)
         self._require("whose sizes are equal or 1", fits, inputs)
         output = inputs[0].with_samples(list(map(max, others)), axes)
         for name in self._learned:
@@ -132,9 +136,9 @@ class Expression(_OfExpression, Join, FormulaForward):
 
     def _parse(self, input_count: int | None) -> terms.Term:
         """Return the formula's term. While `input_count` is None, the formula may name any input."""
-        if (input_count or 1) + len(self._learned) > _MOST_OPERANDS:
-            raise ConfigError(f"{self} may have {_MOST_OPERANDS} inputs and parameters at most.")
-        inputs = [f"x{place}" for place in range(input_count or _MOST_OPERANDS)]
+        if (input_count or 1) + len(self._learned) > _MAX_OPERANDS:
+            raise ConfigError(f"{self} may have {_MAX_OPERANDS} inputs and parameters at most.")
+        inputs = [f"x{index}" for index in range(input_count or _MAX_OPERANDS)]
         term = parse(self.formula, ["x", *inputs, *self._learned], self)
         term = terms.substituted(term, {terms.name("x"): terms.name("x0")})
         used = terms.names_in([term])
@@ -153,14 +157,16 @@ class Expression(_OfExpression, Join, FormulaForward):
     def _starting_values(self, name: str) -> np.ndarray:
         given = self.parameters[name]
         numbers = given if isinstance(given, list | tuple | np.ndarray) else [given]
-        if not all(isinstance(n, Real) and -_LARGEST_START < float(n) < _LARGEST_START for n in numbers):
+        if not all(
+            isinstance(n, Real) and -_MAX_STARTING_VALUE < float(n) < _MAX_STARTING_VALUE for n in numbers
+        ):
             raise ConfigError(
                 f"{name!r} of {self} starts from a number, or one for each channel, not {given!r:.60}."
             )
         return np.array(numbers, np.float64)
 
 
-class GDExpression(_OfExpression, GDJoin, FormulaGradient):
+class GDExpression(_ExpressionFormula, GDJoin, FormulaGradient):
     """The gradients of an `Expression`, which are derived from its formula."""
 
     MAPPING = "expression"
@@ -170,14 +176,14 @@ class GDExpression(_OfExpression, GDJoin, FormulaGradient):
         super().__init__(workflow, **kwargs)
         self.demand("_parsed", "_learned")
 
-    def _targets(self) -> dict[str, Array]:
+    def _gradient_arrays(self) -> dict[str, Array]:
         inputs = enumerate(self.err_inputs if self.need_err_input else ())
         learned = self._learned if self.need_gradient_weights else ()
-        targets = {f"x{place}": array for place, array in inputs}
+        targets = {f"x{index}": array for index, array in inputs}
         return targets | {name: getattr(self, f"gradient_{name}") for name in learned}
 
 
-class _OfFreeParameter:
+class _FreeParameterFormula:
     """Gives the forward and the gradient unit of a free parameter their formula: the weights."""
 
     weights: Array
@@ -189,7 +195,7 @@ class _OfFreeParameter:
         return {"weights": Operand(self.weights, (1, *self.weights.shape))}
 
 
-class FreeParameter(_OfFreeParameter, FormulaForward):
+class FreeParameter(_FreeParameterFormula, FormulaForward):
     """Outputs its `weights` for every sample, like a bare ``torch.nn.Parameter``. Frozen, it is a constant.
 
     It reads nothing of its input but the number of samples. `layout` names its axes, as ``"NTC"`` does.
@@ -218,7 +224,7 @@ class FreeParameter(_OfFreeParameter, FormulaForward):
         )
 
 
-class GDFreeParameter(_OfFreeParameter, FormulaGradient):
+class GDFreeParameter(_FreeParameterFormula, FormulaGradient):
     """Adds up `err_output` over the samples. The gradient at the input is zero."""
 
     MAPPING = "parameter"
@@ -238,5 +244,5 @@ class GDFreeParameter(_OfFreeParameter, FormulaGradient):
         if self.need_err_input:
             self._clear_({}, self.err_input)
 
-    def _targets(self) -> dict[str, Array]:
+    def _gradient_arrays(self) -> dict[str, Array]:
         return {"weights": self.gradient_weights} if self.need_gradient_weights else {}

@@ -1,4 +1,11 @@
-"""The base of every layer's forward unit."""
+"""The base of every layer's forward unit.
+
+To write a layer, read ``docs/own-units.rst``; ``normalization.py`` is a short example. Three conventions
+recur in the layers. An attribute that ends in an underscore is not pickled, and is made again by
+``initialize``. An empty `Array` is false, so ``self.bias or None`` passes a kernel a null pointer if there is
+no bias. And ``TRAITS`` declares what the planner may assume about a class (see
+`veles_lite.net.layer.Traits`).
+"""
 
 from __future__ import annotations
 
@@ -78,9 +85,10 @@ class Forward(AcceleratedUnit, Layer):
         for parameter in self.PARAMETERS:
             if not hasattr(self, parameter):
                 setattr(self, parameter, Array())
+        #: The node of the net that the layer was made from, and the settings that were changed since.
         self.provenance = Provenance()
         #: Whether the minibatch is trained on. It is false in validation, testing and prediction.
-        self.training: Any = True
+        self.training: bool | Bool = True
         #: The number of rows of `input` that hold samples, or None if all do.
         self.batch_size: int | None = None
         #: The position of the first row in the minibatch of all processes, and the size of that minibatch.
@@ -117,7 +125,10 @@ class Forward(AcceleratedUnit, Layer):
         require_real(self, "input", self.input, or_integers=self.TRAITS.integer_input != "refused")
 
     def work(self) -> tuple[int, int]:
-        """Return no operations, and the bytes of one pass over the input and the output."""
+        """Return a run's floating-point operations and the bytes that it moves, for the profiler.
+
+        The default counts no operations, and one pass over the input and the output.
+        """
         return 0, self.input.nbytes + self.output.nbytes
 
     def allocate_output(self, value: Value | None = None) -> Array:
@@ -178,11 +189,16 @@ class Forward(AcceleratedUnit, Layer):
 
     @classmethod
     def _allocates_by_shapes(cls) -> bool:
-        """Return whether the base class allocates, which it does unless the layer's own `initialize` does."""
-        with_rule = [base for base in cls.__mro__ if "shapes_for" in vars(base) and base is not Layer]
-        if with_rule and cls.allocate_arrays is not Forward.allocate_arrays:
+        """Return whether `initialize` allocates from `shapes_for`.
+
+        It does not for a layer that has no `shapes_for`, or that allocates in an ``initialize`` of its own.
+        """
+        with_shapes_for = [base for base in cls.__mro__ if "shapes_for" in vars(base) and base is not Layer]
+        if with_shapes_for and cls.allocate_arrays is not Forward.allocate_arrays:
             return True
-        return any(getattr(base, "initialize", None) in (None, Forward.initialize) for base in with_rule)
+        return any(
+            getattr(base, "initialize", None) in (None, Forward.initialize) for base in with_shapes_for
+        )
 
     def _bias_filling(self) -> tuple[str, float]:
         """Return the filling and scale of the bias. A filling without a scale takes that of the weights."""
@@ -194,7 +210,8 @@ class Forward(AcceleratedUnit, Layer):
     def over_padding(self) -> Padding | None:
         """Return how the layer treats padded sequences, or None to refuse them.
 
-        An undeclared layer reads zeros there, and keeps the lengths if its output has as many steps.
+        A layer that declares neither the trait ``static`` nor ``stepwise`` reads zeros in the padding. It
+        keeps the lengths if its output has as many steps as its input.
         """
         is_declared = any("numpy_run" in vars(base) and traits_of(base).static for base in type(self).__mro__)
         if is_declared or self.TRAITS.stepwise:
@@ -208,8 +225,8 @@ class Forward(AcceleratedUnit, Layer):
     def accesses(self) -> Accesses | None:
         """Return what a run reads and writes, or None if the layer's memory cannot be planned."""
         gate = self.gate_skip
-        # A layer that the user may skip has to keep its last output. Subclasses of Bool mark our own
-        # gates, which skip a layer only when another unit provides its output.
+        # A layer that the user may skip has to keep its last output. The framework's own gates are subclasses
+        # of Bool, and skip a layer only when another unit provides its output.
         is_gated = type(gate) is Bool and gate.may_be_true and is_layer(self)
         return Accesses(self.input_arrays(), [self.output]) if self.TRAITS.static and not is_gated else None
 
@@ -218,7 +235,10 @@ class Forward(AcceleratedUnit, Layer):
         return Port(name, self.output.shape[1:], is_planar)
 
     def attribute_settings(self) -> Settings:
-        """Return the present settings from the attributes. Override it for any kept in another form."""
+        """Return the present settings, read from the attributes of the same names.
+
+        Override it if the layer keeps a setting in another form than the constructor takes.
+        """
         found = {}
         for key in sorted(keywords_of(type(self)) - {"name", *self.state_names()}):
             with contextlib.suppress(AttributeError, TypeError, UserError):
@@ -237,11 +257,12 @@ class Forward(AcceleratedUnit, Layer):
     def after_initialize(self) -> None:
         """Name the output's axes, prepare the backend, and wrap the layer if it reads padded sequences."""
         source, output = self.input, self.output
-        is_filled = all(isinstance(array, Array) and array for array in (source, output))
-        if is_filled and output.axes is None and output.shape == source.shape:  # It has no shape rule.
+        are_allocated = all(isinstance(array, Array) and array for array in (source, output))
+        # A layer without `shapes_for` leaves its output's axes unnamed.
+        if are_allocated and output.axes is None and output.shape == source.shape:
             output.axes = source.axes
         super().after_initialize()
-        if is_filled:
+        if are_allocated:
             is_padded = any(getattr(array, "lengths", None) for array in self.input_arrays())
             if output is not source:
                 output.lengths = None
@@ -296,7 +317,8 @@ def image_shape(unit: object, array: Array) -> tuple[int, ...]:
 def last_size(unit: Any, leading: tuple[int, ...]) -> int:
     """Return a layer's ``output_sample_shape`` as one number.
 
-    The data gives a net's last layer the whole shape of a target, so it may begin with the `leading` sizes.
+    A net's last layer is given the whole shape of a target as that setting. So the sizes of the `leading`
+    axes, which the layer does not change, may come before the number.
     """
     size = unit.output_sample_shape
     if isinstance(size, tuple | list) and tuple(size[:-1]) == leading:

@@ -1,4 +1,4 @@
-"""The gradient units of dense layers."""
+"""The gradient units of the dense layers in ``all2all.py``. ``bases/filters.py`` does their arithmetic."""
 
 from collections.abc import Collection
 from typing import ClassVar
@@ -24,7 +24,7 @@ class GradientDescent(FilterGradient):
 
     MAPPING: ClassVar[str | Collection[str]] = ("all2all",)
 
-    #: The layer's setting, which linking replaces.
+    #: The default for a unit that is linked by hand. `link_forward` replaces it with the layer's setting.
     weights_transposed = False
 
     @property

@@ -1,4 +1,4 @@
-"""The gradient units of convolutional layers."""
+"""The gradient units of the layers in ``conv.py``. ``bases/filters.py`` does their arithmetic."""
 
 from __future__ import annotations
 

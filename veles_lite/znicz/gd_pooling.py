@@ -28,7 +28,10 @@ __all__ = ["GDAvgPooling", "GDMaxAbsPooling", "GDMaxPooling", "GDPooling", "GDPo
 
 
 class GDPooling(PoolingBase, GradientDescentBase):
-    """The base of pooling's gradient units. They take their windows from the forward unit."""
+    """The base of pooling's gradient units. They take their windows from the forward unit.
+
+    In their kernels each input cell sums over the windows that hold it, so that no atomic addition is needed.
+    """
 
     LAYER: ClassVar[Any] = Pooling
     TRAITS = inherited_traits(static=True)
@@ -46,16 +49,17 @@ class GDPooling(PoolingBase, GradientDescentBase):
     def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
         if super().initialize(device=device, **kwargs):
             return True
+        # A unit that was linked by hand has no layer, and finds the windows from its own linked settings.
         layer: Any = self.forward_unit if hasattr(self.forward_unit, "windows_for") else self
         self.windows_ = layer.windows_for(Value.of(self.input))
-        self._verify_arrays()
+        self._check_arrays()
         return None
 
     def run(self) -> None:
         if self.need_err_input:
             super().run()
 
-    def _verify_arrays(self) -> None:
+    def _check_arrays(self) -> None:
         self.require_size("err_output", self.output_shape)
 
 
@@ -66,6 +70,9 @@ class GDAvgPooling(GDPooling):
     LAYER = AvgPooling
     TRAITS = inherited_traits()
 
+    #: The fraction of each window's gradient that goes to one of its cells.
+    _shares_: Array
+
     def numpy_init(self) -> None:
         self._shares_ = Array(1 / average_divisors(self))
 
@@ -73,18 +80,19 @@ class GDAvgPooling(GDPooling):
         gradient = self.err_output.mem.reshape(self.windows_.output_shape) * self._shares_.mem
         err_input = overwritten(self.err_input, self.windows_.input_shape)
         err_input.fill(0)
+        # A tap is one position within a window, with the windows that have it and their cells there.
         for _, windows, cells in self.windows_.taps:
             err_input[cells] += gradient[windows]
 
     def ocl_init(self) -> None:
         self._shares_ = Array(1 / average_divisors(self))
         self.init_vectors(self._shares_)
-        self._gather_ = self._gathering_kernel()
+        self._backward_ = self._gradient_kernel()
 
     def ocl_run(self) -> None:
-        self._gather_(self.err_output, self._shares_, self.err_input, self.windows_.batch)
+        self._backward_(self.err_output, self._shares_, self.err_input, self.windows_.batch)
 
-    def _gathering_kernel(self) -> Kernel:
+    def _gradient_kernel(self) -> Kernel:
         return window_kernel(self, self.windows_, "gd_avg_pooling", over_input=True)
 
 
@@ -118,16 +126,16 @@ class GDMaxPooling(GDPooling):
         np.add.at(err_input, self.input_offset.plain, self.err_output.plain)
 
     def ocl_init(self) -> None:
-        self._gather_ = self._gathering_kernel()
+        self._backward_ = self._gradient_kernel()
 
     def ocl_run(self) -> None:
-        self._gather_(self.err_output, self.input_offset, self.err_input, self.windows_.batch)
+        self._backward_(self.err_output, self.input_offset, self.err_input, self.windows_.batch)
 
-    def _gathering_kernel(self) -> Kernel:
+    def _gradient_kernel(self) -> Kernel:
         return window_kernel(self, self.windows_, "gd_max_pooling", over_input=True)
 
-    def _verify_arrays(self) -> None:
-        super()._verify_arrays()
+    def _check_arrays(self) -> None:
+        super()._check_arrays()
         require_offsets(self, "input_offset", self.output_shape)
 
 
@@ -148,10 +156,10 @@ class GDPoolingDepooling(GDMaxPooling):
         err_input.fill(0)
         err_input[drawn] = np.take(self.err_output.mem, drawn)
 
-    def _gathering_kernel(self) -> Kernel:
+    def _gradient_kernel(self) -> Kernel:
         sources = ["stochastic_pooling"]
         return window_kernel(self, self.windows_, "keep_drawn", over_input=True, sources=sources)
 
-    def _verify_arrays(self) -> None:
+    def _check_arrays(self) -> None:
         self.require_size("err_output", self.input.shape)
         require_offsets(self, "input_offset", self.output_shape)

@@ -33,9 +33,9 @@ _SHARED_WITH_FORWARD = ("input", "output", "weights", "bias", "input_offset", "m
 class GradientDescentBase(AcceleratedUnit, UpdateSettings, HasTraits):
     """The base of a layer's gradient unit, which does its backward pass.
 
-    `err_output` is the loss's gradient at the layer's output, and `err_input` that at its input.
-    Subclasses write `err_input` if `need_err_input`, and ``gradient_<name>`` for each parameter of the layer
-    if `need_gradient_weights`. They never change `err_output`. With `apply_gradient`, this class then updates
+    `err_output` is the loss's gradient at the layer's output, and `err_input` that at its input. Subclasses
+    write `err_input` if `need_err_input`, and ``gradient_<name>`` for each parameter of the layer if
+    `need_gradient_weights`. They must not change `err_output`. With `apply_gradient`, this class then updates
     the parameters; most of its settings are those of that update.
     """
 
@@ -48,10 +48,11 @@ class GradientDescentBase(AcceleratedUnit, UpdateSettings, HasTraits):
     LAYER: ClassVar[Any] = None
     view_group = "TRAINER"
     step_phase = "backward"
-    #: The parameters that follow the ``_bias`` settings.
+    #: The parameters that are updated by the settings that end in ``_bias``, such as ``learning_rate_bias``.
     BIASES: ClassVar[tuple[str, ...]] = ("bias",)
-    #: For how many epochs the workflow keeps the layer frozen, and whether it does so now.
+    #: For how many epochs the workflow keeps the layer frozen.
     frozen_epochs: float = 0
+    #: Whether the layer is frozen in the present epoch.
     is_frozen_now: Any = False
 
     need_err_input: bool = setting(True, "Whether the unit computes the gradient at the layer's input.")
@@ -78,7 +79,7 @@ class GradientDescentBase(AcceleratedUnit, UpdateSettings, HasTraits):
         #: The number of rows of `err_output` that belong to samples, or None if all do.
         self.batch_size: int | None = None
         self.demand("input", "err_output")
-        self._follow_parameters()
+        self._link_parameters()
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -97,7 +98,7 @@ class GradientDescentBase(AcceleratedUnit, UpdateSettings, HasTraits):
     def link_forward(self, forward: Forward) -> Self:
         """Link all that this unit shares with its forward unit. Only `err_output` is then left to link."""
         self.forward_unit = forward
-        self._follow_parameters()
+        self._link_parameters()
         if self.name == type(self).__name__:  # Stored state is filed by name, so names must differ.
             self.name = f"gd_{forward.name}"
         names = dict.fromkeys((*_SHARED_WITH_FORWARD, *self.FORWARD_ATTRS, *sorted(self.demanded)))
@@ -117,9 +118,9 @@ class GradientDescentBase(AcceleratedUnit, UpdateSettings, HasTraits):
         )
 
     def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
-        """Allocate `err_input` like `input`, and a gradient like each parameter.
+        """Allocate `err_input` and the parameters' gradients, or return True to be called again later.
 
-        Settings of the update among `kwargs` replace the unit's own.
+        Settings of the update among `kwargs`, such as ``learning_rate``, replace the unit's own.
         """
         if super().initialize(device=device, **kwargs):
             return True
@@ -137,14 +138,14 @@ class GradientDescentBase(AcceleratedUnit, UpdateSettings, HasTraits):
             self.require_size("err_output", self.output.shape)
         if self.need_err_input:
             self.allocate("err_input", self.input.shape, self.err_output.dtype)
-        self._follow_parameters()
+        self._link_parameters()
         for name in self.PARAMETERS:
             if self.need_gradient_weights and (parameter := getattr(self, name)):
                 self.allocate(f"gradient_{name}", parameter.shape, parameter.dtype)
         return None
 
     def run(self) -> None:
-        self._backend_run_()
+        self._backend_run_()  # This is `numpy_run` or `ocl_run`, whichever suits the device.
         if self.apply_gradient and self.own_updater is not None:
             self.own_updater.run()
 
@@ -176,8 +177,8 @@ class GradientDescentBase(AcceleratedUnit, UpdateSettings, HasTraits):
         layer = self.forward_unit
         if not self.TRAITS.static or layer is None or (forward := layer.accesses()) is None:
             return None
-        kept = {"input": forward.reads, "output": forward.writes}
-        reads = [array for kind in layer.kept_for_backward() for array in kept[kind]]
+        arrays_of = {"input": forward.reads, "output": forward.writes}
+        reads = [array for kind in layer.kept_for_backward() for array in arrays_of[kind]]
         return Accesses([self.err_output, *reads], [getattr(self, name) for name in self.written_errors()])
 
     def written_errors(self) -> list[str]:
@@ -189,24 +190,29 @@ class GradientDescentBase(AcceleratedUnit, UpdateSettings, HasTraits):
         pairs = {name: (getattr(self, name), getattr(self, f"gradient_{name}")) for name in self.PARAMETERS}
         return {name: pair for name, pair in pairs.items() if all(pair)}
 
-    def _follow_parameters(self) -> None:
+    def _link_parameters(self) -> None:
         """Link the layer's parameters, some of which it may name only once it is initialized."""
         for name in getattr(self.forward_unit, "PARAMETERS", ()):
             if name not in (*self.data_links, *Forward.PARAMETERS):
                 self.link_attrs(self.forward_unit, name)
-        for name, (source, theirs, _) in self.data_links.items():
-            # A unit that keeps a gradient in a form of its own updates that parameter itself.
+        for name, (source, source_name, _) in self.data_links.items():
+            # A unit whose ``gradient_<name>`` is not an Array updates that parameter itself.
             is_array = isinstance(getattr(self, f"gradient_{name}", None), Array | None)
-            if is_array and isinstance(source, Forward) and name == theirs and name in source.PARAMETERS:
+            is_parameter = isinstance(source, Forward) and name == source_name and name in source.PARAMETERS
+            if is_array and is_parameter:
                 self.PARAMETERS = tuple(dict.fromkeys((*self.PARAMETERS, name)))
         for name in self.PARAMETERS:
-            for attribute in (name, f"gradient_{name}"):
-                if not hasattr(self, attribute):
-                    setattr(self, attribute, Array(shallow_pickle=attribute != name))
+            if not hasattr(self, name):
+                setattr(self, name, Array())
+            if not hasattr(self, f"gradient_{name}"):
+                setattr(self, f"gradient_{name}", Array(shallow_pickle=True))
 
     @classmethod
     def _settings_shared_with(cls, layer: type) -> dict[str, Setting]:
-        """Return the settings that a forward class adds to those of all layers, but for this unit's own."""
+        """Return the settings of the forward class `layer` that this unit takes over from it.
+
+        Those of `Forward`, and those that this unit declares itself, are left out.
+        """
         others = keywords_of(Forward) | keywords_of(cls)
         return {name: declared for name, declared in settings_of(layer).items() if name not in others}
 
@@ -215,6 +221,7 @@ class GradientDescentBase(AcceleratedUnit, UpdateSettings, HasTraits):
         layer = self.forward_unit
         if layer is None and self.input.lengths:
             raise ConfigError(f"{self} reads padded sequences, and so needs its layer: use link_forward.")
+        # A layer has a wrapper only if it reads padded sequences.
         self.wrapper_ = PaddedGradient(self, layer) if layer is not None and layer.wrapper_ else None
         if self.apply_gradient and self.parameter_pairs():
             self.own_updater = self.own_updater or OwnUpdater(self)

@@ -23,7 +23,7 @@ from veles_lite.znicz.compute.formula.producers import Elementwise, Producer, ba
 from veles_lite.znicz.compute.moves import Copying, index_of
 from veles_lite.znicz.forward_base import Forward, require_real
 from veles_lite.znicz.gradient_base import GradientDescentBase
-from veles_lite.znicz.moves import sample_axes
+from veles_lite.znicz.moves import NCHW_AXIS, sample_axes
 
 __all__ = ["Add", "Concat", "GDAdd", "GDConcat", "GDJoin", "Join"]
 
@@ -33,7 +33,7 @@ class Join(Forward):
 
     TRAITS = Traits(static=True)
 
-    _FEWEST_INPUTS: ClassVar[int] = 2
+    _MIN_INPUTS: ClassVar[int] = 2
 
     def __init__(self, workflow: Workflow | None, **kwargs: Any) -> None:
         super().__init__(workflow, **kwargs)
@@ -44,7 +44,7 @@ class Join(Forward):
         """All inputs of the layer, in order."""
         return [getattr(self, name) for name in self.input_names]
 
-    def link_inputs(self, *sources: tuple[Any, str]) -> Self:
+    def link_inputs(self, *sources: tuple[object, str]) -> Self:
         """Link the inputs, each given as ``(unit, attribute)``."""
         for name in self.input_names[1:]:
             self.undemand(name)
@@ -56,7 +56,7 @@ class Join(Forward):
         return self
 
     def check_input_arrays(self) -> None:
-        self._require_enough(self.inputs)
+        self._check_input_count(self.inputs)
         for name, array in zip(self.input_names, self.inputs, strict=True):
             require_real(self, name, array)
         self.require_equal("types", [array.dtype for array in self.inputs])
@@ -71,13 +71,13 @@ class Join(Forward):
     def input_arrays(self) -> list[Array]:
         return self.inputs
 
-    def _require_enough(self, inputs: Sequence[Any]) -> None:
-        if len(inputs) < self._FEWEST_INPUTS:
+    def _check_input_count(self, inputs: Sequence[Array | Value]) -> None:
+        if len(inputs) < self._MIN_INPUTS:
             raise ConfigError(f'{self} joins two inputs or more: name them in "inputs", or use link_inputs.')
 
     def _require(self, what: str, holds: bool, inputs: Sequence[Value]) -> None:
-        """Raise `BadFormatError`, with the shapes of the `inputs`, unless the condition `what` holds."""
-        self._require_enough(inputs)
+        """Raise `BadFormatError` unless `holds`. `what` follows "needs inputs" in the message."""
+        self._check_input_count(inputs)
         if not holds:
             node, links = self.provenance.node, (self.data_links[name] for name in self.input_names)
             sources = node.inputs if node else [link.source.name for link in links]
@@ -141,7 +141,7 @@ class Add(Join, Activated, Elementwise):
         self.output.assign(self.activation.value(sum(others, first)))
 
     def ocl_init(self) -> None:
-        if self.fusion_:
+        if self.fusion_:  # The planner has merged the layer with a neighbour; see `veles_lite.net.fusion`.
             self.build_fused()
             return
         # Partial sums take turns in two arrays, so that the last one lands in `output`.
@@ -151,10 +151,10 @@ class Add(Join, Activated, Elementwise):
             targets.append(self.allocate("partial_sum_", self.input.shape, self.input.dtype))
         pair = terms.call("+", terms.name("a"), terms.name("b"))
         last = terms.substituted(self.activation.term, {terms.name("x"): pair})
-        self.steps_ = [
-            (_map(self, pair if left else last, "a", "b"), name, targets[left % 2])
-            for name, left in zip(self.input_names[1:], reversed(range(count)), strict=True)
-        ]
+        self.steps_ = []
+        for name, steps_left in zip(self.input_names[1:], reversed(range(count)), strict=True):
+            term = pair if steps_left else last  # Only the last addition applies the activation.
+            self.steps_.append((_elementwise_kernel(self, term, "a", "b"), name, targets[steps_left % 2]))
 
     def ocl_run(self) -> None:
         if self.fusion_:
@@ -187,11 +187,14 @@ class Add(Join, Activated, Elementwise):
         is_planar = any(x.is_planar for x in inputs)
         names = (planar(graph, x) if is_planar else x.name for x in inputs)
         total = functools.reduce(functools.partial(graph.node, "Add"), names)
-        return self._activated(graph, self.output_port(total, is_planar))
+        return self._onnx_activation(graph, self.output_port(total, is_planar))
 
 
 class GDAdd(GDJoin, Elementwise):
-    """The gradient unit of `Add`. All inputs get one gradient: `err_output` itself, without an activation."""
+    """The gradient unit of `Add`. All inputs share one `err_input`.
+
+    Without an activation that is `err_output` itself, and the unit has no work.
+    """
 
     MAPPING = "add"
     TRAITS = inherited_traits()
@@ -232,7 +235,7 @@ class GDAdd(GDJoin, Elementwise):
             self.build_fused()
             return
         term = terms.call("*", terms.name("g"), self.activation.slope_term)
-        self.slope_ = _map(self, term, "g", "y") if self._has_work else None
+        self.slope_ = _elementwise_kernel(self, term, "g", "y") if self._has_work else None
 
     def ocl_run(self) -> None:
         if self.fusion_:
@@ -248,7 +251,7 @@ class GDAdd(GDJoin, Elementwise):
         return {self.err_input: errors.times(y.slope(self.activation, y))}
 
     def work(self) -> tuple[int, int]:
-        return 0, 3 * self.output.nbytes if self._has_work else 0
+        return 0, (3 * self.output.nbytes if self._has_work else 0)
 
 
 class Concat(Join):
@@ -269,18 +272,18 @@ class Concat(Join):
             shape[axis] = sum(x.shape[axis] for x in inputs)
             return inputs[0].with_samples(shape[1:], inputs[0].axes), {}
         axes = inputs[0].axes.removesuffix("C")
-        places = {(x.axes.removesuffix("C"), x.shape[: len(axes)]) for x in inputs}
-        self._require("of equal sizes in all but the channels", len(places) == 1, inputs)
+        leading_axes = {(x.axes.removesuffix("C"), x.shape[: len(axes)]) for x in inputs}
+        self._require("of equal sizes in all but the channels", len(leading_axes) == 1, inputs)
         channels = sum(x.channels for x in inputs)
         return inputs[0].with_samples((*inputs[0].shape[1 : len(axes)], channels), f"{axes}C"), {}
 
     def numpy_run(self) -> None:
         self.output.map_invalidate()
-        for array, (move, shape) in zip(self.inputs, _parts(self), strict=True):
+        for array, (move, shape) in zip(self.inputs, _input_copies(self), strict=True):
             move.apply(array.mem.reshape(shape), self.output.mem)
 
     def ocl_init(self) -> None:
-        self.copies_ = [move.launcher(self, shape, self.output.shape) for move, shape in _parts(self)]
+        self.copies_ = [move.launcher(self, shape, self.output.shape) for move, shape in _input_copies(self)]
 
     def ocl_run(self) -> None:
         for copy, array in zip(self.copies_, self.inputs, strict=True):
@@ -290,10 +293,10 @@ class Concat(Join):
         return None if _joined_axis(self) == 1 else STEPWISE
 
     def to_onnx(self, graph: Builder, *inputs: Port) -> Port:
-        axis, parts = _joined_axis(self), zip(inputs, _parts(self), strict=True)
+        axis, parts = _joined_axis(self), zip(inputs, _input_copies(self), strict=True)
         if Value.of(self.output).axes == "NHWC" and (self.axis is None or any(x.is_planar for x in inputs)):
             names = (planar(graph, x) for x in inputs)
-            return self.output_port(graph.node("Concat", *names, axis=(0, 2, 3, 1)[axis]), True)
+            return self.output_port(graph.node("Concat", *names, axis=NCHW_AXIS[axis]), is_planar=True)
         names = (natural(graph, x, *shape[1:]) for x, (_, shape) in parts)
         return self.output_port(graph.node("Concat", *names, axis=axis))
 
@@ -310,12 +313,12 @@ class GDConcat(GDJoin):
     def numpy_run(self) -> None:
         if self.need_err_input:
             errors = self.err_output.mem.reshape(_joined_shape(self))
-            for err_input, (move, _) in zip(self.err_inputs, _parts(self), strict=True):
+            for err_input, (move, _) in zip(self.err_inputs, _input_copies(self), strict=True):
                 err_input.assign(errors[move.placed].reshape(err_input.shape))
 
     def ocl_init(self) -> None:
         joined = _joined_shape(self)
-        self.copies_ = [move.reversed().launcher(self, joined, shape) for move, shape in _parts(self)]
+        self.copies_ = [move.reversed().launcher(self, joined, shape) for move, shape in _input_copies(self)]
 
     def ocl_run(self) -> None:
         if self.need_err_input:
@@ -326,30 +329,30 @@ class GDConcat(GDJoin):
         return 0, 2 * self.err_output.nbytes
 
 
-def _map(unit: Add | GDAdd, term: terms.Term, *arrays: str) -> Map:
+def _elementwise_kernel(unit: Add | GDAdd, term: terms.Term, *arrays: str) -> Map:
     """Return the kernel for `term`, whose names are the activation's constants and input-sized `arrays`."""
     shapes = dict.fromkeys(unit.activation.constants) | dict.fromkeys(arrays, unit.input.shape)
     return Map(unit, [term], shapes, unit.input.shape)
 
 
-def _shapes(unit: Concat | GDConcat) -> list[tuple[int, ...]]:
+def _input_shapes(unit: Concat | GDConcat) -> list[tuple[int, ...]]:
     """Return the shapes of the inputs. A grey image gets an axis of channels, if it is joined along that."""
     values = map(Value.of, unit.inputs)
     return [x.shape if unit.axis is not None or x.axes.endswith("C") else (*x.shape, 1) for x in values]
 
 
 def _joined_axis(unit: Concat | GDConcat) -> int:
-    return (-1 if unit.axis is None else unit.axis) % len(_shapes(unit)[0])
+    return (-1 if unit.axis is None else unit.axis) % len(_input_shapes(unit)[0])
 
 
 def _joined_shape(unit: GDConcat) -> tuple[int, ...]:
-    shapes, axis = _shapes(unit), _joined_axis(unit)
+    shapes, axis = _input_shapes(unit), _joined_axis(unit)
     return (*shapes[0][:axis], sum(shape[axis] for shape in shapes), *shapes[0][axis + 1 :])
 
 
-def _parts(unit: Concat | GDConcat) -> Iterator[tuple[Copying, tuple[int, ...]]]:
-    """Yield, for each input, the copy to its place in the output, and its shape."""
+def _input_copies(unit: Concat | GDConcat) -> Iterator[tuple[Copying, tuple[int, ...]]]:
+    """Yield, for each input, the move that copies it into the output, and the input's shape."""
     start, axis = 0, _joined_axis(unit)
-    for shape in _shapes(unit):
+    for shape in _input_shapes(unit):
         yield Copying(placed=index_of({axis: range(start, start + shape[axis])}), fill=None), shape
         start += shape[axis]

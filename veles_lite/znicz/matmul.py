@@ -1,9 +1,13 @@
-"""The matrix product of two values, sample by sample."""
+"""The layer that multiplies two inputs as matrices, sample by sample.
+
+A `Stack` describes an input as matrices in its last two axes. A `Product` of two stacks does the arithmetic,
+with NumPy or with a kernel.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import NamedTuple
 
 from veles_lite.error import ConfigError
 from veles_lite.memory import Array
@@ -31,15 +35,15 @@ class MatMul(Join):
 
     def shapes_for(self, *inputs: Value) -> tuple[Value, Shapes]:
         self._require("whose samples have two axes or more", min(len(x.shape) for x in inputs) > 2, inputs)
-        a, b = _stacks(self, inputs)
+        a, b = _as_stacks(self, inputs)
         self._require("with as many columns in the first as rows in the second", a.columns == b.rows, inputs)
-        pairs = list(zip(a.shape[1:-2], b.shape[1:-2], strict=True))
-        fit = a.shape[0] == b.shape[0] and all(min(pair) in (1, max(pair)) for pair in pairs)
-        self._require("whose sizes before the last two are equal or 1", fit, inputs)
-        return inputs[0].channels_last((*map(max, pairs), a.rows, b.columns)), {}
+        leading_sizes = list(zip(a.shape[1:-2], b.shape[1:-2], strict=True))
+        can_broadcast = a.shape[0] == b.shape[0] and all(m == n or 1 in (m, n) for m, n in leading_sizes)
+        self._require("whose sizes before the last two are equal or 1", can_broadcast, inputs)
+        return inputs[0].channels_last((*map(max, leading_sizes), a.rows, b.columns)), {}
 
     def allocate_arrays(self, shapes: Shapes) -> None:
-        self._product_ = Product(*_stacks(self, self.inputs), self.output.shape)
+        self._product_ = Product(*_as_stacks(self, self.inputs), self.output.shape)
 
     def numpy_run(self) -> None:
         self.output.assign(self._product_.by_numpy(*(array.mem for array in self.inputs)))
@@ -52,24 +56,39 @@ class MatMul(Join):
         self._multiply_(a, b, self.output)
 
     def work(self) -> tuple[int, int]:
-        return self._product_.flops, super().work()[1]
+        _, nbytes = super().work()
+        return self._product_.flops, nbytes
 
-    def _require_enough(self, inputs: Sequence[Any]) -> None:
+    def _check_input_count(self, inputs: Sequence[Array | Value]) -> None:
         if len(inputs) != 2:
             raise ConfigError(f'{self} multiplies two inputs, not {len(inputs)}: name them in "inputs".')
 
     def to_onnx(self, graph: Builder, *inputs: Port) -> Port:
         def operand(x: Port, stack: Stack) -> str:
-            name, (*leading, rows, columns) = natural(graph, x, *stack.shape[1:]), range(len(stack.shape))
-            return (
-                graph.node("Transpose", name, perm=[*leading, columns, rows]) if stack.is_transposed else name
-            )
+            name = natural(graph, x, *stack.shape[1:])  # Both operands get the same number of axes.
+            if not stack.is_transposed:
+                return name
+            *leading_axes, row_axis, column_axis = range(len(stack.shape))
+            return graph.node("Transpose", name, perm=[*leading_axes, column_axis, row_axis])
 
-        return self.output_port(graph.node("MatMul", *map(operand, inputs, _stacks(self, self.inputs))))
+        return self.output_port(graph.node("MatMul", *map(operand, inputs, _as_stacks(self, self.inputs))))
+
+
+class _InputGradient(NamedTuple):
+    """The product that gives one input's gradient, as ``result = left @ right``."""
+
+    product: Product
+    left: Array
+    right: Array
+    result: Array
 
 
 class GDMatMul(GDJoin):
-    """The gradient unit of `MatMul`. Each input's gradient is a product of the errors and the other input."""
+    """The gradient unit of `MatMul`.
+
+    The gradient of ``a`` is ``err_output @ b.T``, and that of ``b`` is ``a.T @ err_output``. Each is summed
+    over the axes along which its input was broadcast.
+    """
 
     MAPPING = "matmul"
     TRAITS = inherited_traits()
@@ -78,39 +97,40 @@ class GDMatMul(GDJoin):
     transpose_b: bool
 
     def numpy_run(self) -> None:
-        for product, left, right, result in self._products():
+        for product, left, right, result in self._input_gradients():
             result.assign(product.by_numpy(left.mem, right.mem).reshape(result.shape))
 
     def ocl_init(self) -> None:
-        self._multiplications_ = [product.build(self, self.input.dtype) for product, *_ in self._products()]
+        self._kernels_ = [each.product.build(self, self.input.dtype) for each in self._input_gradients()]
 
     def ocl_run(self) -> None:
-        for multiply, (_, left, right, result) in zip(self._multiplications_, self._products(), strict=False):
-            multiply(left, right, result)
+        for multiply, gradient in zip(self._kernels_, self._input_gradients(), strict=False):
+            multiply(gradient.left, gradient.right, gradient.result)
 
     def work(self) -> tuple[int, int]:
-        products = list(self._products())
-        sizes = (array.nbytes for _, *arrays in products for array in arrays)
-        return sum(product.flops for product, *_ in products), sum(sizes)
+        gradients = list(self._input_gradients())
+        nbytes = sum(each.left.nbytes + each.right.nbytes + each.result.nbytes for each in gradients)
+        return sum(each.product.flops for each in gradients), nbytes
 
-    def _products(self) -> Iterator[tuple[Product, Array, Array, Array]]:
-        """Yield the product for each input's gradient, with its two operands and its result."""
+    def _input_gradients(self) -> Iterator[_InputGradient]:
+        """Yield the product for the gradient of ``a`` and then of ``b``, if they are needed."""
         if not self.need_err_input:
             return
-        (a, b), errors = _stacks(self, self.inputs), Stack(self.output.shape)
-        factors = (
-            [(errors, self.err_output), (b.transposed(), self.inputs[1])],
-            [(a.transposed(), self.inputs[0]), (errors, self.err_output)],
-        )
-        for own, pair, result in zip((a, b), factors, self.err_inputs, strict=True):
-            if own.is_transposed:  # The gradient is stored transposed too, and (x @ y).T = y.T @ x.T.
-                pair = [(stack.transposed(), array) for stack, array in reversed(pair)]
-            (left, left_array), (right, right_array) = pair
-            yield Product(left, right, own.shape), left_array, right_array, result
+        (a, b), errors = _as_stacks(self, self.inputs), Stack(self.output.shape)
+        (a_array, b_array), (err_a, err_b) = self.inputs, self.err_inputs
+        # An input that is stored transposed gets its gradient transposed too, by (x @ y).T = y.T @ x.T.
+        if a.is_transposed:
+            yield _InputGradient(Product(b, errors.transposed(), a.shape), b_array, self.err_output, err_a)
+        else:
+            yield _InputGradient(Product(errors, b.transposed(), a.shape), self.err_output, b_array, err_a)
+        if b.is_transposed:
+            yield _InputGradient(Product(errors.transposed(), a, b.shape), self.err_output, a_array, err_b)
+        else:
+            yield _InputGradient(Product(a.transposed(), errors, b.shape), a_array, self.err_output, err_b)
 
 
-def _stacks(unit: MatMul | GDMatMul, inputs: Sequence[Array | Value]) -> tuple[Stack, Stack]:
-    """Return both inputs as stacks of one rank. The shorter shape gets axes of size 1 after the batch."""
+def _as_stacks(unit: MatMul | GDMatMul, inputs: Sequence[Array | Value]) -> tuple[Stack, Stack]:
+    """Return both inputs with equally many axes. The one with fewer gets axes of size 1 after the batch."""
     rank = max(len(x.shape) for x in inputs)
     a, b = ((x.shape[0], *(1,) * (rank - len(x.shape)), *x.shape[1:]) for x in inputs)
     return Stack(a, unit.transpose_a), Stack(b, unit.transpose_b)

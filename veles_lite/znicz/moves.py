@@ -2,6 +2,7 @@
 
 Axes count as in NumPy, on the whole batch: axis 0 is the batch, and is refused. Each layer but `Reshape`
 describes its work as a `Move`, so they all share their kernels and one gradient unit. Integers stay integers.
+A move is a `Copying` of a strided block, or a `Mixing`, which looks up each axis's sources in a `Table`.
 """
 
 from __future__ import annotations
@@ -39,6 +40,8 @@ __all__ = [
 
 #: In ONNX's Slice, any end this far back means "through the first value".
 _BEFORE_THE_START = -(2**31)
+#: For each axis of NHWC images, its position once they are channels-first.
+NCHW_AXIS = (0, 2, 3, 1)
 
 #: A setting's one number for all axes, or its number for each.
 PerAxis = int | tuple[int, ...]
@@ -56,7 +59,7 @@ def per_axis(check: Check) -> Check:
 
 
 def sample_axes(layer: object, given: int | Sequence[int] | None, x: Value) -> tuple[int, ...]:
-    """Return the `given` axes of `x`, counted from the front. None means all but batch and channels."""
+    """Return the `given` axes of `x` as positive numbers. None means all but the batch and the channels."""
     axes = range(1, len(x.axes.removesuffix("C"))) if given is None else integers()(given, "axes", layer)
     if not axes and (given is None or len(x.shape) > 1):
         raise BadFormatError(f"{layer} has no axis of {x} to work along: name one in 'axes'.")
@@ -111,7 +114,10 @@ class Reshape(Forward):
         return 0, 0
 
     def over_padding(self) -> Padding | None:
-        """Keep the lengths with the steps. A `layout` without T means that the net masks the padding."""
+        """Keep the lengths if the time axis stays as it is.
+
+        An output with no time axis is allowed too, and the net must then mask the padding itself.
+        """
         has_time = self.layout is None or "T" in self.layout
         if has_time and self.output.shape[1:2] == self.input.shape[1:2]:
             return STEPWISE
@@ -129,12 +135,12 @@ class GDReshape(GradientDescentBase):
 
     def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
         if isinstance(self.err_output, Array) and self.err_output and self.input:
-            self._view()  # The base class then finds err_input in place, and allocates none.
+            self._view_err_output()  # The base class then finds err_input in place, and allocates none.
         return super().initialize(device=device, **kwargs)
 
     def numpy_run(self) -> None:
         if self.err_output is not self._viewed_:
-            self._view()
+            self._view_err_output()
 
     ocl_run = numpy_run
 
@@ -144,7 +150,7 @@ class GDReshape(GradientDescentBase):
     def work(self) -> tuple[int, int]:
         return 0, 0
 
-    def _view(self) -> None:
+    def _view_err_output(self) -> None:
         self.require_size("err_output", self.input.shape)
         self._viewed_: Array = self.err_output
         self.err_input = self.err_output.view(self.input.shape)
@@ -180,7 +186,8 @@ class Mover(Forward):
         self._launch_(self.input, self.output)
 
     def over_padding(self) -> Padding | None:
-        return None if 1 in self.moved_axes(Value.of(self.input)) else STEPWISE
+        moves_steps = 1 in self.moved_axes(Value.of(self.input))  # Axis 1 is the time axis.
+        return None if moves_steps else STEPWISE
 
     def resized(self, x: Value, sizes: Mapping[int, int]) -> tuple[Value, Shapes]:
         """Return the result of `shapes_for` for an output like `x`, with other `sizes` along some axes."""
@@ -256,7 +263,7 @@ class Transpose(Mover):
         return 0, *sample_axes(self, self.axes, x)
 
 
-class _Part(Mover):
+class _RangeMover(Mover):
     """The base of layers that keep a range of indices along some axes."""
 
     def _ranges(self, x: Value) -> dict[int, range]:
@@ -295,7 +302,7 @@ class _Part(Mover):
 _BOUNDS = per_axis(optional(integer()))
 
 
-class Slice(_Part):
+class Slice(_RangeMover):
     """Takes ``start:stop:step`` along some axes, as Python's slices do."""
 
     MAPPING = "slice"
@@ -313,7 +320,7 @@ class Slice(_Part):
             return STEPWISE
         if self._takes_last_step(x):
             return Padding(None, LAST_STEP)
-        if (part.start or 0) < 0 or (part.step or 1) < 0:  # Its first step would depend on the length.
+        if (part.start or 0) < 0 or (part.step or 1) < 0:  # The start would depend on the length.
             return None
         return Padding(np.vectorize(lambda length: len(range(length)[part])))
 
@@ -328,7 +335,7 @@ class Slice(_Part):
         return dict(zip(axes, map(slice, starts, stops, steps), strict=True))
 
 
-class Split(_Part):
+class Split(_RangeMover):
     """Cuts an axis into parts and gives one of them, like ``torch.split(x, sizes, axis)[part]``."""
 
     MAPPING = "split"
@@ -346,7 +353,7 @@ class Split(_Part):
             sizes = (length // count,) * count if 0 < count <= length else ()
         if min(sizes, default=0) < 1 or sum(sizes) != length:
             raise BadFormatError(
-                f"{self} cannot cut the {length} places along the axis {axis} of {x} into {self.parts} parts."
+                f"{self} cannot cut the {length} values along the axis {axis} of {x} into {self.parts} parts."
             )
         if not -len(sizes) <= self.part < len(sizes):
             raise BadFormatError(
@@ -406,7 +413,7 @@ class Pad(Mover):
         if x.is_integer and self.mode == "constant" and not float(self.value).is_integer():
             raise BadFormatError(f"{self} cannot pad integers with {self.value}.")
         for axis, pair in margins.items():
-            kept = len(_uncropped(x.shape[axis], *pair))
+            kept = len(_kept_range(x.shape[axis], *pair))
             if x.shape[axis] + sum(pair) < 1 or (self.mode != "constant" and not kept):
                 raise BadFormatError(f"{self} leaves nothing of the axis {axis} of {x}: its pads are {pair}.")
             if self.mode == "reflect" and min(pair) < 0 and max(pair) >= kept:
@@ -414,9 +421,11 @@ class Pad(Mover):
         return self.resized(x, {axis: x.shape[axis] + sum(pair) for axis, pair in margins.items()})
 
     def move_for(self, x: Value) -> Copying | Mixing:
+        # For each axis, `taken` is the range that is read from the input, and `placed` where it goes in the
+        # output.
         taken, placed, tables = {}, {}, {}
         for axis, (before, after) in self._margins(x).items():
-            kept = taken[axis] = _uncropped(x.shape[axis], before, after)
+            kept = taken[axis] = _kept_range(x.shape[axis], before, after)
             before, after = max(before, 0), max(after, 0)
             placed[axis] = range(before, before + len(kept))
             if self.mode != "constant":
@@ -435,9 +444,9 @@ class Pad(Mover):
 
     def to_onnx(self, graph: Builder, x: Port) -> Port:
         margins = self._margins(Value.of(self.input))
-        is_narrow = all(0 <= pad < self.input.shape[axis] for axis, pair in margins.items() for pad in pair)
+        fits_input = all(0 <= pad < self.input.shape[axis] for axis, pair in margins.items() for pad in pair)
         # Runtimes lack the mode "wrap", and repeat values only into margins narrower than the input.
-        if self.mode == "wrap" or not (self.mode == "constant" or is_narrow):
+        if self.mode == "wrap" or not (self.mode == "constant" or fits_input):
             return self.output_port(self.move.to_onnx(graph, natural(graph, x), self.input.ndim))
         x, axes = _exported_axes(graph, x, margins)
         pads = np.zeros((self.input.ndim, 2), int)
@@ -495,13 +504,16 @@ class _Broadcasting(Mixing):
     apply, launcher = Copying().apply, Copying().launcher
 
 
-def _uncropped(length: int, before: int, after: int) -> range:
+def _kept_range(length: int, before: int, after: int) -> range:
     """Return the indices of an axis that negative margins leave."""
     return range(max(-before, 0), max(length + min(after, 0), 0))
 
 
 def _exported_axes(graph: Builder, x: Port, axes: Iterable[int]) -> tuple[Port, list[int]]:
-    """Return `x` in an exported graph, and its `axes` there. NCHW images stay so, to save transposes."""
+    """Return `x` in the ONNX graph, and where its `axes` are there.
+
+    Images that are channels-first in the graph stay so, which saves transposes.
+    """
     if x.is_planar and len(x.shape) == 3:
-        return x, [(0, 2, 3, 1)[axis] for axis in axes]
+        return x, [NCHW_AXIS[axis] for axis in axes]
     return Port(natural(graph, x), x.shape), list(axes)

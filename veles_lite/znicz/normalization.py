@@ -29,7 +29,7 @@ class LRNormalizerForward(Forward):
     """
 
     MAPPING = "norm"
-    TRAITS = Traits(static=True)
+    TRAITS = Traits(static=True)  # A run only queues kernels, so the layer may be planned and replayed.
 
     alpha: float = setting(1e-4, "The factor of the sum of squares.", number(0))
     beta: float = setting(0.75, "The exponent.", number(0))
@@ -38,6 +38,7 @@ class LRNormalizerForward(Forward):
 
     def __init__(self, workflow: Workflow | None, **kwargs: Any) -> None:
         super().__init__(workflow, **kwargs)
+        #: Each value's base, which is kept for the backward pass.
         self.bases = Array(shallow_pickle=True)
 
     def shapes_for(self, *inputs: Value) -> tuple[Value, Shapes]:
@@ -51,7 +52,7 @@ class LRNormalizerForward(Forward):
         self.output.assign(self.input.mem * self.bases.mem**-self.beta)
 
     def ocl_init(self) -> None:
-        self._normalise_ = _kernel(self, "lrn_forward")
+        self._normalise_ = _build_kernel(self, "lrn_forward")
 
     def ocl_run(self) -> None:
         self._normalise_(self.input, self.bases, self.output, self.alpha, self.beta, self.k)
@@ -96,7 +97,7 @@ class LRNormalizerBackward(GradientDescentBase):
             )
 
     def ocl_init(self) -> None:
-        self._propagate_ = _kernel(self, "lrn_backward")
+        self._propagate_ = _build_kernel(self, "lrn_backward")
 
     def ocl_run(self) -> None:
         if self.need_err_input:
@@ -119,7 +120,8 @@ def _window_sums(unit: LRNormalizerForward | LRNormalizerBackward, values: np.nd
     return sliding_window_view(padded, 2 * reach + 1, axis=1).sum(-1).reshape(values.shape)
 
 
-def _kernel(unit: LRNormalizerForward | LRNormalizerBackward, name: str) -> Kernel:
+def _build_kernel(unit: LRNormalizerForward | LRNormalizerBackward, name: str) -> Kernel:
+    """Return the kernel `name`, with a work size that covers the flat input in vectors."""
     length = unit.input.size
     width = unit.device.vector_width(unit.input.dtype, length)
     sizes = {"LENGTH": length, "CHANNELS": channels_of(unit.input), "REACH": _reach(unit)}

@@ -2,6 +2,9 @@
 
 `gd_pooling` has their gradient units, `global_pooling` the layers whose window is the whole image, and
 `depooling` the layer that undoes them.
+
+The NumPy code loops over the *taps* of a window, which are the positions within it. For each tap,
+``Windows.taps`` gives its number, the slice of the windows that have it, and the slice of their cells there.
 """
 
 from __future__ import annotations
@@ -118,12 +121,12 @@ class PoolingBase(TriviallyDistributable, AcceleratedUnit):
         )
         stride_x, stride_y = self.checked_setting("sliding") or (kx, ky)
         dilation_x, dilation_y = self.checked_setting("dilation")
-        (left, top, right, bottom), round_up = padding, self._rounds_up(padding)
+        (left, top, right, bottom), round_up = padding, self._is_ceil_mode(padding)
         rows = Axis(height, ky, stride_y, top, bottom, dilation_y, round_up)
         columns = Axis(width, kx, stride_x, left, right, dilation_x, round_up)
         return Windows(batch, rows, columns, channels).verified(self)
 
-    def _rounds_up(self, padding: tuple[int, ...]) -> bool:
+    def _is_ceil_mode(self, padding: tuple[int, ...]) -> bool:
         return not any(padding) if self.ceil_mode is None else bool(self.ceil_mode)
 
 
@@ -226,24 +229,25 @@ class OffsetPooling(Pooling):
     def work(self) -> tuple[int, int]:
         return 0, self.input.nbytes + self.output.nbytes + self.input_offset.nbytes
 
-    def _largest(self, scores: np.ndarray, largest: np.ndarray) -> np.ndarray:
-        """Fill `largest` with the maximum of each window, and return the number of the winning tap."""
-        numbers = self.windows_.first_taps()
+    def _find_maxima(self, scores: np.ndarray, largest: np.ndarray) -> np.ndarray:
+        """Fill `largest` with each window's highest score, and return the numbers of the winning taps."""
+        tap_numbers = self.windows_.first_taps()
         largest.fill(-np.inf)
         for number, windows, cells in self.windows_.taps:
-            # The numbers rise, so a maximum selects the winner. A masked copy would be several times slower.
-            wins = (scores[cells] > largest[windows]) * numbers.dtype.type(number)
-            np.maximum(numbers[windows], wins, out=numbers[windows])
+            # Tap numbers rise, so the maximum of `wins` is the last tap that beat all before it. This
+            # arithmetic is several times faster than a masked copy.
+            wins = (scores[cells] > largest[windows]) * tap_numbers.dtype.type(number)
+            np.maximum(tap_numbers[windows], wins, out=tap_numbers[windows])
             np.maximum(largest[windows], scores[cells], out=largest[windows])
-        if np.isnan(largest).any():
+        if np.isnan(largest).any():  # No comparison with NaN is true, so those winners are found separately.
             for number, windows, cells in self.windows_.taps:
-                numbers[windows][np.isnan(scores[cells])] = number
-        return numbers
+                tap_numbers[windows][np.isnan(scores[cells])] = number
+        return tap_numbers
 
-    def _store_offsets(self, numbers: np.ndarray) -> np.ndarray:
-        """Return the offsets of the taps with these `numbers`, and keep them in `input_offset` if wanted."""
-        kept = overwritten(self.input_offset, numbers.shape) if self.input_offset else None
-        return self.windows_.offsets(numbers, out=kept)
+    def _store_offsets(self, tap_numbers: np.ndarray) -> np.ndarray:
+        """Return each tap's index in the flat input, and keep those in `input_offset` if that is wanted."""
+        kept = overwritten(self.input_offset, tap_numbers.shape) if self.input_offset else None
+        return self.windows_.offsets(tap_numbers, out=kept)
 
 
 class MaxPooling(OffsetPooling):
@@ -262,9 +266,9 @@ class MaxPooling(OffsetPooling):
     def numpy_run(self) -> None:
         images, output = self._images(), overwritten(self.output, self.windows_.output_shape)
         if self.BY_MAGNITUDE:
-            output[...] = images.take(self._store_offsets(self._largest(np.abs(images), output)))
+            output[...] = images.take(self._store_offsets(self._find_maxima(np.abs(images), output)))
         elif self.input_offset:
-            self._store_offsets(self._largest(images, output))
+            self._store_offsets(self._find_maxima(images, output))
         else:
             output.fill(-np.inf)
             for _, windows, cells in self.windows_.taps:
@@ -294,7 +298,7 @@ class MaxAbsPooling(MaxPooling):
     BY_MAGNITUDE = True
 
 
-class _OverTime(Pooling):
+class _Pooling1D(Pooling):
     """Pools sequences as images that are one cell wide."""
 
     kx: int = setting(REQUIRED, "The number of steps in a window.", _ONE_SIZE)
@@ -317,7 +321,7 @@ class _OverTime(Pooling):
         batch, steps, channels = x.as_sequences(self)
         kx, stride, padding, dilation = map(self.checked_setting, ("kx", "sliding", "padding", "dilation"))
         before, after = padding
-        time = Axis(steps, kx, stride, before, after, dilation, self._rounds_up(padding))
+        time = Axis(steps, kx, stride, before, after, dilation, self._is_ceil_mode(padding))
         if fault := time.fault():
             raise BadFormatError(
                 f"{self} cannot pool {steps} steps: {fault}. The window is {kx}, the stride {stride}, "
@@ -337,7 +341,7 @@ class _OverTime(Pooling):
         return np.array([0 if time.fault() else time.count for time in self._axes_of(lengths)])
 
 
-class MaxPooling1D(_OverTime, MaxPooling):
+class MaxPooling1D(_Pooling1D, MaxPooling):
     """Gives the largest value of each window of steps, like ``nn.MaxPool1d`` on (batch, steps, channels)."""
 
     MAPPING: ClassVar[str] = "max_pooling1d"
@@ -349,26 +353,30 @@ class MaxPooling1D(_OverTime, MaxPooling):
         return pooling_onnx.as_sequence(graph, self, x, pooling_onnx.maximum)
 
 
-class AvgPooling1D(_OverTime, AvgPooling):
+class AvgPooling1D(_Pooling1D, AvgPooling):
     """Gives the mean of each window of steps, like ``nn.AvgPool1d`` on (batch, steps, channels)."""
 
     MAPPING: ClassVar[str] = "avg_pooling1d"
 
     def over_padding(self) -> Padding | None:
-        factors = self._corrections if self.divisor_override is None else None
+        factors = self._divisor_corrections if self.divisor_override is None else None
         return Padding(self._output_lengths, factors=factors)
 
     def to_onnx(self, graph: Builder, x: Port) -> Port:
         return pooling_onnx.as_sequence(graph, self, x, pooling_onnx.average)
 
-    def _corrections(self, lengths: np.ndarray) -> np.ndarray:
-        """Return factors for the last windows, which were divided by steps beyond a sequence's end too."""
-        whole, with_padding = self.windows_.rows, self.count_include_pad
-        assumed = whole.cell_counts(with_padding)
-        factors = np.ones((len(lengths), ceil_div(whole.after, whole.stride) + 1))
+    def _divisor_corrections(self, lengths: np.ndarray) -> np.ndarray:
+        """Return, for each length, the factors that correct the means of a sequence's last windows.
+
+        The layer divides by the number of cells that a window has in the padded batch. A window that reaches
+        beyond a sequence's own end has fewer. The factors are ordered from the last window backwards.
+        """
+        padded, with_padding = self.windows_.rows, self.count_include_pad
+        assumed = padded.cell_counts(with_padding)
+        factors = np.ones((len(lengths), ceil_div(padded.after, padded.stride) + 1))
         for row, time in zip(factors, self._axes_of(lengths), strict=True):
             last = np.arange(time.count - 1, max(time.count - 1 - len(row), -1), -1)
-            row[: len(last)] = assumed[last] / time.cells_from(whole.starts[last], with_padding).clip(1)
+            row[: len(last)] = assumed[last] / time.cells_from(padded.starts[last], with_padding).clip(1)
         return factors
 
 
@@ -387,7 +395,10 @@ class SizedPooling(Pooling):
 
 
 class _Adaptive(SizedPooling):
-    """Of n cells, window i has those from ``floor(i * n / size)`` to below ``ceil((i + 1) * n / size)``."""
+    """The base of adaptive pooling, whose windows are chosen to give the output a fixed `size`.
+
+    Of n cells, window i has those from ``floor(i * n / size)`` to below ``ceil((i + 1) * n / size)``.
+    """
 
     size: tuple[int, ...] = setting(
         REQUIRED, "The size of the output as (height, width).", integers(2, least=1)
@@ -441,7 +452,7 @@ class StochasticPooling(OffsetPooling):
 
     def numpy_run(self) -> None:
         images, output = self._images(), overwritten(self.output, self.output_shape)
-        weights, totals = self._choose(images)
+        weights, totals = self._pick_cells(images)
         if self.training:
             output[...] = images.take(self.input_offset.mem)
         else:
@@ -449,15 +460,15 @@ class StochasticPooling(OffsetPooling):
             output[...] = self._window_sums(weighted) / np.where(totals == 0, 1, totals)
 
     def ocl_init(self) -> None:
-        self._pool_ = self._kernel("stochastic_pooling", over_input=False)
+        self._pool_ = self._build_kernel("stochastic_pooling", over_input=False)
 
     def ocl_run(self) -> None:
-        self._launch(self.output, None)
+        self._launch(self.output, totals=None)
 
     def to_onnx(self, graph: Builder, x: Port) -> Port:
         return pooling_onnx.stochastic(graph, self, x)
 
-    def _kernel(self, name: str, over_input: bool) -> Kernel:
+    def _build_kernel(self, name: str, over_input: bool) -> Kernel:
         sources = ["stochastic_pooling"]
         return window_kernel(
             self, self.windows_, name, over_input=over_input, sources=sources, magnitude=self.BY_MAGNITUDE
@@ -472,26 +483,33 @@ class StochasticPooling(OffsetPooling):
         """Return where this process's share of the minibatch starts in the step's random numbers."""
         return int(self.batch_offset) * self.input_offset.sample_size
 
-    def _choose(self, images: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _pick_cells(self, images: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Set `input_offset`, and return the weight of each cell and the total weight of each window."""
         weights = np.abs(images) if self.BY_MAGNITUDE else np.maximum(images, 0)
         totals = self._window_sums(weights)
-        numbers = self._draw(weights, totals) if self.training else self._largest(weights, totals.copy())
-        self._store_offsets(numbers)
+        tap_numbers = (
+            self._draw_taps(weights, totals) if self.training else self._find_maxima(weights, totals.copy())
+        )
+        self._store_offsets(tap_numbers)
         return weights, totals
 
-    def _draw(self, weights: np.ndarray, totals: np.ndarray) -> np.ndarray:
-        """Lay each window's weights end to end, and return the number of the tap that a random point hits."""
+    def _draw_taps(self, weights: np.ndarray, totals: np.ndarray) -> np.ndarray:
+        """Return the number of a random tap for each window, drawn in proportion to `weights`.
+
+        The window's weights are laid end to end, and the tap wins in whose stretch a random point falls.
+        """
         draws = prng.uniform(self._key_, self.step, self._first_draw(), totals.size).reshape(totals.shape)
         is_uniform = totals == 0  # Each cell of such a window gets the weight 1.
         points = draws * np.where(is_uniform, self.windows_.cell_counts().astype(totals.dtype), totals)
-        numbers, passed = self.windows_.first_taps(), np.zeros_like(totals)
+        tap_numbers, weight_so_far = self.windows_.first_taps(), np.zeros_like(totals)
         for number, windows, cells in self.windows_.taps:
             weight = weights[cells] + is_uniform[windows]
-            is_reached = (weight > 0) & (passed[windows] <= points[windows]) | np.isnan(weight)
-            np.maximum(numbers[windows], is_reached * numbers.dtype.type(number), out=numbers[windows])
-            passed[windows] += weight
-        return numbers
+            is_reached = (weight > 0) & (weight_so_far[windows] <= points[windows]) | np.isnan(weight)
+            np.maximum(
+                tap_numbers[windows], is_reached * tap_numbers.dtype.type(number), out=tap_numbers[windows]
+            )
+            weight_so_far[windows] += weight
+        return tap_numbers
 
 
 class StochasticAbsPooling(StochasticPooling):
@@ -511,12 +529,12 @@ class StochasticPoolingDepooling(StochasticPooling):
     TRAITS = inherited_traits()
 
     def shapes_for(self, *inputs: Value) -> tuple[Value, Shapes]:
-        self.windows_for(inputs[0])
+        self.windows_for(inputs[0])  # This raises if the windows do not fit.
         return inputs[0], {}
 
     def numpy_run(self) -> None:
         images, output = self._images(), overwritten(self.output, self.windows_.input_shape)
-        weights, totals = self._choose(images)
+        weights, totals = self._pick_cells(images)
         output.fill(0)
         if self.training:
             output.put(self.input_offset.mem, images.take(self.input_offset.mem))
@@ -530,11 +548,11 @@ class StochasticPoolingDepooling(StochasticPooling):
     def ocl_init(self) -> None:
         super().ocl_init()
         self._totals_ = self.allocate("_totals_", self.output_shape, self.input.dtype)
-        self._weigh_ = self._kernel("weigh_by_chance", over_input=True)
-        self._keep_ = self._kernel("keep_drawn", over_input=True)
+        self._weigh_ = self._build_kernel("weigh_by_chance", over_input=True)
+        self._keep_ = self._build_kernel("keep_drawn", over_input=True)
 
     def ocl_run(self) -> None:
-        self._launch(None, self._totals_)
+        self._launch(output=None, totals=self._totals_)
         if self.training:
             self._keep_(self.input, self.input_offset, self.output, self.windows_.batch)
         else:

@@ -1,4 +1,8 @@
-"""The LSTM (Hochreiter and Schmidhuber, 1997) and the GRU (Cho and others, 2014), as PyTorch defines them."""
+"""The LSTM (Hochreiter and Schmidhuber, 1997) and the GRU (Cho and others, 2014), as PyTorch defines them.
+
+One matrix product first gives the input's part of the gates for all steps. Then one kernel walks through the
+steps of a `Direction`, and saves a `Trace` for the backward pass. ``compute/recurrence.py`` has those parts.
+"""
 
 from __future__ import annotations
 
@@ -41,8 +45,9 @@ from veles_lite.znicz.joins import GDJoin, Join
 
 __all__ = ["GRU", "LSTM", "GDRecurrent", "Recurrent"]
 
+#: The names of the parameters of both directions.
 _PARAMETERS = (*parameter_names(0), *parameter_names(1))
-_IN_PYTORCH = Parameters("weight_ih_l0", "weight_hh_l0", "bias_ih_l0", "bias_hh_l0")
+_PYTORCH_NAMES = Parameters("weight_ih_l0", "weight_hh_l0", "bias_ih_l0", "bias_hh_l0")
 
 
 class _RecurrentUnit(PassRunner):
@@ -65,24 +70,32 @@ class _RecurrentUnit(PassRunner):
         """Whether the last input holds the length of each sequence."""
         return self.inputs[-1].ndim == 1
 
-    def _states_among(self, arrays: list[Array]) -> list[Array | None]:
-        """Of `arrays`, one for each input, return those for the hidden state and the cell, or None."""
+    def _initial_states(self, arrays: list[Array]) -> list[Array | None]:
+        """Pick the initial hidden state and the initial cell from `arrays`, which has one for each input.
+
+        Each is None if the layer has no such input.
+        """
         return [*arrays[1 : 1 + self._state_count], None, None][:2]
 
-    def _given_lengths(self) -> tuple[Array | None, Array | None]:
-        """Return the kernels' arguments ``counts`` and ``lengths``."""
+    def _length_arguments(self) -> tuple[Array | None, Array | None]:
+        """Return the kernels' arguments ``counts`` and ``lengths``, which give each sequence's length.
+
+        The length is ``lengths[count]``, or the count itself without a table. With neither, all steps are
+        real.
+        """
         if self._takes_lengths:
             return self.inputs[-1], None
-        return (None, None) if (own := self.input.lengths) is None else (own.counts, own.table)
+        lengths = self.input.lengths
+        return (None, None) if lengths is None else (lengths.counts, lengths.table)
 
     def _numpy_operands(self) -> tuple[np.ndarray, np.ndarray]:
         """Return the sequences and their lengths. The spare rows of a short batch have the length 0."""
-        x, (counts, table) = self.input.mem.reshape(*self.input.shape[:2], -1), self._given_lengths()
+        x, (counts, table) = self.input.mem.reshape(*self.input.shape[:2], -1), self._length_arguments()
         given = np.full(len(x), x.shape[1]) if counts is None else counts.mem.astype(int)
         lengths = given.clip(0, x.shape[1]) if table is None else table[given]
         return x, np.where(np.arange(len(x)) < self.current_batch_size, lengths, 0)
 
-    def _product(self, kind: str, of_state: bool = False) -> Task:
+    def _product_task(self, kind: str, of_state: bool = False) -> Task:
         """Return a pass of the dense layer from all steps of the input, or of the state, to the gates."""
         (batch, steps, channels), first = Value.of(self.input).as_sequences(self), self.directions_[0]
         depth, outputs = first.units if of_state else channels, first.cell.gates * first.units
@@ -101,7 +114,7 @@ class Recurrent(Join, _RecurrentUnit):
         takes_indices=True, backward_reads=("input",), forward_only={"keep_steps": False}
     )
     CELL: ClassVar[Cell]
-    _FEWEST_INPUTS = 1
+    _MIN_INPUTS = 1
 
     output_sample_shape: int | tuple[int, ...] = setting(
         DEMANDED, "The number of hidden units in each direction."
@@ -129,7 +142,8 @@ class Recurrent(Join, _RecurrentUnit):
     def shapes_for(self, *inputs: Value) -> tuple[Value, Shapes]:
         (x, *others), directions = inputs, self._directions_for(inputs[0])
         (_, steps, channels), units = x.as_sequences(self), directions[0].units
-        states = others[:-1] if others and not others[-1].sample_shape else others
+        has_lengths = bool(others) and not others[-1].sample_shape
+        states = others[:-1] if has_lengths else others
         size, rows = len(directions) * units, self.CELL.gates * units
         fit = len(states) <= self.CELL.states and all(each.sample_shape == (size,) for each in states)
         first = "a first state and cell" if self.CELL.states > 1 else "a first state"
@@ -152,7 +166,7 @@ class Recurrent(Join, _RecurrentUnit):
     def numpy_run(self) -> None:
         (x, lengths), samples = self._numpy_operands(), self.current_batch_size
         initial = np.zeros((2, len(x), self.output.shape[-1]), x.dtype)
-        for values, given in zip(initial, self._states_among(self.inputs), strict=True):
+        for values, given in zip(initial, self._initial_states(self.inputs), strict=True):
             if given is not None:
                 values[:samples] = given[:samples]
         parts = []
@@ -169,16 +183,17 @@ class Recurrent(Join, _RecurrentUnit):
         self._gates_ = None if self.traces_ else task.shared_scratch("gates", *task.result_shape)
 
     def ocl_run(self) -> None:
-        initial = self._states_among(self.inputs)
+        initial = self._initial_states(self.inputs)
         for direction, kernel in zip(self.directions_, self._kernels_, strict=True):
-            own = direction.arrays_of(self)
-            trace = self.traces_[direction.number] if self.traces_ else (self._gates_, None, None)
-            self._passes_["forward"](self.input, own.weights, own.bias, trace[0])
-            arrays = (*trace, own.recurrent_bias, *initial, self.output)
-            kernel(own.recurrent_weights, self.current_batch_size, self._given_lengths(), *arrays)
+            parameters = direction.arrays_of(self)
+            # Without `keep_steps` the gates go to scratch memory, and nothing else is saved.
+            gates, *saved = self.traces_[direction.number] if self.traces_ else (self._gates_, None, None)
+            self._passes_["forward"](self.input, parameters.weights, parameters.bias, gates)
+            arrays = (gates, *saved, parameters.recurrent_bias, *initial, self.output)
+            kernel(parameters.recurrent_weights, self.current_batch_size, self._length_arguments(), *arrays)
 
     def work(self) -> tuple[int, int]:
-        flops = sum(self._product("forward", of_state).geometry.flops for of_state in (False, True))
+        flops = sum(self._product_task("forward", of_state).geometry.flops for of_state in (False, True))
         return len(self.directions_) * flops, super().work()[1]
 
     def over_padding(self) -> Padding | None:
@@ -194,7 +209,7 @@ class Recurrent(Join, _RecurrentUnit):
     def in_pytorch(self, name: str) -> Foreign:
         suffix = "_reverse" if name.startswith("reverse_") else ""
         return Foreign(
-            getattr(_IN_PYTORCH, name.removeprefix("reverse_")) + suffix, getattr(self, name).shape
+            getattr(_PYTORCH_NAMES, name.removeprefix("reverse_")) + suffix, getattr(self, name).shape
         )
 
     def to_onnx(self, graph: Builder, x: Port, *states: Port) -> Port:
@@ -204,6 +219,7 @@ class Recurrent(Join, _RecurrentUnit):
             return graph.node("Transpose", natural(graph, port, *shape), perm=[1, 0, 2])
 
         lengths = states[-1].name if self._takes_lengths else x.lengths
+        # An empty name leaves out an optional input of the ONNX operator.
         results = graph.node_with_outputs(
             1 + cell.states,
             cell.operator,
@@ -247,7 +263,7 @@ class Recurrent(Join, _RecurrentUnit):
         )
 
     def pass_tasks(self) -> list[Task]:
-        return [self._product("forward")]
+        return [self._product_task("forward")]
 
 
 class LSTM(Recurrent):
@@ -292,64 +308,69 @@ class GDRecurrent(GDJoin, _RecurrentUnit):
         x, lengths = self._numpy_operands()
         err_output = self.err_output.mem.reshape(self.output.shape).copy()
         err_output[self.current_batch_size :] = 0
-        at_inputs, at_states = [], []
+        input_gradients, state_gradients = [], []
         for direction, trace in zip(self.directions_, self.traces_, strict=True):
-            at_input, at_state, gradients = direction.backward(
+            input_gradient, state_gradient, gradients = direction.backward(
                 x, lengths, direction.arrays_of(self), trace, err_output[..., direction.columns]
             )
-            at_inputs.append(at_input)
-            at_states.append(at_state)
+            input_gradients.append(input_gradient)
+            state_gradients.append(state_gradient)
             for array, values in zip(direction.arrays_of(self, "gradient_"), gradients, strict=True):
                 if array:
                     array.assign(values)
         if self.need_err_input:
-            of_input = np.sum(at_inputs, 0).reshape(self.input.shape)
-            of_states, of_lengths = np.concatenate(at_states, -1)[: self._state_count], 0
-            for array, values in zip(self.err_inputs, (of_input, *of_states, of_lengths), strict=False):
+            err_sequences = np.sum(input_gradients, 0).reshape(self.input.shape)
+            err_states, err_lengths = np.concatenate(state_gradients, -1)[: self._state_count], 0
+            for array, values in zip(
+                self.err_inputs, (err_sequences, *err_states, err_lengths), strict=False
+            ):
                 array.assign(values)
 
     def ocl_init(self) -> None:
         super().ocl_init()
-        task, first = self._product("gradient"), self.directions_[0]
-        batch, sums, shape = task.geometry.batch, task.geometry.filters, task.geometry.output_shape
+        task, first = self._product_task("gradient"), self.directions_[0]
+        batch, gate_values, shape = task.geometry.batch, task.geometry.filters, task.geometry.output_shape
         self._kernels_ = [DirectionKernel(task, each, is_backward=True) for each in self.directions_]
-        # The gradients at the input's and the state's part of the gates are equal in an LSTM.
+        # The deltas are the gradients at the gates, once for the input's part and once for the state's. An
+        # LSTM just adds both parts, so one array serves for both.
         deltas = task.shared_scratch("deltas", *shape)
         self._deltas_ = deltas, deltas if first.cell is LSTM_CELL else task.shared_scratch("gates", *shape)
-        self._totals_ = task.scratch((batch, sums)), task.scratch((batch, sums))
-        self._add_up_ = parts_adder(task, batch, sums)
+        # The kernel sums both kinds of deltas over each sample's steps. Their sums over the batch are the
+        # gradients of the two biases.
+        self._totals_ = task.scratch((batch, gate_values)), task.scratch((batch, gate_values))
+        self._sum_over_batch_ = parts_adder(task, batch, gate_values)
         # The first of two directions leaves its part of err_input here, and the second adds its own to that.
         self._partial_ = task.scratch(self.input.shape) if first.total > 1 and self.need_err_input else None
 
     def ocl_run(self) -> None:
-        of_states = self._states_among(self.err_inputs if self.need_err_input else [])
-        of_lengths = self.err_inputs[-1] if self.need_err_input and self._takes_lengths else None
+        err_states = self._initial_states(self.err_inputs if self.need_err_input else [])
+        err_lengths = self.err_inputs[-1] if self.need_err_input and self._takes_lengths else None
         deltas, recurrent_deltas = self._deltas_
         for direction, kernel, trace in zip(self.directions_, self._kernels_, self.traces_, strict=True):
-            own, gradients = direction.arrays_of(self), direction.arrays_of(self, "gradient_")
-            arrays = (*trace, self.err_output, *self._deltas_, *self._totals_, *of_states, of_lengths)
-            kernel(own.recurrent_weights, self.current_batch_size, self._given_lengths(), *arrays)
+            parameters, gradients = direction.arrays_of(self), direction.arrays_of(self, "gradient_")
+            arrays = (*trace, self.err_output, *self._deltas_, *self._totals_, *err_states, err_lengths)
+            kernel(parameters.recurrent_weights, self.current_batch_size, self._length_arguments(), *arrays)
             if self.need_gradient_weights:
                 self._passes_["gradient"](self.input, deltas, gradients.weights)
                 self._passes_["recurrent gradient"](
                     trace.earlier, recurrent_deltas, gradients.recurrent_weights
                 )
                 if gradients.bias is not None:
-                    self._add_up_(self._totals_[0], gradients.bias)
-                    self._add_up_(self._totals_[1], gradients.recurrent_bias)
+                    self._sum_over_batch_(self._totals_[0], gradients.bias)
+                    self._sum_over_batch_(self._totals_[1], gradients.recurrent_bias)
             if self.need_err_input:
                 is_last = direction.number == direction.total - 1
                 target, addend = (self.err_input, self._partial_) if is_last else (self._partial_, None)
-                self._passes_["transposed"](deltas, own.weights, None, target, addend)
+                self._passes_["transposed"](deltas, parameters.weights, None, target, addend)
 
     def work(self) -> tuple[int, int]:
-        products = [self._product("forward", of_state=True), *self.pass_tasks()]
+        products = [self._product_task("forward", of_state=True), *self.pass_tasks()]
         return len(self.directions_) * sum(task.geometry.flops for task in products), super().work()[1]
 
     def pass_tasks(self) -> list[Task]:
         tasks = []
         if self.need_gradient_weights:
-            tasks += [self._product("gradient"), self._product("gradient", of_state=True)]
+            tasks += [self._product_task("gradient"), self._product_task("gradient", of_state=True)]
         if self.need_err_input:
-            tasks.append(self._product("transposed"))
+            tasks.append(self._product_task("transposed"))
         return tasks

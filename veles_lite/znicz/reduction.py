@@ -1,4 +1,4 @@
-"""Layers that fold the values along some axes: sums, means, products, extremes and cumulative sums."""
+"""Layers that reduce along some axes, by a sum, a mean, a product or an extreme, and the cumulative sum."""
 
 from __future__ import annotations
 
@@ -91,7 +91,8 @@ class Reduce(Forward):
         return ("input",) if self.operation in ("product", "max", "min") else ()
 
     def over_padding(self) -> Padding | None:
-        return over_all_steps(self.operation, self.input.shape[1]) if 1 in self.reduction.axes else STEPWISE
+        reduces_steps = 1 in self.reduction.axes  # Axis 1 is the time axis.
+        return over_all_steps(self.operation, self.input.shape[1]) if reduces_steps else STEPWISE
 
     def to_onnx(self, graph: Builder, x: Port) -> Port:
         operation, axes, ties = self.reduction
@@ -136,11 +137,11 @@ class GDReduce(GradientAfterKernels):
 
     def ocl_init(self) -> None:
         self._require_findings(self.saved_)
-        self._spread_ = gradient_kernel(self, self.reduction)
+        self._backward_ = gradient_kernel(self, self.reduction)
 
     def ocl_run(self) -> None:
         if self.need_err_input:
-            self._spread_(self.input, *self.saved_, self.err_output, self.err_input)
+            self._backward_(self.input, *self.saved_, self.err_output, self.err_input)
 
 
 class CumulativeSum(Forward):
@@ -206,5 +207,6 @@ def running_sums(x: np.ndarray, axis: int, exclusive: bool, reverse: bool) -> np
 
 def _cumulative_kernel(unit: CumulativeSum | GDCumulativeSum, reverse: bool) -> Kernel:
     lines = Lines.along(unit.input.shape, unit.axis)
+    # Each sum needs the one before it, so vectors must not lie along the axis.
     kernel = LineProgram(unit, "cumulative_sum", lines, {"ALONG": False}).kernel("sum_so_far")
     return kernel.bind_last(int(unit.exclusive), int(reverse), lines.outer)

@@ -28,17 +28,17 @@ COORDINATES = (
     "tf_crop_and_resize",
 )
 #: A coordinate this near to halfway between two inputs counts as a tie, as in onnxruntime.
-_TIE = 1e-6
+_TIE_TOLERANCE = 1e-6
 ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    "round_prefer_floor": lambda x: np.ceil(x - 0.5 - _TIE),
-    "round_prefer_ceil": lambda x: np.floor(x + 0.5 + _TIE),
+    "round_prefer_floor": lambda x: np.ceil(x - 0.5 - _TIE_TOLERANCE),
+    "round_prefer_ceil": lambda x: np.floor(x + 0.5 + _TIE_TOLERANCE),
     "floor": np.floor,
     "ceil": np.ceil,
 }
 #: PyTorch's nearest-neighbour modes, as ONNX's coordinates and rounding.
 NEAREST_MODES = {"nearest": ("asymmetric", "floor"), "nearest-exact": ("half_pixel", "round_prefer_ceil")}
 _EXPORTED_COORDINATES = ("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric")
-#: The usual coefficient of the cubic filter, and Pillow's, which PyTorch takes for antialiasing.
+#: The default coefficient of the cubic filter, and Pillow's, which PyTorch takes for antialiasing.
 _CUBIC, _PILLOW_CUBIC = -0.75, -0.5
 
 
@@ -87,11 +87,13 @@ class Resize(Mover):
 
     def shapes_for(self, *inputs: Value) -> tuple[Value, Shapes]:
         x = inputs[0]
-        return self.resized(x, {axis: stretch.size for axis, stretch in self._stretches(x).items()})
+        return self.resized(x, {axis: resize.size for axis, resize in self._axis_resizes(x).items()})
 
     def move_for(self, x: Value) -> Mixing:
         sampling = self._sampling()
-        return Mixing({axis: sampling.table(each) for axis, each in self._stretches(x).items()}, self.value)
+        return Mixing(
+            {axis: sampling.table(each) for axis, each in self._axis_resizes(x).items()}, self.value
+        )
 
     def to_onnx(self, graph: Builder, x: Port) -> Port:
         if (sampling := self._onnx_sampling()) is None:
@@ -105,10 +107,10 @@ class Resize(Mover):
             "cubic_coeff_a": sampling.cubic_coefficient,
             "exclude_outside": int(sampling.exclude_outside and sampling.mode == "cubic"),
         }
-        return self.output_port(graph.node("Resize", images, "", "", sizes, **attributes), True)
+        return self.output_port(graph.node("Resize", images, "", "", sizes, **attributes), is_planar=True)
 
-    def _stretches(self, x: Value) -> dict[int, _Stretch]:
-        axes, stretches = sample_axes(self, self.axes, x), {}
+    def _axis_resizes(self, x: Value) -> dict[int, _AxisResize]:
+        axes, resizes = sample_axes(self, self.axes, x), {}
         settings = (self.for_each_axis(name, axes) for name in ("size", "scale", "region"))
         for axis, size, scale, region in zip(axes, *settings, strict=True):
             length = x.shape[axis]
@@ -121,8 +123,8 @@ class Resize(Mover):
                 raise BadFormatError(f"{self} has the size {size}, where its scale gives {length * scale:g}.")
             if self.coordinates is None and size == length and (self.mode == "linear" or self.antialias):
                 scale = None  # PyTorch leaves an axis alone if it keeps its size.
-            stretches[axis] = _Stretch(length, size, scale, self._checked_region(region))
-        return stretches
+            resizes[axis] = _AxisResize(length, size, scale, self._checked_region(region))
+        return resizes
 
     def _checked_region(self, region: Any) -> tuple[float, float]:
         ends = np.ravel((0, 1) if region is None else region)
@@ -147,18 +149,20 @@ class Resize(Mover):
         is_image = self.input.ndim == 4 and self.move.tables.keys() == {1, 2}
         if not is_image or sampling.antialias or sampling.coordinates not in _EXPORTED_COORDINATES:
             return None
-        for ours in self.move.tables.values():
-            if sampling.mode == "cubic" and ours.size < ours.length:  # onnxruntime's optimiser breaks on it.
+        # ONNX's operator is used only if it would read the same inputs with the same weights.
+        for table in self.move.tables.values():
+            if sampling.mode == "cubic" and table.size < table.length:  # onnxruntime's optimiser fails here.
                 return None
-            theirs = sampling.table(_Stretch(ours.length, ours.size))
+            exported = sampling.table(_AxisResize(table.length, table.size))
             if not (
-                np.array_equal(theirs.sources, ours.sources) and np.array_equal(theirs.weights, ours.weights)
+                np.array_equal(exported.sources, table.sources)
+                and np.array_equal(exported.weights, table.weights)
             ):
                 return None
         return sampling
 
 
-class _Stretch(NamedTuple):
+class _AxisResize(NamedTuple):
     """The change of one axis from `length` values to `size`."""
 
     length: int
@@ -183,7 +187,7 @@ class _Sampling(NamedTuple):
     cubic_coefficient: float
     exclude_outside: bool
 
-    def table(self, axis: _Stretch) -> Table:
+    def table(self, axis: _AxisResize) -> Table:
         """Return the inputs that each output along `axis` reads, with their weights."""
         is_nearest = self.mode in NEAREST_MODES
         # The last bit may decide which neighbour is the nearest, so that is done in float32, as PyTorch does.
@@ -198,43 +202,50 @@ class _Sampling(NamedTuple):
             weights[(centres < 0) | (centres > axis.length - 1)] = 0
         return Table.of_taps(indices.clip(0, axis.length - 1).astype(np.int64), weights, axis.length)
 
-    def _centres(self, axis: _Stretch, real: type[np.floating]) -> np.ndarray:
-        """Return the coordinate of each output among the inputs, computed in the type `real`."""
-        at, last, scale = np.arange(axis.size, dtype=real), axis.length - 1, real(axis.factor)
+    def _centres(self, axis: _AxisResize, float_type: type[np.floating]) -> np.ndarray:
+        """Return the coordinate of each output among the inputs, computed in the type `float_type`."""
+        index, last, scale = np.arange(axis.size, dtype=float_type), axis.length - 1, float_type(axis.factor)
         match self.coordinates:
             case None if self.mode in NEAREST_MODES:
-                step = real(1 / axis.scale) if axis.scale else real(axis.length) / real(axis.size)
-                return (at + 0.5 if self.mode == "nearest-exact" else at) * step
+                step = (
+                    float_type(1 / axis.scale)
+                    if axis.scale
+                    else float_type(axis.length) / float_type(axis.size)
+                )
+                return (index + 0.5 if self.mode == "nearest-exact" else index) * step
             case "asymmetric":
-                return at / scale
+                return index / scale
             case "tf_half_pixel_for_nn":
-                return (at + 0.5) / scale
+                return (index + 0.5) / scale
             case "align_corners":
-                return at * last / max(axis.size - 1, 1)
+                return index * last / max(axis.size - 1, 1)
             case "tf_crop_and_resize":
-                start, end = map(real, axis.region)
+                start, end = map(float_type, axis.region)
                 if axis.size == 1:
-                    return at + (start + end) / 2 * last
-                return start * last + at * (end - start) * last / (axis.size - 1)
+                    return index + (start + end) / 2 * last
+                return start * last + index * (end - start) * last / (axis.size - 1)
             case "pytorch_half_pixel" if axis.size == 1:
-                return at
+                return index
             case "half_pixel_symmetric":
                 offset = axis.length / 2 * (1 - axis.size / (scale * axis.length))
-                return (offset + (at.astype(np.float64) + 0.5) / scale - 0.5).astype(real)
-        return (at + 0.5) / scale - 0.5
+                return (offset + (index.astype(np.float64) + 0.5) / scale - 0.5).astype(float_type)
+        return (index + 0.5) / scale - 0.5
 
-    def _taps(self, centres: np.ndarray, axis: _Stretch) -> tuple[np.ndarray, np.ndarray]:
+    def _taps(self, centres: np.ndarray, axis: _AxisResize) -> tuple[np.ndarray, np.ndarray]:
         """Return the indices and weights of a linear or cubic filter around each of `centres`."""
         shrinkage = min(axis.factor, 1) if self.antialias else 1  # The filter widens by its inverse.
         reach = math.ceil((1 if self.mode == "linear" else 2) / shrinkage)
         centres = centres.clip(-reach - 1, axis.length + reach)
         indices = np.floor(centres)[:, None] + np.arange(1 - reach, 1 + reach)
-        away, a = np.abs(indices - centres[:, None]) * shrinkage, self.cubic_coefficient
+        distance, a = np.abs(indices - centres[:, None]) * shrinkage, self.cubic_coefficient
         if self.mode == "linear":
-            weights = np.maximum(1 - away, 0)
+            weights = np.maximum(1 - distance, 0)
         else:  # This is Keys's cubic convolution.
-            near, far = (away - 1) * ((a + 2) * away**2 - away - 1), a * (away - 1) * (away - 2) ** 2
-            weights = np.select([away <= 1, away < 2], [near, far])
+            near, far = (
+                (distance - 1) * ((a + 2) * distance**2 - distance - 1),
+                a * (distance - 1) * (distance - 2) ** 2,
+            )
+            weights = np.select([distance <= 1, distance < 2], [near, far])
         if self.exclude_outside:
             weights[(indices < 0) | (indices >= axis.length)] = 0
         totals = weights.sum(1, keepdims=True)

@@ -2,6 +2,10 @@
 
 They are layer normalisation (Ba et al., 2016), RMS normalisation (Zhang and Sennrich, 2019), instance
 normalisation (Ulyanov et al., 2016) and group normalisation (Wu and He, 2018).
+
+``bases/sample_norm.py`` has their NumPy code. This file adds the kernels of ``layer_norm.cl`` and
+``group_norm.cl``, which skip any Array that is passed as None. Long sums are taken in two stages: work-items
+write partial sums, and a second kernel adds those in a fixed order, so that results are repeatable.
 """
 
 from __future__ import annotations
@@ -38,10 +42,11 @@ __all__ = [
     "TrackedInstanceNorm",
 ]
 
-#: Sums over rows are taken in parts. Layer normalisation on a GPU needs many parts to keep it busy.
-_MOST_GPU_PART_ROWS = 16
-#: Group normalisation does not cut the pixels into parts smaller than this.
-_LEAST_PART_ROWS = 16
+#: On a GPU, a partial sum of layer normalisation covers at most this many rows, so that there are enough sums
+#: to keep the device busy.
+_MAX_GPU_ROWS_PER_PART = 16
+#: A partial sum of group normalisation covers at least this many pixels, if the sample has as many.
+_MIN_PIXELS_PER_PART = 16
 
 
 class LayerNorm(SampleNorm):
@@ -51,17 +56,18 @@ class LayerNorm(SampleNorm):
     """
 
     MAPPING = "layer_norm"
-    TRAITS = inherited_traits()
+    TRAITS = inherited_traits()  # A class that defines its own run has to repeat that its base's traits hold.
 
     axis: int = setting(-1, "The first of the axes that are normalised together.", integer())
 
     def grouping_for(self, x: Value) -> Grouping:
-        last = x.shape[x.sample_axis(self, self.axis) :]
-        return Grouping(x.sample_shape, tuple(range(-len(last), 0)), last)
+        normalised_shape = x.shape[x.sample_axis(self, self.axis) :]
+        axes = tuple(range(-len(normalised_shape), 0))
+        return Grouping(x.sample_shape, axes, parameter_shape=normalised_shape)
 
     def ocl_init(self) -> None:
         program, rows = _layer_norm_program(self)
-        self.allocate("statistics", (rows, 2), self.input.dtype)
+        self.allocate("statistics", (rows, 2), self.input.dtype)  # A mean and 1 / deviation for each row.
         self._normalise_ = program.kernel("normalise_rows").bind_last(rows)
 
     def ocl_run(self) -> None:
@@ -76,7 +82,9 @@ class LayerNorm(SampleNorm):
         if not self.grouping.centres:  # The exported operator set has no RMS normalisation.
             return super().to_onnx(graph, x)
         scale = self.weights.mem if self.weights else np.ones(self.grouping.parameter_shape)
-        operands = natural(graph, x), scale, *([self.bias.mem] if self.bias else [])
+        operands = [natural(graph, x), scale]
+        if self.bias:
+            operands.append(self.bias.mem)
         return self.output_port(
             graph.node("LayerNormalization", *operands, axis=self.axis, epsilon=self.epsilon)
         )
@@ -99,27 +107,32 @@ class GDLayerNorm(GDSampleNorm):
     MAPPING = ("layer_norm", "rms_norm")
     TRAITS = inherited_traits()
 
+    #: The partial gradients of the bias and of the weights, as (parts, 2, values in a row).
     parts_: Array
 
     def ocl_init(self) -> None:
         self._require_findings(self.forward_unit.statistics)
         program, rows = _layer_norm_program(self)
-        # Equally long sums within and across parts keep both the rounding error and the serial work least.
-        part_rows = min(math.isqrt(rows), _MOST_GPU_PART_ROWS if self.device.profile == "gpu" else rows)
-        parts, length = ceil_div(rows, part_rows), self.input.size // rows
-        self._sample_rows = rows // len(self.input)
-        self._propagate_ = program.kernel("row_gradients", parts).bind_last(part_rows, rows)
+        # With sqrt(rows) rows in each part, both stages of the sum are short, and so round little.
+        rows_per_part = math.isqrt(rows)
+        if self.device.profile == "gpu":
+            rows_per_part = min(rows_per_part, _MAX_GPU_ROWS_PER_PART)
+        part_count, row_length = ceil_div(rows, rows_per_part), self.input.size // rows
+        self._rows_per_sample = rows // len(self.input)
+        self._row_gradients_ = program.kernel("row_gradients", part_count).bind_last(rows_per_part, rows)
         if self._has_gradients:
-            self.allocate("parts_", (parts, 2, length), self.input.dtype)
-            self._merge_ = self._merging_kernel(length, parts, program.width)
+            self.allocate("parts_", (part_count, 2, row_length), self.input.dtype)
+            self._sum_parts_ = self._parameter_gradient_kernel(row_length, part_count, program.width)
 
     def ocl_run(self) -> None:
         operands = self.input, self.forward_unit.statistics, self.weights or None, self.err_output
         err_input = self.err_input if self.need_err_input else None
         parts = self.parts_ if self._has_gradients else None
-        self._propagate_(*operands, err_input, parts, self.current_batch_size * self._sample_rows)
+        # The spare rows of a short batch must not count for the parameters' gradients.
+        valid_rows = self.current_batch_size * self._rows_per_sample
+        self._row_gradients_(*operands, err_input, parts, valid_rows)
         if parts is not None:
-            self._merge_(parts, self.gradient_weights or None, self.gradient_bias or None, len(parts))
+            self._sum_parts_(parts, self.gradient_weights or None, self.gradient_bias or None, len(parts))
 
     def work(self) -> tuple[int, int]:
         return 0, 2 * self.input.nbytes + self.err_input.nbytes
@@ -134,6 +147,7 @@ class InstanceNorm(SampleNorm):
     MAPPING = "instance_norm"
     TRAITS = inherited_traits()
 
+    #: The moments of each channel over each part of a sample's pixels, as (samples, parts, 2, channels).
     parts_: Array
 
     def grouping_for(self, x: Value) -> Grouping:
@@ -142,23 +156,26 @@ class InstanceNorm(SampleNorm):
         return _channel_groups(x, x.channels)
 
     def ocl_init(self) -> None:
-        self._measure_, self._merge_channels_, self._merge_groups_, self._normalise_ = _group_norm_kernels(
-            self, "sample_part_moments", "channel_moments", "group_moments", "normalise_groups"
-        )
-        self.allocate("statistics", (len(self.input), *self.parts_.shape[-2:]), self.input.dtype)
+        program = _GroupNormProgram(self)
+        self._part_moments_ = program.for_each_part("sample_part_moments")
+        self._channel_moments_ = program.for_each_channel("channel_moments")
+        self._group_moments_ = program.for_each_group("group_moments")
+        self._normalise_ = program.for_each_pixel("normalise_groups")
+        self.allocate("statistics", (program.samples, 2, program.channels), self.input.dtype)
 
     def ocl_run(self) -> None:
-        self._measure_channels()
-        self._merge_groups_(self.statistics, self.epsilon)
+        self._compute_channel_moments()
+        # This replaces each channel's mean and variance by its group's mean and 1 / deviation.
+        self._group_moments_(self.statistics, self.epsilon)
         self._write_output()
 
     def work(self) -> tuple[int, int]:
         return 0, 3 * self.input.nbytes
 
-    def _measure_channels(self) -> None:
+    def _compute_channel_moments(self) -> None:
         """Put the mean and the variance of each channel of each sample into `statistics`."""
-        self._measure_(self.input, self.parts_)
-        self._merge_channels_(self.parts_, self.statistics)
+        self._part_moments_(self.input, self.parts_)
+        self._channel_moments_(self.parts_, self.statistics)
 
     def _write_output(self) -> None:
         self._normalise_(self.input, self.statistics, self.weights or None, self.bias or None, self.output)
@@ -186,30 +203,36 @@ class GDGroupNorm(GDSampleNorm):
     MAPPING: ClassVar[str | Collection[str]] = ("group_norm", "instance_norm")
     TRAITS = inherited_traits()
 
+    #: The gradients of the bias and of the weights from each part of each sample's pixels.
     parts_: Array
+    #: The same gradients from each whole sample, as (samples, 2, channels).
     sums_: Array
+    #: The part of `err_input` that comes through a group's mean and variance, as an offset and a slope.
     slopes_: Array
 
     def ocl_init(self) -> None:
         self._require_findings(self.forward_unit.statistics)
-        self._sum_parts_, self._merge_channels_, self._fit_, self._propagate_ = _group_norm_kernels(
-            self, "sample_part_gradients", "channel_gradients", "group_slopes", "group_input_gradient"
-        )
-        samples, _, _, channels = self.parts_.shape
+        program = _GroupNormProgram(self)
+        self._part_gradients_ = program.for_each_part("sample_part_gradients")
+        self._sum_parts_ = program.for_each_channel("channel_gradients")
+        self._group_slopes_ = program.for_each_group("group_slopes")
+        self._input_gradient_ = program.for_each_pixel("group_input_gradient")
+        self._sum_samples_ = self._parameter_gradient_kernel(program.channels, program.samples, program.width)
         for name in ("sums_", "slopes_"):
-            self.allocate(name, (samples, 2, channels), self.input.dtype)
-        self._merge_ = self._merging_kernel(channels, samples, self.device.lanes(self.input.dtype, channels))
+            self.allocate(name, (program.samples, 2, program.channels), self.input.dtype)
 
     def ocl_run(self) -> None:
-        statistics, weights = self.forward_unit.statistics, self.weights or None
-        self._sum_parts_(self.input, statistics, self.err_output, self.parts_)
-        self._merge_channels_(self.parts_, self.sums_)
+        layer, weights = self.forward_unit, self.weights or None
+        self._part_gradients_(self.input, layer.statistics, self.err_output, self.parts_)
+        self._sum_parts_(self.parts_, self.sums_)
         if self._has_gradients:
             gradients = self.gradient_weights or None, self.gradient_bias or None
-            self._merge_(self.sums_, *gradients, self.current_batch_size)
+            self._sum_samples_(self.sums_, *gradients, self.current_batch_size)
         if self.need_err_input:
-            self._fit_(self.sums_, weights, self.slopes_, int(self.forward_unit.is_measured))
-            self._propagate_(self.input, statistics, weights, self.err_output, self.slopes_, self.err_input)
+            self._group_slopes_(self.sums_, weights, self.slopes_, int(layer.uses_input_statistics))
+            self._input_gradient_(
+                self.input, layer.statistics, weights, self.err_output, self.slopes_, self.err_input
+            )
 
     def work(self) -> tuple[int, int]:
         return 0, 2 * self.input.nbytes + 3 * self.err_input.nbytes
@@ -243,10 +266,10 @@ class TrackedInstanceNorm(InstanceNorm):
         self.allocate_parameter("running_var", self.grouping.parameter_shape, "constant", 1)
 
     def numpy_run(self) -> None:
-        self.is_measured = bool(self.training) and not self.frozen
-        if self.is_measured:
+        self.uses_input_statistics = bool(self.training) and not self.frozen
+        if self.uses_input_statistics:
             x = self.input.mem.reshape(len(self.input), -1, self.running_mean.size)[: self.current_batch_size]
-            self._update_running(x.mean(1, np.float64), x.var(1, np.float64))
+            self._update_running_on_host(x.mean(1, np.float64), x.var(1, np.float64))
         self.recompute()
 
     def ocl_init(self) -> None:
@@ -256,28 +279,29 @@ class TrackedInstanceNorm(InstanceNorm):
         self._load_running_ = self.get_kernel("recall_sample_moments").spread(len(self.input) * channels)
 
     def ocl_run(self) -> None:
-        self.is_measured = bool(self.training) and not self.frozen
+        self.uses_input_statistics = bool(self.training) and not self.frozen
         running, samples = (self.running_mean, self.running_var), self.current_batch_size
-        if not self.is_measured:
+        if not self.uses_input_statistics:
             self._load_running_(*running, self.statistics)
         else:
-            self._measure_channels()
-            if self.peers.size > 1:
-                self._update_running(*np.moveaxis(self.statistics.mem[:samples].astype(np.float64), 1, 0))
+            self._compute_channel_moments()
+            if self.peers.size > 1:  # The processes of a data-parallel run exchange statistics on the host.
+                moments = self.statistics.mem[:samples].astype(np.float64)
+                self._update_running_on_host(means=moments[:, 0], variances=moments[:, 1])
             elif samples:
                 self._update_running_(self.statistics, *running, self.momentum, samples)
-        self._merge_groups_(self.statistics, self.epsilon)
+        self._group_moments_(self.statistics, self.epsilon)
         self._write_output()
 
     def recompute(self) -> None:
         """Write the output as the last run did, without updating the running statistics again."""
         if self.device.backend == "ocl":
             self._write_output()
-        elif self.is_measured:
+        elif self.uses_input_statistics:
             super().numpy_run()
         else:
             scale, shift = self._scale_and_shift(self.get_state())
-            x = self.grouping.by_parameter(self.input.mem)
+            x = self.grouping.align_with_parameters(self.input.mem)
             self.output.assign((x * scale + shift).reshape(self.output.shape))
 
     def as_scaling(self, node: Node) -> Scaling | None:
@@ -287,13 +311,14 @@ class TrackedInstanceNorm(InstanceNorm):
         scale, shift = self._scale_and_shift(self.get_state())
         return self.output_port(graph.node("Add", graph.node("Mul", natural(graph, x), scale), shift))
 
-    def _update_running(self, means: np.ndarray, variances: np.ndarray) -> None:
+    def _update_running_on_host(self, means: np.ndarray, variances: np.ndarray) -> None:
         """Update the running statistics on the host, from those of each sample in all processes."""
         own = len(means), means.sum(0), variances.sum(0)
-        count, *sums = map(sum, zip(*self.peers.gather(own) if self.peers.size > 1 else [own], strict=True))
+        of_all_processes = self.peers.gather(own) if self.peers.size > 1 else [own]
+        count, sum_of_means, sum_of_variances = map(sum, zip(*of_all_processes, strict=True))
         if count:
             pixels = self.grouping.shape[0]
-            mean, unbiased = sums[0] / count, sums[1] / count * pixels / (pixels - 1)
+            mean, unbiased = sum_of_means / count, sum_of_variances / count * pixels / (pixels - 1)
             for running, new in ((self.running_mean, mean), (self.running_var, unbiased)):
                 running.assign(running.mem + self.momentum * (new - running.mem))
 
@@ -310,47 +335,61 @@ class GDTrackedInstanceNorm(GDGroupNorm):
 
     forward_unit: TrackedInstanceNorm
 
-    def _standardised(self) -> tuple[np.ndarray, np.ndarray]:
+    def _standardise_input(self) -> tuple[np.ndarray, np.ndarray]:
         layer = self.forward_unit
-        if layer.is_measured:
-            return super()._standardised()
-        inverse = 1 / np.sqrt(layer.running_var.mem.astype(np.float64) + layer.epsilon)[:, None]
+        if layer.uses_input_statistics:
+            return super()._standardise_input()
+        inverse_std = 1 / np.sqrt(layer.running_var.mem.astype(np.float64) + layer.epsilon)[:, None]
         x = self.input.mem.reshape(-1, *self.grouping.shape)
-        return (x - layer.running_mean.mem[:, None]) * inverse, inverse
+        return (x - layer.running_mean.mem[:, None]) * inverse_std, inverse_std
 
 
 def _layer_norm_program(unit: LayerNorm | GDLayerNorm) -> tuple[LineProgram, int]:
-    """Build ``layer_norm.cl``, and return it with the number of rows that are normalised."""
-    length = math.prod(unit.grouping.parameter_shape)
-    rows = Lines(unit.input.size // length, length, 1)
-    return LineProgram(unit, "layer_norm", rows, {}, CENTRES=unit.grouping.centres), rows.outer
+    """Build ``layer_norm.cl``, and return it with the number of rows. A row is normalised as a whole."""
+    row_length = math.prod(unit.grouping.parameter_shape)
+    rows = unit.input.size // row_length
+    lines = Lines(outer=rows, length=row_length, inner=1)
+    return LineProgram(unit, "layer_norm", lines, defines={}, CENTRES=unit.grouping.centres), rows
 
 
 def _channel_groups(x: Value, groups: int) -> Grouping:
-    """Return samples as (pixels, groups, channels of a group), with statistics for each group."""
-    pixels = math.prod(x.sample_shape) // x.channels
-    return Grouping((pixels, groups, x.channels // groups), (-3, -1), (x.channels,))
+    """Return the grouping in which `groups` groups of neighbouring channels each share their statistics."""
+    pixels, group_size = math.prod(x.sample_shape) // x.channels, x.channels // groups
+    return Grouping(shape=(pixels, groups, group_size), axes=(-3, -1), parameter_shape=(x.channels,))
 
 
-def _group_norm_kernels(
-    unit: InstanceNorm | GDGroupNorm, over_parts: str, over_channels: str, over_groups: str, over_pixels: str
-) -> list[Kernel]:
-    """Build ``group_norm.cl``, allocate the unit's `parts_`, and return the named kernels, sized."""
-    samples, (pixels, groups, group), dtype = len(unit.input), unit.grouping.shape, unit.input.dtype
-    channels, part_rows = groups * group, max(_LEAST_PART_ROWS, math.isqrt(pixels))
-    parts = ceil_div(pixels, part_rows)
-    unit.allocate("parts_", (samples, parts, 2, channels), dtype)
-    sizes = {
-        "SAMPLES": samples,
-        "PIXELS": pixels,
-        "CHANNELS": channels,
-        "GROUP": group,
-        "PART_ROWS": part_rows,
-    }
-    unit.build_program({"WIDTH": unit.device.lanes(dtype, channels)}, sources=["group_norm"], sizes=sizes)
-    return [
-        spread_rows(unit.get_kernel(over_parts), samples * parts, channels, part_rows),
-        spread_rows(unit.get_kernel(over_channels), samples, channels, parts),
-        unit.get_kernel(over_groups).spread(samples * groups, group),
-        spread_rows(unit.get_kernel(over_pixels), samples * pixels, channels),
-    ]
+class _GroupNormProgram:
+    """Builds ``group_norm.cl`` for a unit, and allocates the unit's `parts_`.
+
+    Each method returns the kernel `name`, with the work size for the loop that the kernel runs.
+    """
+
+    def __init__(self, unit: InstanceNorm | GDGroupNorm) -> None:
+        self._pixels, self._groups, self._group_size = unit.grouping.shape
+        self.samples, self.channels = len(unit.input), self._groups * self._group_size
+        #: The number of channels in a vector.
+        self.width = unit.device.lanes(unit.input.dtype, self.channels)
+        self._pixels_per_part = max(_MIN_PIXELS_PER_PART, math.isqrt(self._pixels))
+        self._parts = ceil_div(self._pixels, self._pixels_per_part)
+        unit.allocate("parts_", (self.samples, self._parts, 2, self.channels), unit.input.dtype)
+        sizes = {
+            "SAMPLES": self.samples,
+            "PIXELS": self._pixels,
+            "CHANNELS": self.channels,
+            "GROUP": self._group_size,
+            "PART_ROWS": self._pixels_per_part,
+        }
+        self._program = unit.build_program({"WIDTH": self.width}, sources=["group_norm"], sizes=sizes)
+
+    def for_each_part(self, name: str) -> Kernel:
+        rows = self.samples * self._parts
+        return spread_rows(self._program.kernel(name), rows, self.channels, self._pixels_per_part)
+
+    def for_each_channel(self, name: str) -> Kernel:
+        return spread_rows(self._program.kernel(name), self.samples, self.channels, self._parts)
+
+    def for_each_group(self, name: str) -> Kernel:
+        return self._program.kernel(name).spread(self.samples * self._groups, self._group_size)
+
+    def for_each_pixel(self, name: str) -> Kernel:
+        return spread_rows(self._program.kernel(name), self.samples * self._pixels, self.channels)

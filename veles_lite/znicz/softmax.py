@@ -22,7 +22,7 @@ __all__ = ["BackwardSoftmax", "ForwardLogSoftmax", "ForwardSoftmax", "GDLogits",
 
 #: The type and the name of the layer that training appends to a net that ends in logits.
 APPENDED = "_probabilities"
-#: An exponential costs a CPU about as much as this many plain values, which decides how many cores are used.
+#: An exponential costs a CPU about as much as reading this many values. The work size allows for that.
 _EXP_COST = 4
 
 
@@ -49,7 +49,8 @@ class ForwardSoftmax(Forward):
         if not self.IS_LOGARITHM:
             self.output.assign(powers / powers.sum(self.axis, np.float64, keepdims=True))
             return
-        # The maximum's power is 1, which would round away the small loss of a confident prediction.
+        # The maximum's power is 1, and adding the other powers to it would round away the small loss of a
+        # confident prediction. So that 1 is left out of the sum, and log1p puts it back.
         is_maximum = shifted == 0
         others = (powers - is_maximum).sum(self.axis, np.float64, keepdims=True)
         self.output.assign(shifted - np.log1p(others + (is_maximum.sum(self.axis, keepdims=True) - 1)))
@@ -61,7 +62,8 @@ class ForwardSoftmax(Forward):
         self._softmax_(self.input, self.output)
 
     def over_padding(self) -> Padding | None:
-        return STEPWISE._replace(fill=-np.inf) if self.axis % self.input.ndim == 1 else STEPWISE
+        is_over_steps = self.axis % self.input.ndim == 1  # Then -inf in the padding masks it out.
+        return STEPWISE._replace(fill=-np.inf) if is_over_steps else STEPWISE
 
     def to_onnx(self, graph: Builder, x: Port) -> Port:
         operator = "LogSoftmax" if self.IS_LOGARITHM else "Softmax"
@@ -130,9 +132,9 @@ class Probabilities(Forward):
 
     def init_unpickled(self) -> None:
         super().init_unpickled()
-        self.sources_["softmax"] = {}
+        self.sources_["softmax"] = {}  # `build_program` compiles the files that are named here.
 
-    def _allocate_classes(self) -> None:
+    def _allocate_max_idx(self) -> None:
         if self.output.sample_size < 2:
             raise BadFormatError(f"{self} needs at least 2 classes, and has {self.output.sample_size}.")
         self.allocate("max_idx", self.output.shape[:1], np.int32)
@@ -169,7 +171,7 @@ class Softmax(Probabilities):
         return inputs[0], {}
 
     def allocate_arrays(self, shapes: Shapes) -> None:
-        self._allocate_classes()
+        self._allocate_max_idx()
 
     def numpy_run(self) -> None:
         self._numpy_softmax()
@@ -189,7 +191,7 @@ class GDLogits(GradientDescentBase):
 
     MAPPING = APPENDED
     TRAITS = Traits(static=True)
-    err_input_names = ["err_output"]
+    err_input_names = ["err_output"]  # The layer before reads the evaluator's gradient directly.
 
     def numpy_run(self) -> None:
         pass

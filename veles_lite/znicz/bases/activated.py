@@ -34,8 +34,8 @@ class Activated(Forward):
 
     def __init__(self, workflow: Workflow | None, **kwargs: Any) -> None:
         super().__init__(workflow, **kwargs)
-        name: Any = self.activation or self.ACTIVATION
-        self.activation = Activation.in_a_store(name, self.alpha, self.beta)
+        name: Any = self.activation or self.ACTIVATION  # The setting is still a name here.
+        self.activation = Activation.for_layer_output(name, self.alpha, self.beta)
 
     def attribute_settings(self) -> Settings:
         return super().attribute_settings() | self.activation.settings
@@ -49,7 +49,7 @@ class Activated(Forward):
     def learns_through(self, activation: Settings) -> bool:
         return Activation(activation["activation"]).is_fusable
 
-    def _activated(self, graph: Builder, x: Port) -> Port:
+    def _onnx_activation(self, graph: Builder, x: Port) -> Port:
         """Add the activation function of `x` to an ONNX graph."""
         return x._replace(
             name=as_onnx(graph, self.activation.term, {"x": x.name, **self.activation.constants})

@@ -1,7 +1,9 @@
 """The bases of dense, convolutional and transposed convolutional layers.
 
-Each of these layers is one pass of a convolution, and its gradient unit runs the other two passes (see
-`veles_lite.znicz.compute.product`). So a subclass only has to describe itself as a `Geometry`.
+A convolution has three passes: ``"forward"`` maps images to outputs, ``"transposed"`` maps outputs back to
+images, and ``"gradient"`` gives the gradient of the filters (see `veles_lite.znicz.compute.product`). Each
+layer runs one of the first two, and its gradient unit runs the other two. So a subclass only has to describe
+itself as a convolution, by a `Geometry`.
 """
 
 from __future__ import annotations
@@ -36,10 +38,10 @@ __all__ = ["FilterGradient", "FilterLayer"]
 
 
 class PassRunner(AcceleratedUnit):
-    """A unit that runs passes of the matrix product.
+    """A unit that runs passes of a convolution, and chooses an algorithm for each.
 
-    How a pass is computed decides the order of its sums. So the choices are part of the unit's state, and a
-    resumed run repeats them.
+    The algorithm decides the order of the sums, and so their rounding. The choices are therefore saved in
+    snapshots, and a resumed run repeats them.
     """
 
     STATE: ClassVar[tuple[str, ...]] = ("kernel_choices",)
@@ -61,6 +63,7 @@ class PassRunner(AcceleratedUnit):
         self._choose_and_build(self.kernel_choices if is_same_profile else {})
 
     def set_state(self, state: Mapping[str, Any]) -> None:
+        """Restore the state. The recorded choices are taken over only by a unit that runs on OpenCL."""
         current = self.kernel_choices
         super().set_state(state)
         recorded, self.kernel_choices = self.kernel_choices, current
@@ -112,7 +115,11 @@ class _FilterUnit(PassRunner, Fusible):
         return self._can_use_line_kernels(fusion) and depthwise.can_inline(producer, shape)
 
     def _can_use_line_kernels(self, fusion: Fusion) -> bool:
-        """Whether the layer suits the depthwise line kernels, which alone can inline and take sums."""
+        """Return whether the layer suits the depthwise kernels that work on a line of pixels at a time.
+
+        Only those kernels can compute a neighbour's formula or take sums for it (see
+        `veles_lite.net.fusion`).
+        """
         if self.algorithm not in ("auto", "depthwise") or fusion.sums_read is not None:
             return False
         return (
@@ -122,14 +129,17 @@ class _FilterUnit(PassRunner, Fusible):
         )
 
     def _required_algorithm(self) -> str:
-        # The plan has counted on the line kernels, whatever a snapshot or a tuning record says.
+        # A fused layer must use the line kernels, whatever a snapshot or the tuning cache says.
         return "depthwise" if self.fusion_ and self._can_use_line_kernels(self.fusion_) else self.algorithm
 
     def _task(self, kind: str, activation: Activation | None = None) -> Task:
-        halves, activation = self.input_precision == "float16", activation or Activation()
-        return Task(self, kind, self.geometry_, self.input.dtype, halves, activation, weights=self.weights)
+        """Return the description of the pass `kind`, from which its kernels are chosen and built."""
+        is_float16, activation = self.input_precision == "float16", activation or Activation()
+        return Task(
+            self, kind, self.geometry_, self.input.dtype, is_float16, activation, weights=self.weights
+        )
 
-    def _rounded(self, values: np.ndarray) -> np.ndarray:
+    def _round_operand(self, values: np.ndarray) -> np.ndarray:
         """Return an operand with the rounding that `input_precision` asks for."""
         return values.astype(np.float16).astype(values.dtype) if self.input_precision == "float16" else values
 
@@ -148,7 +158,7 @@ class FilterLayer(Activated, _FilterUnit):
 
     input_precision: str = setting(
         "ieee",
-        'The precision of the operands; "float16" rounds them to halves, and still sums in float32.',
+        'The precision of the operands; "float16" rounds them to half precision, and sums in float32.',
         one_of("ieee", "tf32", "float16"),
     )
     algorithm: str = setting(
@@ -172,7 +182,7 @@ class FilterLayer(Activated, _FilterUnit):
         return self.output_for(g, *inputs), {"weights": g.weights_shape, **bias}
 
     def can_initialize(self) -> bool:
-        """Return whether the weights exist, if they are another layer's."""
+        """Return False while the layer waits for weights that it shares with another layer."""
         return "weights" not in self.data_links or bool(self.weights)
 
     def allocate_arrays(self, shapes: Shapes) -> None:
@@ -191,7 +201,7 @@ class FilterLayer(Activated, _FilterUnit):
         self.output.assign(self._numpy_result().reshape(self.output.shape))
 
     def ocl_run(self) -> None:
-        self._ocl_result(self.output)
+        self._launch_into(self.output)
 
     def work(self) -> tuple[int, int]:
         return self.geometry_.flops, self.input.nbytes + self.weights.nbytes + self.output.nbytes
@@ -199,7 +209,8 @@ class FilterLayer(Activated, _FilterUnit):
     def pass_tasks(self) -> list[Task]:
         residual = self.fusion_ and self.fusion_.residual
         task = self._task(self._kind, residual.activation if residual else self.activation)
-        # In a workflow that trains, `training` is linked to the loader, and is never the plain False.
+        # Only a layer that never trains may keep its packed filters between runs. In a workflow that trains,
+        # `training` is a Bool that is linked to the loader, and so is not the plain False.
         return [dataclasses.replace(task, keeps_filters=self.training is False)]
 
     def can_sum(self, array: Array, sums: ChannelSums, fusion: Fusion) -> bool:
@@ -210,7 +221,7 @@ class FilterLayer(Activated, _FilterUnit):
         return is_plain and passes.takes_addend(self._task(self._kind), self.algorithm)
 
     def with_scaling(self, node: Node, scaling: Scaling) -> Node | None:
-        if self.input_precision == "float16" or not node.state:  # Scaled halves would round differently.
+        if self.input_precision == "float16" or not node.state:  # Scaling changes float16's rounding.
             return None
         weights, (scale, shift, activation) = node.state["weights"], scaling
         state = {
@@ -225,17 +236,17 @@ class FilterLayer(Activated, _FilterUnit):
 
     @property
     def _kind(self) -> str:
-        """The pass that computes the output."""
+        """The pass that computes `output`."""
         return "transposed" if self.is_transposed else "forward"
 
     def _numpy_result(self) -> np.ndarray:
-        operands = self._rounded(self.input.mem), self._rounded(self.weights.mem)
+        operands = self._round_operand(self.input.mem), self._round_operand(self.weights.mem)
         sums = self.geometry_.numpy_pass(self._kind, *operands)
         if self.bias:
             sums += self.bias.mem
         return self.activation.value(sums)
 
-    def _ocl_result(self, result: Array) -> None:
+    def _launch_into(self, result: Array) -> None:
         """Launch the pass into `result`, or into the total of a residual sum that is fused into the layer."""
         launch = self._passes_[self._kind]
         if residual := self.fusion_ and self.fusion_.residual:
@@ -247,7 +258,7 @@ class FilterLayer(Activated, _FilterUnit):
         """Return the input and the weights as the layer rounds them, and a list with its bias, if any."""
         if self.input_precision == "float16":
             x = graph.node("Cast", graph.node("Cast", x, to=FLOAT16), to=FLOAT)
-        return x, self._rounded(self.weights.mem), [self.bias.mem] if self.bias else []
+        return x, self._round_operand(self.weights.mem), [self.bias.mem] if self.bias else []
 
 
 class FilterGradient(GradientDescentBase, _FilterUnit):
@@ -286,6 +297,7 @@ class FilterGradient(GradientDescentBase, _FilterUnit):
         return None
 
     def numpy_run(self) -> None:
+        # The deltas are the gradient before the activation. They are 0 in the spare rows of a short batch.
         g, deltas = self.geometry_, self.err_output.mem.reshape(self._output_shape())
         if not self.activation.is_linear:
             deltas = deltas * self.activation.slope(None, self.output.mem.reshape(deltas.shape))
@@ -294,10 +306,10 @@ class FilterGradient(GradientDescentBase, _FilterUnit):
             deltas[self.current_batch_size :] = 0
         errors = rounded_errors(deltas) if self.input_precision == "float16" else deltas
         if self.need_err_input:
-            weights = self._rounded(self.weights.mem)
+            weights = self._round_operand(self.weights.mem)
             self.err_input.assign(g.numpy_pass(self._kind, errors, weights).reshape(self.input.shape))
         if self.need_gradient_weights:
-            x = self._rounded(self.input.mem)
+            x = self._round_operand(self.input.mem)
             operands = (errors, x) if self.is_transposed else (x, errors)
             self.gradient_weights.assign(g.numpy_pass("gradient", *operands).reshape(self.weights.shape))
             if self.bias:
@@ -309,23 +321,27 @@ class FilterGradient(GradientDescentBase, _FilterUnit):
             self._run_line_kernel(self._lines_, gradient_bias)
             return
         errors = self.err_output
+        # This multiplies by the activation's derivative, and sums the result into the bias's gradient.
         deltas = self._deltas_(errors, self.output or errors, self.current_batch_size, gradient_bias)
-        if self._scale_:
-            deltas = self._scale_.apply(deltas)
+        if self._error_scale_:  # Small gradients would underflow in float16, so they are scaled up meanwhile.
+            deltas = self._error_scale_.apply(deltas)
         if self.need_gradient_weights:
             operands = (deltas, self.input) if self.is_transposed else (self.input, deltas)
             self._passes_["gradient"](*operands, self.gradient_weights)
         if self.need_err_input:
             self._passes_[self._kind](deltas, self.weights, None, self.err_input)
-        if self._scale_:
-            self._scale_.undo(self._results())
+        if self._error_scale_:
+            self._error_scale_.undo(self._result_arrays())
 
     def work(self) -> tuple[int, int]:
-        count, nbytes = len(self._kinds()), self.input.nbytes + self.weights.nbytes + self.err_output.nbytes
+        count, nbytes = (
+            len(self._needed_passes()),
+            self.input.nbytes + self.weights.nbytes + self.err_output.nbytes,
+        )
         return count * self.geometry_.flops, count * nbytes
 
     def pass_tasks(self) -> list[Task]:
-        return [self._task(kind) for kind in self._kinds()]
+        return [self._task(kind) for kind in self._needed_passes()]
 
     def sums_of(self, array: Array, fusion: Fusion) -> ChannelSums | None:
         """Let the writer of `err_output` multiply it by the activation's slope, and sum it for the bias."""
@@ -347,20 +363,21 @@ class FilterGradient(GradientDescentBase, _FilterUnit):
         """The pass that computes `err_input`."""
         return "forward" if self.is_transposed else "transposed"
 
-    def _kinds(self) -> list[str]:
+    def _needed_passes(self) -> list[str]:
         needed = {"gradient": self.need_gradient_weights, self._kind: self.need_err_input}
         return [kind for kind in needed if needed[kind]]
 
-    def _results(self) -> list[Array]:
+    def _result_arrays(self) -> list[Array]:
         """Return the Arrays that the passes write."""
-        return [self.gradient_weights if kind == "gradient" else self.err_input for kind in self._kinds()]
+        return [
+            self.gradient_weights if kind == "gradient" else self.err_input for kind in self._needed_passes()
+        ]
 
     def _build(self, chosen: list[tuple[Task, Choice]]) -> None:
         fusion, task = self.fusion_ or UNFUSED, self._task("gradient", self.activation)
         self._lines_: depthwise.LinesBackward | None = None
-        if all(choice.algorithm == "depthwise" for _, choice in chosen) and self._can_use_line_kernels(
-            fusion
-        ):
+        is_depthwise = all(choice.algorithm == "depthwise" for _, choice in chosen)
+        if is_depthwise and self._can_use_line_kernels(fusion):  # One kernel then gives all the gradients.
             self._lines_ = depthwise.LinesBackward(task)
             return
         super()._build(chosen)
@@ -368,7 +385,9 @@ class FilterGradient(GradientDescentBase, _FilterUnit):
             self._deltas_: Callable[..., Array] = Deltas(task, self._output_shape())
         else:
             self._deltas_ = fused_deltas(task, fusion.sums_read)
-        self._scale_ = ErrorScale(task, self._output_shape(), self._results()) if task.halves else None
+        self._error_scale_ = (
+            ErrorScale(task, self._output_shape(), self._result_arrays()) if task.halves else None
+        )
 
     def _run_line_kernel(self, kernel: depthwise.LinesBackward, gradient_bias: Array | None) -> None:
         operands = {

@@ -1,4 +1,8 @@
-"""The bases of the units that compute an elementwise formula of their operands, and its gradients."""
+"""The bases of the units that compute an elementwise formula of their operands, and its gradients.
+
+A formula is a `Term`, from which `veles_lite.znicz.compute.formula` derives the NumPy code, the kernels, the
+derivatives and the ONNX operators. ``activation.py`` and ``expression.py`` have the layers.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +25,7 @@ from veles_lite.znicz.compute.formula.terms import Term, evaluate, name, names_i
 from veles_lite.znicz.forward_base import Forward, store_rows
 from veles_lite.znicz.gradient_base import GradientDescentBase
 
-#: The names of the gradient at the output and of the output in a derivative. No formula can have them.
+#: What a derivative calls `err_output` and `output`. The brackets keep these names apart from a user's.
 ERRORS, OUTPUT = "(errors)", "(output)"
 
 
@@ -51,8 +55,11 @@ class _Formula(Elementwise):
         """Return what each name in the layer's formula stands for."""
         raise NotImplementedError
 
-    def _samples(self) -> int:
-        """Return how many rows to compute. The rest are cleared, as infinity there would spoil gradients."""
+    def _rows_to_compute(self) -> int:
+        """Return how many rows to compute.
+
+        The spare rows of a short batch are cleared instead, since an infinity there would spoil gradients.
+        """
         return self.current_batch_size
 
     def _all_operands(self) -> dict[str, Operand]:
@@ -60,15 +67,20 @@ class _Formula(Elementwise):
         return self._operands()
 
     def _as_producer(self, term: Term) -> Producer:
+        """Return `term` in the form in which a fused neighbour can compute it."""
+
         def value_of(key: str) -> Any:
             return self._all_operands()[key].value
 
-        named = {key: Argument(partial(value_of, key), *x[1:]) for key, x in self._all_operands().items()}
-        return Producer.of(self, term, self.output.shape, **named).cleared_by(self)
+        arguments = {
+            key: Argument(partial(value_of, key), operand.shape, operand.has_batch)
+            for key, operand in self._all_operands().items()
+        }
+        return Producer.of(self, term, self.output.shape, **arguments).cleared_by(self)
 
     def _evaluate(self, results: list[Term], operands: dict[str, Operand]) -> list[np.ndarray]:
-        """Return the first `_samples` rows of `results` from NumPy, each broadcast to the output's shape."""
-        samples, values = self._samples(), {}
+        """Compute `results` with NumPy, each broadcast to the output's shape, without the spare rows."""
+        samples, values = self._rows_to_compute(), {}
         for key in names_in(results):
             value, shape, has_batch = operands[key]
             rows = slice(samples if has_batch else None)
@@ -86,7 +98,7 @@ class FormulaForward(Forward, _Formula):
         store_rows(self.output, *self._evaluate([self._term()], self._operands()))
 
     def ocl_init(self) -> None:
-        if self.fusion_:
+        if self.fusion_:  # The planner has merged the layer with a neighbour; see `veles_lite.net.fusion`.
             self.build_fused()
         else:
             self._map_ = Map(self, [self._term()], _shapes(self._operands()), self.output.shape)
@@ -95,7 +107,7 @@ class FormulaForward(Forward, _Formula):
         if self.fusion_:
             self.write_fused()
         else:
-            self._map_(_values(self._operands()), self.output, samples=self._samples())
+            self._map_(_values(self._operands()), self.output, samples=self._rows_to_compute())
 
     def producers(self) -> dict[Array, Producer]:
         return {self.output: self._as_producer(self._term())}
@@ -105,6 +117,8 @@ class FormulaForward(Forward, _Formula):
 
     def to_onnx(self, graph: Builder, *inputs: Port) -> Port:
         """Export the formula. The `inputs` stand, in order, for the operands that have a batch axis."""
+        # If any input is channels-first ("planar") in the ONNX graph, all operands are brought into that
+        # layout.
         is_planar = any(x.is_planar for x in inputs) and Value.of(self.output).axes in ("NHW", "NHWC")
         ports, values = iter(inputs), dict[str, Any]()
         for key, (value, shape, has_batch) in self._operands().items():
@@ -122,7 +136,11 @@ class FormulaForward(Forward, _Formula):
 
 
 class FormulaGradient(GradientDescentBase, _Formula):
-    """The gradient unit of a `FormulaForward`. It differentiates the layer's formula."""
+    """The gradient unit of a `FormulaForward`. It differentiates the layer's formula.
+
+    The gradient of an operand of the output's size is elementwise too. That of a broadcast operand is summed
+    over the axes along which it was broadcast.
+    """
 
     TRAITS = inherited_traits(static=True)
 
@@ -134,7 +152,7 @@ class FormulaGradient(GradientDescentBase, _Formula):
         self._terms_ = self._gradient_terms()
 
     def numpy_run(self) -> None:
-        operands, targets = self._all_operands(), self._targets()
+        operands, targets = self._all_operands(), self._gradient_arrays()
         results = self._evaluate([self._terms_[key] for key in targets], operands)
         for (key, target), result in zip(targets.items(), results, strict=True):
             _, shape, has_batch = operands[key]
@@ -146,19 +164,19 @@ class FormulaGradient(GradientDescentBase, _Formula):
     def ocl_init(self) -> None:
         terms, operands, shape = self._gradient_terms(), self._all_operands(), self.output.shape
         shapes = _shapes(operands)
-        self._full_size_, self._map_ = self._full_size_targets(), None
+        self._full_size_, self._map_ = self._full_size_keys(), None
         if self.fusion_:
             self.build_fused()
         elif self._full_size_:
             self._map_ = Map(self, [terms[key] for key in self._full_size_], shapes, shape)
         self._sums_ = {
             key: Sum(self, terms[key], shapes, shape, shapes[key])
-            for key in self._targets()
+            for key in self._gradient_arrays()
             if key not in self._full_size_
         }
 
     def ocl_run(self) -> None:
-        operands, targets, samples = self._all_operands(), self._targets(), self._samples()
+        operands, targets, samples = self._all_operands(), self._gradient_arrays(), self._rows_to_compute()
         values = _values(operands)
         if self.fusion_:
             self.write_fused()
@@ -176,12 +194,12 @@ class FormulaGradient(GradientDescentBase, _Formula):
         if (access := super().accesses()) is None or not self.is_initialized:
             return access
         operands, terms = self._all_operands(), self._gradient_terms()
-        needed = (operands[key] for key in names_in(terms[key] for key in self._targets()))
+        needed = (operands[key] for key in names_in(terms[key] for key in self._gradient_arrays()))
         return access._replace(reads=[self.err_output, *(x.value for x in needed if x.has_batch)])
 
     def producers(self) -> dict[Array, Producer]:
-        terms, targets = self._gradient_terms(), self._targets()
-        return {targets[key]: self._as_producer(terms[key]) for key in self._full_size_targets()}
+        terms, targets = self._gradient_terms(), self._gradient_arrays()
+        return {targets[key]: self._as_producer(terms[key]) for key in self._full_size_keys()}
 
     def can_inline(self, array: Array, producer: Producer, fusion: Fusion) -> bool:
         return not self._has_sums() and super().can_inline(array, producer, fusion)
@@ -189,16 +207,22 @@ class FormulaGradient(GradientDescentBase, _Formula):
     def in_place_inputs(self, array: Array, fusion: Fusion) -> list[Array]:
         return [] if self._has_sums() else super().in_place_inputs(array, fusion)
 
-    def _full_size_targets(self) -> list[str]:
-        """Return the operands that need a gradient and are not broadcast, so that theirs is no sum."""
+    def _full_size_keys(self) -> list[str]:
+        """Return the names of the operands that need a gradient and are not broadcast."""
         operands, shape = self._all_operands(), self.output.shape
-        return [key for key in self._targets() if operands[key].has_batch and operands[key].shape == shape]
+        return [
+            key for key in self._gradient_arrays() if operands[key].has_batch and operands[key].shape == shape
+        ]
 
     def _has_sums(self) -> bool:
-        """Whether some gradient is a sum. Its kernel loads the stored buffers, after the others."""
-        return len(self._full_size_targets()) < len(self._targets())
+        """Return whether any gradient is a sum.
 
-    def _targets(self) -> dict[str, Array]:
+        The kernels for sums run last and read their operands from memory, so no operand may be fused away or
+        overwritten.
+        """
+        return len(self._full_size_keys()) < len(self._gradient_arrays())
+
+    def _gradient_arrays(self) -> dict[str, Array]:
         """Return the Array that receives each operand's gradient, for those that are needed."""
         raise NotImplementedError
 

@@ -1,7 +1,8 @@
-"""The wrappers that run a layer on padded sequences as if each were alone, by the `Padding` that it declares.
+"""Wrappers that run a layer on a batch of padded sequences, and give each the result that it has alone.
 
-Between units all padding is 0, in values and in gradients. If a layer needs another value there, the wrapper
-writes it in place for as long as the layer runs.
+A layer only declares a `Padding`, in ``over_padding``. Its base class then makes a wrapper, which is called
+in place of each run. Between units all padding is 0, in values and in gradients. If a layer needs another
+value there, the wrapper has `Ends` write it into the input for as long as the layer runs.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
     from veles_lite.znicz.forward_base import Forward
     from veles_lite.znicz.gradient_base import GradientDescentBase
 
-_ENDS_HINT = (
+_REFUSAL_HINT = (
     "Take the steps together first, with 'lstm', 'gru', global pooling or 'reduce', "
     "or cut all sequences to one length."
 )
@@ -35,30 +36,34 @@ class PaddedForward:
         rule: Padding | None = layer.over_padding()
         if rule is None:
             raise BadFormatError(
-                f"{layer} cannot leave out the padding of sequences that differ in length. {_ENDS_HINT}"
+                f"{layer} cannot leave out the padding of sequences that differ in length. {_REFUSAL_HINT}"
             )
-        self.rule, self.given = rule, _common_lengths(layer, inputs)
-        self.lengths = output.lengths = self.given.mapped(rule.lengths) if rule.lengths else None
-        self.inputs = {place: Ends(layer, x, x.lengths) for place, x in enumerate(inputs) if x.lengths}
+        self.rule, self.input_lengths = rule, _common_lengths(layer, inputs)
+        self.lengths = output.lengths = self.input_lengths.mapped(rule.lengths) if rule.lengths else None
+        self.inputs = {index: Ends(layer, x, x.lengths) for index, x in enumerate(inputs) if x.lengths}
         self._output = Ends(layer, output, self.lengths) if self.lengths else None
-        self.factors = rule.factors and rule.factors(np.maximum(self.given.table.mem, 1))
+        # A mean over padded steps divides by too many of them. These factors correct that afterwards.
+        self.factors = rule.factors and rule.factors(np.maximum(self.input_lengths.table.mem, 1))
         self._scaling = self.scaling_of(layer, output)
 
     def __call__(self, layer: Forward, run: Callable[[], None]) -> None:
         inputs = layer.input_arrays()
-        filled = [(ends, inputs[place]) for place, ends in self.inputs.items()]
-        _run_filled(run, self.rule.fill, filled)
+        filled = [(ends, inputs[index]) for index, ends in self.inputs.items()]
+        _run_with_fill(run, self.rule.fill, filled)
         if self._scaling is not None:
             self._scaling.scale_last(layer.output)
         if self._output is not None:
             self._output.fill(layer.output, 0)
 
     def scaling_of(self, unit: AcceleratedUnit, output: Array) -> Ends | None:
-        """Return what scales the last steps of `output`, if the layer needs that. No steps count as one."""
+        """Return the `Ends` that multiplies the last steps of `output` by `factors`, or None without them.
+
+        An output that has no steps is treated as a sequence of one step.
+        """
         if self.factors is None:
             return None
         rows = output.view((len(output), 1, output.sample_size)) if self.lengths is None else output
-        ends = Ends(unit, rows, self.lengths or self.given.mapped(np.ones_like))
+        ends = Ends(unit, rows, self.lengths or self.input_lengths.mapped(np.ones_like))
         ends.prepare_scaling(self.factors)
         return ends
 
@@ -69,9 +74,9 @@ class PaddedGradient:
     def __init__(self, unit: GradientDescentBase, layer: Forward) -> None:
         forward: PaddedForward = layer.wrapper_
         inputs, self._fill = layer.input_arrays(), forward.rule.fill
-        self._inputs = {place: Ends(unit, inputs[place], inputs[place].lengths) for place in forward.inputs}
-        # A derivative may be taken from the output, which then has to be as it was computed.
+        self._inputs = {index: Ends(unit, inputs[index], inputs[index].lengths) for index in forward.inputs}
         self._output = None
+        # A derivative may be computed from the output, whose padding must then be restored too.
         if self._fill is LAST_STEP and forward.lengths:
             self._output = Ends(unit, layer.output, forward.lengths)
         self._scaling = forward.scaling_of(unit, layer.output)
@@ -81,27 +86,27 @@ class PaddedGradient:
         assert layer is not None
         inputs = layer.input_arrays()
         ends = [
-            *((each, inputs[place]) for place, each in self._inputs.items()),
+            *((each, inputs[index]) for index, each in self._inputs.items()),
             (self._output, layer.output),
         ]
         # The memory of an array that the unit does not read may hold another array by now.
         read = [(each, x) for each, x in ends if each and (accesses is None or x in accesses.reads)]
         if self._scaling is not None:
             self._scaling.scale_last(unit.err_output)
-        _run_filled(run, self._fill, read)
+        _run_with_fill(run, self._fill, read)
         if self._scaling is not None:
             self._scaling.scale_last(unit.err_output, undoes=True)
         if not unit.need_err_input:
             return
         names = getattr(unit, "err_input_names", ["err_input"])
-        for place, each in self._inputs.items():
-            if self._fill is LAST_STEP:
-                each.fold_into_last(getattr(unit, names[place]))
+        for index, each in self._inputs.items():
+            if self._fill is LAST_STEP:  # The copies of the last step pass their gradients on to it.
+                each.fold_into_last(getattr(unit, names[index]))
             else:
-                each.fill(getattr(unit, names[place]), 0)
+                each.fill(getattr(unit, names[index]), 0)
 
 
-def _run_filled(run: Callable[[], None], fill: Any, arrays: list[tuple[Ends, Array]]) -> None:
+def _run_with_fill(run: Callable[[], None], fill: Any, arrays: list[tuple[Ends, Array]]) -> None:
     """Call `run` while the padding of `arrays` holds `fill`, and clear the padding again afterwards."""
     if fill == 0:
         run()

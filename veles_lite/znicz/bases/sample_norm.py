@@ -1,4 +1,8 @@
-"""The bases of the normalisations of single samples, with their definition in NumPy."""
+"""The bases of layer, RMS, instance and group normalisation.
+
+They have the NumPy code and the ONNX form, which all these layers share. ``znicz/sample_norm.py`` has the
+layers and their kernels.
+"""
 
 from __future__ import annotations
 
@@ -26,21 +30,21 @@ class Grouping(NamedTuple):
     axes: tuple[int, ...]
     #: The shape of the weights and of the bias.
     parameter_shape: tuple[int, ...]
-    #: Whether the mean is subtracted.
+    #: Whether the mean is subtracted. RMS normalisation does not subtract it.
     centres: bool = True
 
     def mean(self, values: np.ndarray) -> np.ndarray:
         """Return the mean of each group."""
         return values.mean(self.axes, np.float64, keepdims=True)
 
-    def standardised(self, x: Array, epsilon: float) -> tuple[np.ndarray, np.ndarray]:
+    def standardise(self, x: Array, epsilon: float) -> tuple[np.ndarray, np.ndarray]:
         """Return `x` with each group standardised, and 1 over each group's standard deviation."""
         values = x.mem.reshape(-1, *self.shape)
         values = values - self.mean(values) if self.centres else values
-        inverse = 1 / np.sqrt(self.mean(values * values) + epsilon)
-        return values * inverse, inverse
+        inverse_std = 1 / np.sqrt(self.mean(values * values) + epsilon)
+        return values * inverse_std, inverse_std
 
-    def by_parameter(self, values: np.ndarray) -> np.ndarray:
+    def align_with_parameters(self, values: np.ndarray) -> np.ndarray:
         """Return `values` in a shape that broadcasts with the weights and the bias."""
         return values.reshape(-1, *self.parameter_shape)
 
@@ -62,8 +66,8 @@ class SampleNorm(Forward):
         self.grouping = Grouping((), (), ())
         #: The means and inverse standard deviations, which the kernels hand on to the backward pass.
         self.statistics = Array(shallow_pickle=True)
-        #: Whether the last run took its statistics from the input.
-        self.is_measured = True
+        #: Whether the last run took its statistics from the input, and not from running statistics.
+        self.uses_input_statistics = True
 
     def grouping_for(self, x: Value) -> Grouping:
         """Return which values of the input `x` are normalised together."""
@@ -84,7 +88,8 @@ class SampleNorm(Forward):
         self.allocate_bias(*self.grouping.parameter_shape)
 
     def numpy_run(self) -> None:
-        y = self.grouping.by_parameter(self.grouping.standardised(self.input, self.epsilon)[0])
+        standardised, _ = self.grouping.standardise(self.input, self.epsilon)
+        y = self.grouping.align_with_parameters(standardised)
         y = y * self.weights.mem if self.weights else y
         self.output.assign((y + self.bias.mem if self.bias else y).reshape(self.output.shape))
 
@@ -117,32 +122,33 @@ class GDSampleNorm(GradientAfterKernels):
         self.demand("forward_unit", "grouping")
 
     def numpy_run(self) -> None:
-        grouping, valid = self.grouping, self.current_batch_size
-        standard, inverse = self._standardised()
-        error = self.err_output.mem.reshape(standard.shape)
-        for gradient, terms in ((self.gradient_bias, error), (self.gradient_weights, error * standard)):
+        grouping, samples = self.grouping, self.current_batch_size
+        standardised, inverse_std = self._standardise_input()
+        error = self.err_output.mem.reshape(standardised.shape)
+        for gradient, terms in ((self.gradient_bias, error), (self.gradient_weights, error * standardised)):
             if gradient:
-                gradient.assign(grouping.by_parameter(terms[:valid]).sum(0, np.float64))
+                gradient.assign(grouping.align_with_parameters(terms[:samples]).sum(0, np.float64))
         if not self.need_err_input:
             return
         if self.weights:
-            error = (grouping.by_parameter(error) * self.weights.mem).reshape(standard.shape)
-        if self.forward_unit.is_measured:  # The statistics depend on the input too.
+            error = (grouping.align_with_parameters(error) * self.weights.mem).reshape(standardised.shape)
+        if self.forward_unit.uses_input_statistics:  # The statistics depend on the input too.
             offset = grouping.mean(error) if grouping.centres else 0
-            error = error - (offset + standard * grouping.mean(error * standard))
-        self.err_input.assign((error * inverse).reshape(self.input.shape))
+            error = error - (offset + standardised * grouping.mean(error * standardised))
+        self.err_input.assign((error * inverse_std).reshape(self.input.shape))
 
     @property
     def _has_gradients(self) -> bool:
         """Whether the unit computes the gradient of any parameter."""
         return bool(self.gradient_weights or self.gradient_bias)
 
-    def _standardised(self) -> tuple[np.ndarray, np.ndarray]:
-        return self.grouping.standardised(self.input, self.forward_unit.epsilon)
+    def _standardise_input(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.grouping.standardise(self.input, self.forward_unit.epsilon)
 
-    def _merging_kernel(self, length: int, count: int, width: int) -> Kernel:
-        """Return the kernel that adds up to `count` partial gradients of `length` values each.
+    def _parameter_gradient_kernel(self, length: int, count: int, width: int) -> Kernel:
+        """Return the kernel that sums at most `count` partial gradients of the weights and the bias.
 
-        It comes from the program that was built last, whose vectors have `width` values.
+        Each has `length` values. The kernel comes from the unit's last program, which was built for vectors
+        of `width` values.
         """
         return self.get_kernel("merge_affine_gradients").in_teams(length // width, count).bind_last(length)
