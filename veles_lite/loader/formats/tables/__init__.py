@@ -81,19 +81,19 @@ class TableFormat(Format):
     def recognises(cls, source: Source) -> bool:
         if source.arrays is not None:
             return any(is_frame(x) and standard_name(name) == "x_train" for name, x in source.arrays.items())
-        return bool(source.cached(cls._parts))
+        return bool(source.cached(cls._find_set_files))
 
     @classmethod
     def open(cls, source: Source) -> Dataset:
         if source.arrays is not None:
             return datasets.frames_dataset(named_arrays(source.arrays, str(source)), source, cls)
-        files.take_parts(source, parts := source.cached(cls._parts) or {"train": source.path})
+        files.take_parts(source, parts := source.cached(cls._find_set_files) or {"train": source.path})
         options = source.options(TableOptions)
-        given = files.with_sheets(parts, options, source.findings)
+        given = files.set_files(parts, options, source.findings)
         return datasets.table_dataset(given, source, options, expected(source.targets), cls)
 
     @classmethod
-    def _parts(cls, source: Source) -> dict[str, Path]:
+    def _find_set_files(cls, source: Source) -> dict[str, Path]:
         """Return the files for "train", "valid" and "test", or nothing if the data is not a table."""
         if not source.is_folder:
             return {"train": source.path} if cls.claims(source.path) else {}
@@ -113,7 +113,7 @@ class TableFormat(Format):
             if parts
             else [x for x in source.top_files() if x.name.lower().endswith(suffixes)]
         )
-        if source.images and len(tables) == 1 and _names_images(tables[0], source):
+        if source.images and len(tables) == 1 and _lists_images(tables[0], source):
             return parts or {"train": tables[0]}
         return {}
 
@@ -132,7 +132,7 @@ class TableFormat(Format):
 
     def read(self, files: Sequence[File], reading: Reading) -> Iterator[Batch]:
         for file in files:
-            table = self._further(file, reading)
+            table = self._read_file(file, reading)
             yield Batch([f"{file}:{row}" for row in table.rows.tolist()], self.encode(table, reading))
 
     def as_samples(self, given: Any, who: str, reading: Reading) -> Any:
@@ -145,7 +145,7 @@ class TableFormat(Format):
         options = reading.options(TableOptions)
         table, names = match_columns(table, self, options)
         if self.sequences is not None:
-            samples = sequence_rows.sequences_in(
+            samples = sequence_rows.read_sequences(
                 table, list(names.values()), self.sequences.layout, reading.findings
             )
         else:
@@ -165,7 +165,7 @@ class TableFormat(Format):
 
     def images_in(self, file: Path, reading: Reading) -> tuple[list[str], list[str]]:
         """Return a name for each row of a table file, and the path of the image that the row lists."""
-        table = self._further(file, reading)
+        table = self._read_file(file, reading)
         return [f"{file}:{row}" for row in table.rows.tolist()], self._image_files(table, reading)
 
     def images_among(self, given: Any, who: str, reading: Reading) -> list[str] | None:
@@ -205,9 +205,9 @@ class TableFormat(Format):
                 rows.append((name, "label" if name in self.value_names else "left out", "", ""))
                 continue
             values = listed([quoted(category) for category in column.categories or () if category], 4)
-            values = (
-                values or ("{:.6g} to {:.6g} ".format(*column.range) if column.range else "") + column.unit
-            )
+            if not values:
+                span = "{:.6g} to {:.6g} ".format(*column.range) if column.range else ""
+                values = span + column.unit
             has_gaps = column.flagged or "" in (column.categories or ())
             kind = f"{column.kind}, with missing values" if has_gaps else column.kind
             rows.append((name, kind, str(column.width), values))
@@ -229,15 +229,19 @@ class TableFormat(Format):
         }
 
     def to_stored(self) -> dict[str, Any]:
+        # A stored reader has these keys even if they are None.
         unset = dict.fromkeys(("label_column", "encoding", "decimal"))
-        return unset | Format.to_stored(dataclasses.replace(self, columns=())) | schema.stored(self.columns)
+        entries = Format.to_stored(dataclasses.replace(self, columns=()))
+        return unset | entries | schema.columns_to_stored(self.columns)
 
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any]) -> Self:
         lists = {name: stored[name] for name in ("all_columns", "label_column")}
-        return dataclasses.replace(super().from_stored(stored), columns=schema.columns_of(stored), **lists)
+        return dataclasses.replace(
+            super().from_stored(stored), columns=schema.columns_from_stored(stored), **lists
+        )
 
-    def _further(self, file: File, reading: Reading) -> Table:
+    def _read_file(self, file: File, reading: Reading) -> Table:
         return read_like_training(file, self, reading.options(TableOptions), reading.findings, reading.admit)
 
     def _image_files(self, table: Table, reading: Reading) -> list[str]:
@@ -248,26 +252,24 @@ class TableFormat(Format):
 def _has_classes_to_train_on(source: Source) -> bool:
     """Return whether a training folder has class folders, in which case a table beside it is not the data."""
     depth = len(source.path.parts)
+    # For each image, these are the first two folders of its path within the data, such as ("train", "cat").
     folders = {image.parts[depth:-1][:2] for image in source.images}
     train = by_part({each[0] for each in folders if each}, source.path).get("train")
     return sum(len(each) == 2 and each[0] == train for each in folders) > 1
 
 
-def _names_images(path: Path, source: Source) -> bool:
+def _lists_images(path: Path, source: Source) -> bool:
     """Return whether `path` is a table with a column of image paths."""
     try:
-        part = files.Part(path, source.settings.of(TableOptions).sheet)
+        part = files.SetFile(path, source.settings.of(TableOptions).sheet)
         table, _ = source.cached(datasets.read_training_table, part)
     except LoaderError:
         return False
-    return any(table.form(name) == "picture" for name in table.names)
+    return any(table.cell_type(name) == "picture" for name in table.names)
 
 
 def _as_table(given: Any, who: str) -> Table | None:
-    """Return a data frame, one of its rows or an array of text as a `Table`.
-
-    Return None for plain numbers.
-    """
+    """Return a data frame, one of its rows or an array of text as a `Table`, and anything else as None."""
     if is_frame_row(given):
         given = given.to_frame().T
     has_cells = is_frame(given) or (isinstance(given, np.ndarray) and given.dtype.kind in "OU")

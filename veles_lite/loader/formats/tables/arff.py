@@ -11,7 +11,7 @@ import numpy as np
 from veles_lite.error import LoaderError
 from veles_lite.loader.formats.files import File, Upload
 from veles_lite.loader.formats.tables import delimited
-from veles_lite.loader.formats.tables.cells import WHITESPACE, plain
+from veles_lite.loader.formats.tables.cells import WHITESPACE, normalise_text
 from veles_lite.loader.formats.tables.parsing import Request, read_lines, require_within_limit
 from veles_lite.loader.formats.tables.sheet import Row
 from veles_lite.loader.formats.tables.table import SEPARATOR, Table, refuse_duplicate_names
@@ -36,11 +36,11 @@ class Attribute(NamedTuple):
 def read(file: File, request: Request) -> Table:
     """Read an ARFF file without relations as a table."""
     lines, _ = read_lines(file, request)
-    attributes, found = parse(lines, file)
+    attributes, row_iterator = parse(lines, file)
     if relations := [quoted(each.name) for each in attributes if each.kind == "relational"]:
         raise LoaderError(f"{file} is not a table: each cell of {relations[0]} holds several series.")
-    refuse_duplicate_names(names := [plain(each.name) for each in attributes], file)
-    if not (rows := list(found)):
+    refuse_duplicate_names(names := [normalise_text(each.name) for each in attributes], file)
+    if not (rows := list(row_iterator)):
         raise LoaderError(f"{file} has no rows below its line @data.")
     request.findings.say(f"{file.name} declares {counted(len(names), 'column')}.")
     columns = zip(names, zip(*(cells for _, cells in rows), strict=True), strict=True)
@@ -64,6 +64,7 @@ def parse(lines: list[str], file: File) -> tuple[list[Attribute], Iterator[Row]]
     rows = (
         (n, text) for n, line in enumerate(lines, 1) if (text := line.strip(WHITESPACE)) and text[0] != "%"
     )
+    # The attributes within a relational one are nested, up to its line @end. `depth` counts the nesting.
     attributes, depth = list[Attribute](), 0
     for number, text in rows:
         key = text.split()[0].lower()
@@ -103,7 +104,7 @@ def _cells(text: str, attributes: list[Attribute], where: str) -> list[str]:
     for item in filter(None, _values(text[1:].removesuffix("}"))):
         index, _, cell = item.partition(" ")
         if not (index.isdecimal() and len(index) < 10 and int(index) < len(cells) and text.endswith("}")):
-            raise LoaderError(f"{where}: {quoted(item)} is not a column's place and its value.")
+            raise LoaderError(f"{where}: {quoted(item)} is not a column's index and its value.")
         cells[int(index)] = "" if cell.strip() == "?" else _unquoted(cell.strip())
     return cells
 

@@ -1,6 +1,6 @@
 """Parses single cells: missing values, numbers as people write them, dates, image paths and words.
 
-Throughout this package, a parsed cell is NaN if it is missing, and infinity if it is invalid.
+Throughout this package, a parsed number or date is NaN if it is missing, and infinity if it is invalid.
 """
 
 from __future__ import annotations
@@ -36,14 +36,16 @@ DATE_FORMATS = (
     *("%Y-%m", "%Y/%m", "%m/%Y", "%m-%Y", "%YM%m", "%Y %b", "%Y-%b", "%b %Y", "%B %Y", "%b-%Y", "%b-%y"),
 )
 #: A longer cell is not searched for a unit, which bounds the time that the pattern can take.
-_LONGEST_VALUE = 400
+_MAX_QUANTITY_LENGTH = 400
 _EPOCH = datetime.date(1970, 1, 1).toordinal()
 
 
 def _pattern(decimal: str, grouping: str) -> re.Pattern[str]:
     """Return the pattern of a number with this decimal mark and this thousands separator."""
-    whole = rf"(?:[1-9]\d{{0,2}}(?:[{grouping} '’\xa0\u2009\u202f]\d{{3}})+|\d+)"
-    return re.compile(rf"[-+−]?(?:{whole}(?:[{decimal}]\d*)?|[{decimal}]\d+)(?:[eE][-+−]?\d+)?", re.ASCII)
+    integer_part = rf"(?:[1-9]\d{{0,2}}(?:[{grouping} '’\xa0\u2009\u202f]\d{{3}})+|\d+)"
+    return re.compile(
+        rf"[-+−]?(?:{integer_part}(?:[{decimal}]\d*)?|[{decimal}]\d+)(?:[eE][-+−]?\d+)?", re.ASCII
+    )
 
 
 _NUMBER = {".": _pattern(".", ","), ",": _pattern(",", ".")}
@@ -76,12 +78,12 @@ _DATE = re.compile(
 )
 
 
-def plain(text: str) -> str:
+def normalise_text(text: str) -> str:
     """Normalise the accents and the white space in `text`, so that texts which look equal are equal."""
     return " ".join(unicodedata.normalize("NFC", text).split())
 
 
-def lacks_value(cell: str) -> bool:
+def is_missing_number(cell: str) -> bool:
     """Return whether a cell in a column of numbers or dates is a missing value."""
     return cell.casefold() in _MISSING_AMONG_NUMBERS
 
@@ -91,12 +93,12 @@ def is_number(cell: str) -> bool:
     return bool(_NUMBER["."].fullmatch(cell) or _NUMBER[","].fullmatch(cell))
 
 
-def without_unit(cell: str) -> tuple[str, str]:
+def split_unit(cell: str) -> tuple[str, str]:
     """Split a cell into its number and its unit: ``-$1.5`` and ``($1.5)`` give ``("-1.5", "$")``.
 
     Any other cell is returned unchanged, with an empty unit.
     """
-    match = len(cell) < _LONGEST_VALUE and _QUANTITY.fullmatch(cell)
+    match = len(cell) < _MAX_QUANTITY_LENGTH and _QUANTITY.fullmatch(cell)
     if not match or (match["before"] and match["after"]):
         return cell, ""
     sign = ("-" if match["debt"] else "") + (match["sign"] or "")
@@ -104,20 +106,23 @@ def without_unit(cell: str) -> tuple[str, str]:
 
 
 def number(cell: str, decimal: str, unit: str = "") -> float:
-    """Parse a number in `unit`, of which a currency may be left out.
+    """Parse a number that is written in `unit`. Return NaN if it is missing, and infinity if it is invalid.
 
-    Return NaN if missing, infinity if invalid.
+    The cell's unit must be `unit`, except that a currency may be on one side only: "$5" and "5" mix.
     """
     is_plain = _NUMBER[decimal].fullmatch(cell)
-    digits, found = (cell, "") if is_plain else without_unit(cell)
+    digits, found = (cell, "") if is_plain else split_unit(cell)
     fits = found == unit or (not (found and unit) and _CURRENCY.fullmatch(found or unit))
     if fits and (is_plain or _NUMBER[decimal].fullmatch(digits)):
         return float(digits.translate(_TO_PYTHON[decimal]))
-    return math.nan if lacks_value(cell) else math.inf
+    return math.nan if is_missing_number(cell) else math.inf
 
 
-def day_and_time(cell: str) -> tuple[str, float]:
-    """Split a cell into the text of its date and its local time of day, as a fraction of the day."""
+def split_date_and_time(cell: str) -> tuple[str, float]:
+    """Split a cell into the text of its date and its local time of day, as a fraction of the day.
+
+    A quarter is replaced by its first month, and a week by its Monday.
+    """
     match = _DATE.fullmatch(cell)
     period = None if match else _WITHOUT_A_DAY.fullmatch(cell)
     if period and period["quarter"]:
@@ -127,7 +132,9 @@ def day_and_time(cell: str) -> tuple[str, float]:
         return str(first + datetime.timedelta(weeks=int(period["week"]) - 1)), 0.0
     if not match or not match["hour"]:
         return cell, 0.0
-    hour = int(match["hour"]) % 12 + 12 * (match["half"] in "Pp") if match["half"] else int(match["hour"])
+    hour = int(match["hour"])
+    if match["half"]:  # The time has AM or PM.
+        hour = hour % 12 + (12 if match["half"] in "Pp" else 0)
     return match["day"], (hour * 3600 + int(match["minute"]) * 60 + float(match["second"] or 0)) / 86400
 
 
@@ -136,15 +143,18 @@ def day_number(day: str, date_format: str) -> float:
     try:
         return datetime.datetime.strptime(day, date_format).toordinal() - _EPOCH
     except ValueError:
-        return math.nan if lacks_value(day) else math.inf
+        return math.nan if is_missing_number(day) else math.inf
 
 
-def form_of(cell: str) -> str | None:
+def cell_type(cell: str) -> str | None:
     """Return what a cell holds: "number", "date", "picture" (an image path), "words", or None if missing."""
-    if lacks_value(cell):
+    if is_missing_number(cell):
         return None
     if is_number(cell):
         return "number"
     if _DATE.fullmatch(cell) or _WITHOUT_A_DAY.fullmatch(cell):
         return "date"
-    return "number" if is_number(without_unit(cell)[0]) else "picture" if is_image(cell) else "words"
+    digits, _ = split_unit(cell)
+    if is_number(digits):
+        return "number"
+    return "picture" if is_image(cell) else "words"

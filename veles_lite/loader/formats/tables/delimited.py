@@ -7,49 +7,50 @@ import csv
 import itertools
 import re
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from veles_lite.error import LoaderError
 from veles_lite.loader.formats.files import File, Upload
-from veles_lite.loader.formats.tables.cells import WHITESPACE, form_of, is_number, number
+from veles_lite.loader.formats.tables.cells import WHITESPACE, cell_type, is_number, number
 from veles_lite.loader.formats.tables.parsing import Budget, Request, read_lines
 from veles_lite.loader.formats.tables.sheet import (
     Row,
+    commonest_width,
     filled_width,
+    find_row_with,
     first_rows,
-    row_with,
-    table_of,
-    usual_width,
+    table_from_rows,
 )
 from veles_lite.loader.formats.tables.table import Table
 
-#: The delimiters and their names. In a tie the earlier one wins, since the later ones also occur within
-#: cells.
+#: The delimiters, and what messages call them. In a tie the earlier one wins, since the later ones also occur
+#: within cells.
 _DELIMITERS = {"\t": "tabs", ";": "semicolons", ",": "commas", "|": "bars", " ": "spaces"}
 #: Matches the start of a cell that begins like a number.
-_FIGURE = re.compile("[-+−]?[.,]?[0-9]")
+_NUMBER_START = re.compile("[-+−]?[.,]?[0-9]")
 
 
 def read(file: File, request: Request) -> Table:
     """Read a delimited file. Its delimiter is inferred, unless Excel's first line ``sep=;`` names it."""
     lines, encoding = read_lines(file, request)
-    if told := re.fullmatch(r'"?sep=([^"\r\n])"?[ ;,]*[\r\n]*', lines[0]):
-        delimiter, lines[0] = told[1], ""
+    if declared := re.fullmatch(r'"?sep=([^"\r\n])"?[ ;,]*[\r\n]*', lines[0]):
+        delimiter, lines[0] = declared[1], ""
     else:
         delimiter = max(_DELIMITERS, key=lambda mark: _evidence(lines, mark, request))
-    rows = _rows(file, lines, delimiter)
+    rows = _parse_rows(file, lines, delimiter)
     head = first_rows(rows)
     # Short rows are padded to the usual width, so the cells can outnumber the delimiters.
-    Budget(file, working_bytes).spend(len(lines) * usual_width([len(cells) for _, cells in head] or [0]))
-    label_names, rows = _take_summary(head, lines), itertools.chain(head, rows)
-    opening = f"{file.name} is divided by {_DELIMITERS.get(delimiter, repr(delimiter))}"
+    Budget(file, working_bytes).spend(len(lines) * commonest_width([len(cells) for _, cells in head] or [0]))
+    label_names, rows = _pop_sklearn_summary(head, lines), itertools.chain(head, rows)
+    description = f"{file.name} is divided by {_DELIMITERS.get(delimiter, repr(delimiter))}"
     if encoding.lower() not in ("ascii", "utf-8", "utf-8-sig"):
-        opening += f", is read as {encoding}"
+        description += f", is read as {encoding}"
     if request.has_sequences:
-        rows = _padded(list(rows), file)
-    table = table_of(
-        rows, str(file), opening, request.options.header, request.names, request.findings, delimiter
+        rows = _pad_rows(list(rows), file)
+    table = table_from_rows(
+        rows, str(file), description, request.options.header, request.names, request.findings, delimiter
     )
     table.label_names = label_names
     return table
@@ -64,39 +65,49 @@ def working_bytes(upload: Upload) -> int:
     return 80 * cells + 8 * len(upload.content)
 
 
-def _evidence(lines: list[str], delimiter: str, request: Request) -> tuple[bool, bool, bool, float]:
-    """Return a sort key that is highest for the right `delimiter`.
+class _Evidence(NamedTuple):
+    """How well a delimiter fits a file. The best compares highest, and each field only breaks ties."""
 
-    Each item only breaks ties in those before it.
+    #: Whether some row contains all the column names that the user gave.
+    has_names: bool = False
+    #: Whether the file is one column of numbers with decimal commas, which this delimiter does not cut.
+    keeps_decimal_commas: bool = False
+    #: Whether there is a header of words above rows with numbers.
+    has_header: bool = False
+    #: The fraction of rows that have the commonest width, plus the fraction of numbers that are not cut.
+    regularity: float = 0
 
-    1. Some row contains all the column names that the user gave.
-    2. The file is one column of numbers with decimal commas, and this delimiter leaves them whole.
-    3. There is a header of words above rows with numbers.
-    4. The share of rows that have the usual width, plus the share of numbers that are not cut in two.
-    """
-    if not (head := [cells for _, cells in first_rows(_until_a_fault(lines, delimiter))]):
-        return False, False, False, -1
-    width = max(map(len, head)) if request.has_sequences else usual_width(list(map(len, head)))
-    has_names = row_with(request.names, head) is not None
+
+def _evidence(lines: list[str], delimiter: str, request: Request) -> _Evidence:
+    """Split the first lines at `delimiter`, and judge the result."""
+    if not (head := [cells for _, cells in first_rows(_rows_until_error(lines, delimiter))]):
+        return _Evidence(regularity=-1)
+    width = max(map(len, head)) if request.has_sequences else commonest_width(list(map(len, head)))
+    has_names = find_row_with(request.names, head) is not None
     if width == 1:
         below = [cells[0] for cells in head[len(head) // 2 :]]
         has_commas = (request.options.decimal or request.decimal) == ","
-        return has_names, has_commas and all(number(cell, ",") != np.inf for cell in below), False, 0
-    figures = [cell for cells in head[-20:] for cell in cells[:50] if _FIGURE.match(cell)]
-    whole = sum(is_number(cell) or form_of(cell) == "date" for cell in figures) / max(1, len(figures))
+        are_numbers = has_commas and all(number(cell, ",") != np.inf for cell in below)
+        return _Evidence(has_names, keeps_decimal_commas=are_numbers)
+    # A cell that begins like a number, but is neither a number nor a date, suggests a wrong delimiter.
+    numeric = [cell for cells in head[-20:] for cell in cells[:50] if _NUMBER_START.match(cell)]
+    valid_share = sum(is_number(cell) or cell_type(cell) == "date" for cell in numeric) / max(1, len(numeric))
     first = next(cells for cells in head if len(cells) == width)
-    is_header = all(first[: filled_width(first)]) and not any(map(_FIGURE.match, first))
-    even = 1 if request.has_sequences else sum(len(cells) == width for cells in head) / len(head)
-    return has_names, False, is_header and bool(whole or (figures and delimiter != " ")), even + whole
+    starts_with_words = all(first[: filled_width(first)]) and not any(map(_NUMBER_START.match, first))
+    has_numbers = bool(valid_share or (numeric and delimiter != " "))
+    even_share = 1 if request.has_sequences else sum(len(cells) == width for cells in head) / len(head)
+    return _Evidence(
+        has_names, has_header=starts_with_words and has_numbers, regularity=even_share + valid_share
+    )
 
 
-def _until_a_fault(lines: list[str], delimiter: str) -> Iterator[Row]:
+def _rows_until_error(lines: list[str], delimiter: str) -> Iterator[Row]:
     """Yield the rows up to the first CSV error, which a wrong delimiter may well cause."""
     with contextlib.suppress(csv.Error):
         yield from enumerate(csv.reader(lines, delimiter=delimiter, skipinitialspace=True))
 
 
-def _padded(rows: list[Row], file: File) -> Iterator[Row]:
+def _pad_rows(rows: list[Row], file: File) -> Iterator[Row]:
     """Pad rows of sequences to one width with NaN, so that a short one is not mistaken for a title."""
     width = max((filled_width(cells) for _, cells in rows), default=0)
     Budget(file, working_bytes).spend(8 * width * len(rows))
@@ -105,7 +116,7 @@ def _padded(rows: list[Row], file: File) -> Iterator[Row]:
         yield row, cells[:end] + ["NaN" if any(map(is_number, cells)) else ""] * (width - end)
 
 
-def _rows(file: File, lines: list[str], delimiter: str) -> Iterator[Row]:
+def _parse_rows(file: File, lines: list[str], delimiter: str) -> Iterator[Row]:
     """Yield the numbered rows, and raise `LoaderError` for a quotation mark that is never closed."""
     # With two extra lines, a quote that is still open at the end also spans lines, and is caught below.
     reader = csv.reader(itertools.chain(lines, "\n\n"), delimiter=delimiter, skipinitialspace=True)
@@ -128,20 +139,26 @@ def _swallows_rows(lines: list[str], delimiter: str, width: int) -> bool:
         list(csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True))
     except csv.Error:
         return True
+    # Two stray quotes are likely if the first and the last line each look like a whole row, with numbers in
+    # the same columns.
     first, last = (
         [is_number(cell.strip(WHITESPACE)) for cell in lines[end].split(delimiter)] for end in (0, -1)
     )
     return first == last and any(first) and len(first) == width
 
 
-def _take_summary(head: list[Row], lines: list[str]) -> list[str] | None:
+def _pop_sklearn_summary(head: list[Row], lines: list[str]) -> list[str] | None:
     """Remove scikit-learn's line ``samples,features,class names...`` from `head`, and return the names."""
-    cells = head[0][1] if head else []
+    if len(head) < 2:
+        return None
+    (_, cells), (_, first_sample) = head[:2]
     is_summary = (
-        len(head) > 1
-        and len(cells) > 2
-        and cells[1] == str(len(head[1][1]) - 1)
+        len(cells) > 2
+        and cells[1] == str(len(first_sample) - 1)
         and not any(map(is_number, cells[2:]))
         and cells[0] == str(sum(not line.isspace() for line in lines) - 1)
     )
-    return head.pop(0)[1][2:] if is_summary else None
+    if not is_summary:
+        return None
+    del head[0]
+    return cells[2:]

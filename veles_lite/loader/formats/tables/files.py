@@ -15,7 +15,7 @@ from veles_lite.loader.formats.set_names import by_part, purposes
 from veles_lite.loader.formats.source import Source
 from veles_lite.loader.formats.tables import arff, delimited, parquet, workbook
 from veles_lite.loader.formats.tables.options import TableOptions
-from veles_lite.loader.formats.tables.parsing import Request, opening_of
+from veles_lite.loader.formats.tables.parsing import Request, first_bytes
 from veles_lite.loader.formats.tables.table import Table
 from veles_lite.support.text import counted, listed, quoted
 
@@ -30,12 +30,12 @@ _SERIES = re.compile(rb"(?im)^[ \t]*@(problemname\s|(class|target)label\s|attrib
 _ARFF = re.compile(rb"(?im)^@attribute\s")
 #: The UCR and UEA time-series archives ship each data set in these forms. The first is the most informative.
 _ARCHIVE_FORMS = ("ts", "arff", "tsv", "txt")
-_ARCHIVED = re.compile(rf"(?P<name>.+)_(?P<part>TRAIN|TEST)\.(?P<form>(?i:{'|'.join(_ARCHIVE_FORMS)}))")
+_ARCHIVE_NAME = re.compile(rf"(?P<name>.+)_(?P<part>TRAIN|TEST)\.(?P<form>(?i:{'|'.join(_ARCHIVE_FORMS)}))")
 #: The folder of a table's images is found by trying about this many of its paths.
 _PATHS_TRIED = 20
 
 
-class _Reader(Protocol):
+class _Parser(Protocol):
     """The functions of a module that parses one kind of table file."""
 
     def read(self, file: File, request: Request) -> Table: ...
@@ -43,8 +43,8 @@ class _Reader(Protocol):
     def working_bytes(self, upload: Upload) -> int: ...
 
 
-class Part(NamedTuple):
-    """The file that holds one set, and its sheet if the file is a workbook."""
+class SetFile(NamedTuple):
+    """The file of the training, validation or test set, and its sheet if the file is a workbook."""
 
     file: Path
     sheet: str | None = None
@@ -52,19 +52,19 @@ class Part(NamedTuple):
 
 def read_table(file: File, request: Request) -> Table:
     """Parse a table file of any kind."""
-    table = _reader_of(file).read(file, request)
+    table = _parser_for(file).read(file, request)
     table.file = file
     return table
 
 
 def working_bytes(upload: Upload) -> int:
     """Estimate the memory for parsing an uploaded table of any kind."""
-    return _reader_of(upload).working_bytes(upload)
+    return _parser_for(upload).working_bytes(upload)
 
 
-def _reader_of(file: File) -> _Reader:
+def _parser_for(file: File) -> _Parser:
     """Return the module that parses `file`. Its first bytes count too, since an upload may have no name."""
-    name, opening = file.name.lower(), opening_of(file)
+    name, opening = file.name.lower(), first_bytes(file)
     if opening.startswith(_PARQUET) or name.endswith(".parquet"):
         return parquet
     if opening.startswith(_WORKBOOK) or name.endswith(_WORKBOOK_SUFFIXES):
@@ -72,36 +72,38 @@ def _reader_of(file: File) -> _Reader:
     return arff if name.endswith(".arff") or _ARFF.search(opening) else delimited
 
 
-def with_sheets(files: Mapping[str, Path], options: TableOptions, findings: Findings) -> dict[str, Part]:
-    """Return the `Part` of each set.
-
-    In a single workbook, sheets named train, test and so on are the sets.
-    """
+def set_files(files: Mapping[str, Path], options: TableOptions, findings: Findings) -> dict[str, SetFile]:
+    """Return the `SetFile` of each set. In a single workbook, sheets named train, test and so on are sets."""
     train = files["train"]
-    is_lone = len(files) == 1 and options.sheet is None and _reader_of(train) is workbook
+    is_lone = len(files) == 1 and options.sheet is None and _parser_for(train) is workbook
     if not (sheets := workbook.parts_in(train) if is_lone else {}):
-        return {part: Part(file, options.sheet) for part, file in files.items()}
+        return {part: SetFile(file, options.sheet) for part, file in files.items()}
     findings.say(f"Sheets: {purposes({part: quoted(name) for part, name in sheets.items()})}.")
-    return {part: Part(train, name) for part, name in sheets.items()}
+    return {part: SetFile(train, name) for part, name in sheets.items()}
 
 
 def holds_series(file: File) -> bool:
     """Return whether `file` is a .ts file, or an ARFF file with a relation in each row."""
     if isinstance(file, Upload) or file.name.lower().endswith(".arff"):
-        return bool(_SERIES.search(opening_of(file))) or file.name.lower().endswith(".ts")
+        return bool(_SERIES.search(first_bytes(file))) or file.name.lower().endswith(".ts")
     return file.name.lower().endswith(".ts")
 
 
-def is_archived(file: File | None) -> bool:
+def has_archive_name(file: File | None) -> bool:
     """Return whether `file` is named as in the time-series archives, like ``GunPoint_TRAIN.tsv``."""
-    return file is not None and bool(_ARCHIVED.fullmatch(file.name))
+    return file is not None and bool(_ARCHIVE_NAME.fullmatch(file.name))
 
 
 def parts_in(source: Source, suffixes: Sequence[str]) -> dict[str, Path]:
-    """Return a folder's file for each set, among those with these suffixes, or nothing without "train"."""
+    """Return a folder's files with these suffixes, by "train", "valid" and "test".
+
+    The result is empty if there is no file for training.
+    """
     names = [file.name for file in source.top_files() if file.name.lower().endswith(tuple(suffixes))]
-    if archived := list(filter(None, map(_ARCHIVED.fullmatch, names))):
-        own = [each for each in archived if each["name"] == min((x["name"] for x in archived), key=len)]
+    if archived := list(filter(None, map(_ARCHIVE_NAME.fullmatch, names))):
+        # The archives add variants with longer names, such as one file for each channel.
+        shortest = min((each["name"] for each in archived), key=len)
+        own = [each for each in archived if each["name"] == shortest]
         choices = [
             {x["part"].lower(): x[0] for x in own if x["form"].lower() == form} for form in _ARCHIVE_FORMS
         ]
@@ -117,11 +119,11 @@ def take_parts(source: Source, parts: dict[str, Path]) -> None:
     if not source.is_folder:
         return
     source.findings.say(f"Files: {purposes({part: path.name for part, path in parts.items()})}.")
-    if match := _ARCHIVED.fullmatch(parts["train"].name):
+    if match := _ARCHIVE_NAME.fullmatch(parts["train"].name):
         forms = rf"(_eq|_nmv|Dimension\d+)*_(TRAIN|TEST)\.({'|'.join(_ARCHIVE_FORMS)})"
-        kin = re.compile(rf"{re.escape(match['name'])}({forms}|\.(txt|md|pdf|png|jpg))")
+        related = re.compile(rf"{re.escape(match['name'])}({forms}|\.(txt|md|pdf|png|jpg))")
         others = [
-            file for file in source.top_files() if kin.fullmatch(file.name) and file not in parts.values()
+            file for file in source.top_files() if related.fullmatch(file.name) and file not in parts.values()
         ]
         if names := [file.name for file in source.take(others)]:
             source.findings.say(
@@ -135,23 +137,24 @@ def folder_of_images(table: Table, name: str) -> Path | None:
 
     It is the table's folder, the working directory, or a subfolder of the table's folder.
     """
-    home = _home(table)
+    folder_of_table = _table_folder(table)
     paths = _paths(table, name)
-    some = paths[:: len(paths) // _PATHS_TRIED + 1]
+    tried = paths[:: len(paths) // _PATHS_TRIED + 1]
     stem = table.file.name.partition(".")[0].casefold() if table.file else ""
-    inner = [Path(entry.path) for entry in visible(home) if entry.is_dir()]
+    subfolders = [Path(entry.path) for entry in visible(folder_of_table) if entry.is_dir()]
     # Images in test/ and train/ may have the same names, so test.csv looks in test/ first.
-    inner.sort(key=lambda folder: stem not in folder.name.casefold())
-    hits = {folder: sum(os.path.isfile(folder / path) for path in some) for folder in (home, Path(), *inner)}  # noqa: PTH113
+    subfolders.sort(key=lambda folder: stem not in folder.name.casefold())
+    candidates = folder_of_table, Path(), *subfolders
+    hits = {folder: sum(os.path.isfile(folder / path) for path in tried) for folder in candidates}  # noqa: PTH113
     return max(hits, key=hits.__getitem__) if any(hits.values()) else None
 
 
-def image_files(table: Table, name: str, may_lack: bool = False) -> list[str]:
-    """Return the full path of each image in a column. A missing file is an error unless `may_lack`."""
+def image_files(table: Table, name: str, allow_missing: bool = False) -> list[str]:
+    """Return the full path of each image in a column. A missing file is an error unless `allow_missing`."""
     table.require(name)
-    folder, paths = folder_of_images(table, name) or _home(table), _paths(table, name)
+    folder, paths = folder_of_images(table, name) or _table_folder(table), _paths(table, name)
     files = [os.path.join(folder, path) for path in paths]  # noqa: PTH118
-    if may_lack:
+    if allow_missing:
         return files
     for index, file in enumerate(files):
         if not os.path.isfile(file):  # noqa: PTH113
@@ -161,7 +164,7 @@ def image_files(table: Table, name: str, may_lack: bool = False) -> list[str]:
     return files
 
 
-def _home(table: Table) -> Path:
+def _table_folder(table: Table) -> Path:
     """Return the folder of a table's file, or the working directory if it has no file."""
     return table.file.parent if isinstance(table.file, Path) else Path()
 

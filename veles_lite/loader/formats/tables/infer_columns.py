@@ -17,7 +17,7 @@ from veles_lite.loader.formats.tables.schema import (
     MAX_INFERRED_CATEGORIES,
     Column,
     category_counts,
-    fitted,
+    fit_column,
     read_dates,
     refuse_cell,
 )
@@ -34,7 +34,7 @@ _ID_NAME = re.compile(
     r"(?i:(.*[\W_])?(id|uuid)|index|idx|id[\W_].*|no\.?|nr\.?|#|row([\W_]?n\w*)?)|.*[a-z](Id|ID)"
 )
 #: The reason given for leaving out a column that leaks the label.
-_FOLLOWS = ": it follows the order of the rows, and that order gives the label away"
+_LEAK_REASON = ": it follows the order of the rows, and that order gives the label away"
 
 
 class LeftOut(NamedTuple):
@@ -50,7 +50,10 @@ def is_named_like_an_id(name: str) -> bool:
 
 
 def are_mixed_categories(values: np.ndarray, codes: np.ndarray) -> bool:
-    """Return whether the words in a column of numbers repeat, and so are categories rather than typos."""
+    """Return whether the words in a column of numbers repeat, and so are categories rather than typos.
+
+    `values` are the parsed cells, with infinity for words, and `codes` are those of `Table.factorize`.
+    """
     counts, words = np.bincount(codes), np.unique(codes[np.isinf(values)])
     return bool(len(words)) and len(counts) <= MAX_MIXED_CATEGORIES and counts[words].min() > 1
 
@@ -66,18 +69,19 @@ def input_columns(
     numeric = {*map(table.find, options.numeric_columns)}
     found: list[Column | LeftOut] = []
     for name in names:
+        # A column of an unreadable type is an error at once. One that short rows lack is so only if used.
         if name in table.faults and table.faults[name].row is None:
             table.require(name)
-        form = table.form(name)
-        is_wanted = name in numeric or len(names) == 1
+        cell_type = table.cell_type(name)
+        must_keep = name in numeric or len(names) == 1
         if name in categorical:
-            found.append(_asked_categories(table, name))
-        elif form == "date":
+            found.append(_declared_categories(table, name))
+        elif cell_type == "date":
             found.append(
-                _date_column(table, name, () if is_wanted else labels, options.date_format, findings)
+                _date_column(table, name, () if must_keep else labels, options.date_format, findings)
             )
-        elif form == "number" or name in numeric:
-            found.append(_numeric_column(table, name, None if is_wanted else labels, findings))
+        elif cell_type == "number" or name in numeric:
+            found.append(_numeric_column(table, name, None if must_keep else labels, findings))
         else:
             found.append(_text_column(table, name, findings))
     columns = [column for column in found if isinstance(column, Column)]
@@ -99,7 +103,7 @@ def step_columns(
     """Return a `Column` for each step of a table of sequences, leaving out a first column of IDs."""
     if names[1:] and (
         is_named_like_an_id(first := names[0])
-        or (table.form(first) == "number" and _is_id(first, table.numbers(first), labels, Findings()))
+        or (table.cell_type(first) == "number" and _is_id(first, table.numbers(first), labels, Findings()))
     ):
         findings.say(f"Left out: {quoted(first)} (an ID).")
         names = names[1:]
@@ -108,9 +112,9 @@ def step_columns(
     return [Column(name, "number") for name in names]
 
 
-def _asked_categories(table: Table, name: str) -> Column:
+def _declared_categories(table: Table, name: str) -> Column:
     """Return a column that the user or the file declared categorical."""
-    categories = sorted(table.factors(name).texts)
+    categories = sorted(table.factorize(name).texts)
     if len(categories) > _MAX_CATEGORIES:
         advice = remedy("If it is an ID, set {}.", keyword("ignore_columns", [name]))
         raise LoaderError(
@@ -123,23 +127,23 @@ def _asked_categories(table: Table, name: str) -> Column:
 def _numeric_column(
     table: Table, name: str, labels: Sequence[np.ndarray] | None, findings: Findings
 ) -> Column | LeftOut:
-    """Return the kind of a column that mostly holds numbers.
+    """Return what becomes of a column that mostly holds numbers.
 
-    If `labels` is None, it is kept even if like an ID.
+    If `labels` is None, the column is kept even if it looks like an ID.
     """
     column, values = Column(name, "number", unit=table.unit(name)), table.numbers(name)
-    if (wrong := np.isinf(values)).any():
-        texts, codes = table.factors(name)
-        odd = {texts[code] for code in np.unique(codes[wrong])}
-        are_codes = len(odd) >= MIN_ROWS and 10 * wrong.sum() >= len(table)  # Such as ticket numbers.
-        if (are_codes or are_mixed_categories(values, codes)) and not any(map(cells.is_number, odd)):
+    if (is_invalid := np.isinf(values)).any():
+        texts, codes = table.factorize(name)
+        words = {texts[code] for code in np.unique(codes[is_invalid])}
+        are_codes = len(words) >= MIN_ROWS and 10 * is_invalid.sum() >= len(table)  # Such as ticket numbers.
+        if (are_codes or are_mixed_categories(values, codes)) and not any(map(cells.is_number, words)):
             return _text_column(table, name, findings)
-        index, terms = int(wrong.argmax()), _keep_or_ignore("categorical_columns", name)
+        index, terms = int(is_invalid.argmax()), _keep_or_ignore("categorical_columns", name)
         advice = remedy("Correct it, or if the column is not one of numbers, set {} or {}.", *terms)
         if index == 0 and not table.has_header:
             advice += remedy(" If this row names the columns, set {}.", keyword("header", True))
         refuse_cell(table, name, index, column, advice)
-    column = fitted(column, values)
+    column = fit_column(column, values)
     if column.range is None:
         return LeftOut(name, "empty")
     if column.range[0] == column.range[1] and not column.flagged:
@@ -150,16 +154,16 @@ def _numeric_column(
 
 
 def _is_id(name: str, values: np.ndarray, labels: Sequence[np.ndarray], findings: Findings) -> bool:
-    """Return whether a numeric column is an ID or leaks the label.
+    """Return whether a numeric column is an ID or leaks the label, and warn if so.
 
-    Warn then, and also if it is only suspect.
+    It also warns of a column that only might be an ID, and returns False for that.
     """
     is_named = is_named_like_an_id(name)
     if is_named and len(np.unique(values)) == len(values) and are_whole(values):
-        findings.doubt(_left_out(name, " as an ID", "numeric_columns"))
+        findings.doubt(_left_out_warning(name, " as an ID", "numeric_columns"))
         return True
     if any(leaks_label_by_order(values, label, time_columns.is_time(name, values)) for label in labels):
-        findings.doubt(_left_out(name, _FOLLOWS, "numeric_columns"))
+        findings.doubt(_left_out_warning(name, _LEAK_REASON, "numeric_columns"))
         return True
     counts_up = len(values) >= MIN_ROWS and values[0] in (0, 1) and (np.diff(values) == 1).all()
     if counts_up or (is_named and name.casefold().endswith("id")):
@@ -174,36 +178,36 @@ def _is_id(name: str, values: np.ndarray, labels: Sequence[np.ndarray], findings
 def _date_column(
     table: Table, name: str, labels: Sequence[np.ndarray], date_format: str | None, findings: Findings
 ) -> Column | LeftOut:
-    """Return the kind of a column that mostly holds dates."""
+    """Return what becomes of a column that mostly holds dates."""
     days, date_format = read_dates(table, name, date_format)
     known, has_days = days[np.isfinite(days)], "%d" in date_format or "%j" in date_format
-    if (wrong := np.isinf(days)).any():
-        if not (len(known) and has_days):  # Seasons such as 2011-12 and 2012-13 are no months.
+    if (is_invalid := np.isinf(days)).any():
+        if not (len(known) and has_days):  # Seasons such as 2011-12 and 2012-13 only look like months.
             return _text_column(table, name, findings)
         terms = keyword("date_format"), keyword("ignore_columns", [name])
         advice = remedy("Correct it, or set {}, or {}.", *terms)
-        refuse_cell(table, name, int(wrong.argmax()), Column(name, "date"), advice)
+        refuse_cell(table, name, int(is_invalid.argmax()), Column(name, "date"), advice)
     if known.min() == known.max() and len(known) == len(days):
         return LeftOut(name, "constant")
     if any(leaks_label_by_order(days, label, is_time=True) for label in labels):
-        findings.doubt(_left_out(name, _FOLLOWS, "numeric_columns"))
+        findings.doubt(_left_out_warning(name, _LEAK_REASON, "numeric_columns"))
         return LeftOut(name, "the order of the rows")
     kind = "time" if (known % 1).any() else "date" if has_days else "month"
-    return fitted(Column(name, kind, unit=date_format), days)
+    return fit_column(Column(name, kind, unit=date_format), days)
 
 
 def _text_column(table: Table, name: str, findings: Findings) -> Column | LeftOut:
     """Return a text column as categories, unless it is constant, an ID or free text."""
-    counts = category_counts(factors := table.factors(name), set())
+    counts = category_counts(factors := table.factorize(name), set())
     if len(counts) == 1:
         return LeftOut(name, "empty" if "" in counts else "constant")
-    distinct, filled = len(counts) - ("" in counts), len(table) - counts[""]
+    distinct, filled = len(counts.keys() - {""}), len(table) - counts[""]
     if is_named_like_an_id(name) and distinct == filled:
         return LeftOut(name, "an ID")
     if distinct > max(MIN_ROWS, filled / 2):
         example = quoted(next(filter(None, counts)))
         reason = f": it has {distinct:,} different texts, such as {example}, in {filled:,} rows"
-        findings.doubt(_left_out(name, reason, "categorical_columns"))
+        findings.doubt(_left_out_warning(name, reason, "categorical_columns"))
         return LeftOut(name, "free text")
     if len({text.casefold() for text in counts}) < len(counts) and max(map(len, counts)) > 2:
         findings.doubt(
@@ -214,7 +218,7 @@ def _text_column(table: Table, name: str, findings: Findings) -> Column | LeftOu
             f"Of the {len(counts):,} categories of {quoted(name)}, "
             f"the {MAX_INFERRED_CATEGORIES} commonest count."
         )
-    return fitted(Column(name, "category"), factors)
+    return fit_column(Column(name, "category"), factors)
 
 
 def _keep_or_ignore(keeping: str, name: str) -> tuple[Term, Term]:
@@ -222,7 +226,7 @@ def _keep_or_ignore(keeping: str, name: str) -> tuple[Term, Term]:
     return keyword(keeping, [name]), keyword("ignore_columns", [name])
 
 
-def _left_out(name: str, reason: str, keeping: str) -> str:
+def _left_out_warning(name: str, reason: str, keeping: str) -> str:
     """Return the warning that a column is left out. `keeping` is the setting that would keep it."""
     advice = remedy("To learn from it, set {}; to silence this, {}.", *_keep_or_ignore(keeping, name))
     return f"The column {quoted(name)} is left out{reason}. {advice}"
@@ -240,7 +244,7 @@ def _report_columns(found: list[Column | LeftOut], findings: Findings) -> None:
         if isinstance(column, LeftOut):
             add("Left out", *column)
         elif not column.is_read:
-            add("Left out", column.name, column.kind.replace("id", "an ID"))
+            add("Left out", column.name, "an ID" if column.kind == "id" else column.kind)
         elif column.categories is not None:
             gaps = ", one for missing values" if "" in column.categories else ""
             add("One-hot", column.name, counted(len(column.categories), "category", "categories") + gaps)

@@ -13,7 +13,7 @@ from veles_lite.loader.formats.sequence_samples import LAYOUTS
 from veles_lite.loader.formats.source import Source, SourceOptions
 from veles_lite.loader.formats.tables import cleaning, infer_columns, labels, sequence_rows
 from veles_lite.loader.formats.tables.files import folder_of_images, image_files
-from veles_lite.loader.formats.tables.labels import classes_or_values, labelled_rows
+from veles_lite.loader.formats.tables.labels import codes_or_values, drop_unlabelled
 from veles_lite.loader.formats.tables.match_schema import Matched, match_columns
 from veles_lite.loader.formats.tables.options import TableOptions
 from veles_lite.loader.formats.tables.schema import Column
@@ -36,70 +36,70 @@ class Inferred(NamedTuple):
     train: Matched
 
 
-def asked_layout(source: Source) -> str | None:
+def requested_layout(source: Source) -> str | None:
     """Return the sequence layout that the user set, if any."""
     return source.options(ArrayOptions).layout if source.settings.of(ArrayOptions).layout in LAYOUTS else None
 
 
 def infer_schema(
-    table: Table, source: Source, options: TableOptions, takes: Takes | None, record: type[TableFormat]
+    table: Table, source: Source, options: TableOptions, takes: Takes | None, format_class: type[TableFormat]
 ) -> Inferred:
     """Choose the labels and the inputs of a training table, and drop its rows that are not samples.
 
-    `takes` is the kind of target that the user asked for. `record` is `TableFormat`, which imports this
-    module.
+    `takes` is the kind of target that the user asked for. `format_class` is `TableFormat`, which is passed in
+    because its module imports this one.
     """
     findings, categorical = source.findings, {*map(table.find, options.categorical_columns)}
     predicted = list(dict.fromkeys(map(table.find, options.label_columns)))
     names = _usable_columns(table, options, predicted, findings)
-    images = _image_column(table, [name for name in names if name not in categorical], findings)
+    images = _find_image_column(table, [name for name in names if name not in categorical], findings)
     if options.decimal:
         table.decimal = options.decimal
     else:
         used = {*names, *predicted} - categorical
-        table.settle_decimal(name for name in table.names if name in used)
-    marks: Mapping[str, Sequence[str]] = {}
+        table.infer_decimal_mark(name for name in table.names if name in used)
+    missing_values: Mapping[str, Sequence[str]] = {}
     if options.missing_values:
-        marks = dict.fromkeys(table.names, options.missing_values)
-    table = cleaning.without_totals(table.with_missing(marks), findings)
+        missing_values = dict.fromkeys(table.names, options.missing_values)
+    table = cleaning.without_totals(table.with_missing(missing_values), findings)
 
     # The labels are chosen first, since the other columns are checked for leaking them.
     others = [name for name in names if name != images]
     if others and not predicted and takes is not Takes.NOTHING:
-        if images and (predicted := labels.beside_images(table, others, takes)):
+        if images and (predicted := labels.joint_labels_for_images(table, others, takes)):
             advice = remedy("To choose among them, set {}.", keyword("label_column"))
             findings.say(f"Several columns are predicted at once. {advice}")
         else:
             predicted = [labels.choose_label(table, others)]
         names = [name for name in names if name not in predicted]
-    layout = None if images else asked_layout(source) or _found_layout(table, names, source)
+    layout = None if images else requested_layout(source) or _inferred_layout(table, names, source)
     if options.missing_values is None and layout is None:
         measured = [name for name in (predicted if images else names + predicted) if name not in categorical]
-        table = table.with_missing(marks := cleaning.find_sentinels(table, measured, findings))
+        table = table.with_missing(missing_values := cleaning.find_sentinels(table, measured, findings))
     separator = None
     if len(predicted) == 1 and predicted[0] not in categorical:
         separator = labels.tag_separator(table, predicted[0], takes, findings)
     label_columns = labels.label_columns(table, predicted, categorical, takes, separator) if predicted else []
     for label in label_columns:
-        table = labelled_rows(table, label.name, label, findings)
+        table = drop_unlabelled(table, label.name, label, findings)
 
     if images is not None:
-        columns = _image_columns(images, names, findings)
+        columns = _image_input(images, names, findings)
     else:
-        label_values = [classes_or_values(table, label) for label in label_columns]
+        label_values = [codes_or_values(table, label) for label in label_columns]
         if layout is None:
             columns = infer_columns.input_columns(table, names, label_values, options, findings)
         else:
             columns = infer_columns.step_columns(table, names, label_values, findings)
-    reader = record(
+    reader = format_class(
         columns,
         table.names,
         table.has_header,
-        predicted if len(predicted) > 1 else next(iter(predicted), None),
-        options.encoding,
-        options.decimal,
-        {"delimiter": table.delimiter, "decimal": table.decimal},
-        missing_values=marks or None,
+        label_column=predicted if len(predicted) > 1 else next(iter(predicted), None),
+        encoding=options.encoding,
+        decimal=options.decimal,
+        dialect={"delimiter": table.delimiter, "decimal": table.decimal},
+        missing_values=missing_values or None,
         tag_separator=separator,
         skips_totals=True,
         sequences=None if layout is None else ArrayFormat(layout),
@@ -107,7 +107,7 @@ def infer_schema(
     return Inferred(reader, label_columns, Matched(table, {name: name for name in table.names}))
 
 
-def as_stored(
+def apply_stored_schema(
     table: Table, reader: TableFormat, options: TableOptions, takes: Takes | None, findings: Findings
 ) -> Inferred:
     """Read the training table as the resumed run did, even if inference would now decide otherwise."""
@@ -127,14 +127,14 @@ def as_stored(
     if reader.skips_totals:
         table = cleaning.without_totals(table, findings)
     categorical = {*map(table.find, options.categorical_columns)}
-    own = (
+    own_labels = (
         labels.label_columns(table, predicted, categorical, takes, reader.tag_separator) if predicted else []
     )
-    for label in own:
-        table = labelled_rows(table, label.name, label, findings)
+    for label in own_labels:
+        table = drop_unlabelled(table, label.name, label, findings)
     findings.say("The columns are read as in the stored run.")
     label_columns = [
-        dataclasses.replace(x, name=name) for x, name in zip(own, reader.value_names, strict=True)
+        dataclasses.replace(x, name=name) for x, name in zip(own_labels, reader.value_names, strict=True)
     ]
     return Inferred(reader, label_columns, Matched(table, names))
 
@@ -142,19 +142,19 @@ def as_stored(
 def _usable_columns(
     table: Table, options: TableOptions, predicted: list[str], findings: Findings
 ) -> list[str]:
-    """Return the columns that may be inputs: all but labels, weights, groups, row names and ignored."""
+    """Return the columns that may be inputs. Labels, weights, groups, row names and ignored ones may not."""
     roles = [each for each in (options.weight_column, options.group_column) if each is not None]
     excluded = {*map(table.find, (*options.ignore_columns, *roles)), *predicted}
     wanted = {*map(table.find, (*options.categorical_columns, *options.numeric_columns))}
     first = table.names[0]
     if table.has_header and first in table.untitled - excluded - wanted:
-        are_names = len(table.factors(first).texts) == len(table)
+        are_names = len(table.factorize(first).texts) == len(table)
         findings.add("The first column has no name, and is left out as row names.", is_warning=not are_names)
         excluded.add(first)
     return [name for name in table.names if name not in excluded]
 
 
-def _found_layout(table: Table, names: list[str], source: Source) -> str | None:
+def _inferred_layout(table: Table, names: list[str], source: Source) -> str | None:
     """Return ``"NTC"`` if the table is one of the time-series archives', or else None."""
     if source.options(SourceOptions).format == "table" or not sequence_rows.look_like_steps(table, names):
         return None
@@ -163,9 +163,9 @@ def _found_layout(table: Table, names: list[str], source: Source) -> str | None:
     return "NTC"
 
 
-def _image_column(table: Table, names: list[str], findings: Findings) -> str | None:
+def _find_image_column(table: Table, names: list[str], findings: Findings) -> str | None:
     """Return the first column of image paths whose files exist, or None."""
-    for name in (name for name in names if table.form(name) == "picture"):
+    for name in (name for name in names if table.cell_type(name) == "picture"):
         if folder := folder_of_images(table, name):
             findings.say(f"The inputs are the images that the column {quoted(name)} names, in {folder}.")
             return name
@@ -175,7 +175,7 @@ def _image_column(table: Table, names: list[str], findings: Findings) -> str | N
     return None
 
 
-def _image_columns(images: str, names: list[str], findings: Findings) -> list[Column]:
+def _image_input(images: str, names: list[str], findings: Findings) -> list[Column]:
     """Return the column of image paths as the only input, and warn if there are other columns."""
     if others := [quoted(name) for name in names if name != images]:
         advice = remedy("To learn from those columns instead, set {}.", keyword("ignore_columns", [images]))

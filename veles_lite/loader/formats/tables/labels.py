@@ -24,9 +24,9 @@ from veles_lite.support.remedies import keyword, remedy
 from veles_lite.support.text import counted, listed, quoted
 from veles_lite.tasks import Takes
 
-#: A column with one of `_SURE_NAMES` is the label. One with another of `_LABEL_NAMES` may also be an input.
-_SURE_NAMES = ("label", "labels", "target")
-_LABEL_NAMES = (*_SURE_NAMES, "class", "outcome", "diagnosis", "species", "survived")
+#: A column with one of `_CERTAIN_NAMES` is the label. The other `_LABEL_NAMES` only suggest that.
+_CERTAIN_NAMES = ("label", "labels", "target")
+_LABEL_NAMES = (*_CERTAIN_NAMES, "class", "outcome", "diagnosis", "species", "survived")
 _TAG_SEPARATORS = "|;, "
 #: The words that a column of tags may use in place of 1 and 0.
 _YES_AND_NO = {
@@ -36,26 +36,26 @@ _YES_AND_NO = {
 
 
 def choose_label(table: Table, names: list[str]) -> str:
-    """Return the label column: one that is surely the label, or else the last.
+    """Return the label column among `names`: one whose name says that it is the label, or else the last.
 
-    Raise if another is merely likely.
+    Raise `LoaderError` if another column looks more like a label than the last, but is not certain.
     """
     *others, last = names
     folded = {name.casefold(): name for name in others}
-    if last.casefold() in (*_SURE_NAMES, "y"):
+    if last.casefold() in (*_CERTAIN_NAMES, "y"):
         return last
-    sure = [folded[name] for name in _SURE_NAMES if name in folded]
-    if len(sure) == 1 and last.casefold() not in _LABEL_NAMES:
-        return sure[0]
-    if sequence_rows.has_its_class_first(table) and names[0] == table.names[0]:
+    certain = [folded[name] for name in _CERTAIN_NAMES if name in folded]
+    if len(certain) == 1 and last.casefold() not in _LABEL_NAMES:
+        return certain[0]
+    if sequence_rows.has_ucr_layout(table) and names[0] == table.names[0]:
         return names[0]
     likely = [folded[name] for name in _LABEL_NAMES if name in folded]
     if "y" in folded and "x" not in folded:
         likely.append(folded["y"])
     first, *rest = [name for name in others if not is_named_like_an_id(name)] + [last]
-    if _stands_apart(table, first, rest):
+    if _precedes_numbered_series(table, first, rest):
         likely.append(first)
-    if likely and (sure or last.casefold() not in _LABEL_NAMES):
+    if likely and (certain or last.casefold() not in _LABEL_NAMES):
         terms = (
             keyword("label_column", x if table.has_header else table.names.index(x))
             for x in (likely[0], last)
@@ -68,32 +68,33 @@ def choose_label(table: Table, names: list[str]) -> str:
     return last
 
 
-def beside_images(table: Table, names: list[str], takes: Takes | None) -> list[str]:
-    """Return the columns of a table of image paths that are predicted together, or nothing if only one is."""
+def joint_labels_for_images(table: Table, names: list[str], takes: Takes | None) -> list[str]:
+    """Return the columns that are all predicted from a table's images, or nothing if just one is."""
     names = [name for name in names if not is_named_like_an_id(name)]
     if takes is Takes.CLASS or any(name.casefold() in _LABEL_NAMES for name in names):
         return []
     tags = [name for name in names if holds_yes_or_no(table, name)]
     if len(tags) > 1 and tags[-1] == names[-1]:
         return tags
-    return names if len(names) > 1 and all(table.form(name) == "number" for name in names) else []
+    return names if len(names) > 1 and all(table.cell_type(name) == "number" for name in names) else []
 
 
 def tag_separator(table: Table, name: str, takes: Takes | None, findings: Findings) -> str | None:
     """Return the separator if a label's cells list several tags, as "scab rust" does, or else None."""
-    held = table.columns[name]
-    if takes is Takes.NUMBERS or not isinstance(held, str) or table.form(name) in ("date", "picture"):
+    column = table.columns[name]
+    if takes is Takes.NUMBERS or not isinstance(column, str) or table.cell_type(name) in ("date", "picture"):
         return None
-    if not any(mark in held for mark in _TAG_SEPARATORS):
+    if not any(mark in column for mark in _TAG_SEPARATORS):
         return None
-    if table.form(name) == "number" and not np.isinf(table.numbers(name)).any():
+    if table.cell_type(name) == "number" and not np.isinf(table.numbers(name)).any():
         return None
-    texts = [text for text in table.factors(name).texts if text not in cells.MISSING]
+    texts = [text for text in table.factorize(name).texts if text not in cells.MISSING]
     mark = next((mark for mark in _TAG_SEPARATORS if any(mark in text for text in texts)), " ")
-    lists = [tags_in(text, mark) for text in texts]
+    lists = [split_tags(text, mark) for text in texts]
     tags, alone = {tag for each in lists for tag in each}, {each[0] for each in lists if len(each) == 1}
     # Class names share words too, as "very good" and "very bad" do, but those words never stand alone.
     combines = any(len(each) > 1 and alone.issuperset(each) for each in lists) and len(tags) <= len(texts)
+    # Lists of tags also differ in length, and use few tags compared with the number of different lists.
     varies = len(set(map(len, lists))) > 1 and len(tags) * (2 if mark == " " else 1) < len(texts)
     is_asked = takes is Takes.YES_OR_NO and len(texts) > 2 and any(len(each) > 1 for each in lists)
     if not (is_asked or varies or combines):
@@ -123,7 +124,7 @@ def label_columns(
     """
     for name in names:
         table.require(name)
-        if table.form(name) == "picture" and name not in categorical:
+        if table.cell_type(name) == "picture" and name not in categorical:
             raise LoaderError(
                 f"The column {quoted(name)} of {table.who} names images, which cannot be predicted. "
                 "Masks go in a folder of their own, beside that of their images."
@@ -132,30 +133,32 @@ def label_columns(
         return [Column(names[0], "tags", unit=separator)]
     if len(names) == 1:
         label = _label_column(table, names[0], names[0] in categorical, takes)
+        # An empty list of categories, in place of None, tells `unlabelled_mask` that NA is a class.
         return [dataclasses.replace(label, categories=[]) if names[0] in categorical else label]
     if takes is Takes.CLASS:
         advice = remedy("For several of yes and no, use {}.", keyword("loss_function", "binary"))
         raise LoaderError(
             f"Classes come from one column, not from {listed(list(map(quoted, names)))}. {advice}"
         )
-    are_numbers = all(table.form(name) == "number" for name in names)
+    are_numbers = all(table.cell_type(name) == "number" for name in names)
     if takes is Takes.NUMBERS or (
         takes is None and are_numbers and not all(holds_yes_or_no(table, name) for name in names)
     ):
         return [_label_column(table, name, False, Takes.NUMBERS) for name in names]
     # If a column never says no, its empty cells mean no.
-    return [Column(name, "tag", flagged=0 not in yes_or_no(table, name)) for name in names]
+    return [Column(name, "tag", flagged=0 not in parse_yes_or_no(table, name)) for name in names]
 
 
-def _label_column(table: Table, name: str, is_text: bool, takes: Takes | None) -> Column:
+def _label_column(table: Table, name: str, is_categorical: bool, takes: Takes | None) -> Column:
     """Return a single label as a number or a category. Codes stay text, so that 007 and 7 differ."""
-    form, unit = table.form(name), table.unit(name)
+    cell_type, unit = table.cell_type(name), table.unit(name)
     as_text = Column(name, "category")
-    if takes is not Takes.NUMBERS and (is_text or form != "number"):
+    if takes is not Takes.NUMBERS and (is_categorical or cell_type != "number"):
         return as_text
     column, values = Column(name, "number", unit=unit), table.numbers(name, unit)
+    # Whole numbers, and numbers with a unit such as "3rd", may be the names of classes.
     if takes is not Takes.NUMBERS and (unit or not (values > np.floor(values)).any()):
-        texts, codes = table.factors(name)
+        texts, codes = table.factorize(name)
         are_few = takes is Takes.CLASS or len(texts) <= min(MAX_MIXED_CATEGORIES, len(table) / 2)
         # Floats hold only 15 digits exactly.
         too_long = any(text.lstrip("-").isdigit() and len(text) > 15 for text in texts)
@@ -173,33 +176,35 @@ def _label_column(table: Table, name: str, is_text: bool, takes: Takes | None) -
     return column
 
 
-def _stands_apart(table: Table, first: str, rest: list[str]) -> bool:
+def _precedes_numbered_series(table: Table, first: str, rest: list[str]) -> bool:
     """Return whether `rest` is a numbered series, such as pixel0 to pixel783, and `first` is not."""
     if len(rest) < 3 or not sequence_rows.are_numbered(table, rest):
         return False
     if not table.has_header:
-        is_word = table.form(first) == "words"
+        is_word = table.cell_type(first) == "words"
         return table.holds_classes(first) and (is_word or not table.holds_classes(rest[-1]))
-    is_value = table.form(first) == "number" or table.holds_classes(first)
-    return is_value and sequence_rows.stem(first) != sequence_rows.stem(rest[0])
+    is_value = table.cell_type(first) == "number" or table.holds_classes(first)
+    return is_value and sequence_rows.letters_of(first) != sequence_rows.letters_of(rest[0])
 
 
-def unlabelled(table: Table, name: str, label: Column) -> np.ndarray:
+def unlabelled_mask(table: Table, name: str, label: Column) -> np.ndarray:
     """Return a mask of the rows that have no label. In one of the ``categorical_columns``, NA is a class."""
     table.require(name)
     if label.kind in ("number", "tag"):
         return np.isnan(_numbers(table, name, label))
-    texts, codes = table.factors(name)
+    texts, codes = table.factorize(name)
     if label.kind == "tags":  # An empty cell means no tags, unless all cells are empty.
-        return np.array([text in cells.MISSING and (bool(text) or len(texts) == 1) for text in texts])[codes]
-    return np.array([text in cells.MISSING if label.categories is None else not text for text in texts])[
-        codes
-    ]
+        is_missing = [text in cells.MISSING and (bool(text) or len(texts) == 1) for text in texts]
+    elif label.categories is None:
+        is_missing = [text in cells.MISSING for text in texts]
+    else:
+        is_missing = [not text for text in texts]
+    return np.array(is_missing)[codes]
 
 
-def labelled_rows(table: Table, name: str, label: Column, findings: Findings) -> Table:
+def drop_unlabelled(table: Table, name: str, label: Column, findings: Findings) -> Table:
     """Return the table without the rows that have no label, and warn if there were any."""
-    if not (gaps := unlabelled(table, name, label)).any():
+    if not (gaps := unlabelled_mask(table, name, label)).any():
         return table
     if gaps.all():
         advice = remedy("Set {} to what to predict.", keyword("label_column"))
@@ -213,13 +218,13 @@ def labelled_rows(table: Table, name: str, label: Column, findings: Findings) ->
         f"Left out of {table.who}, having no {quoted(name)} to predict: {counted(int(gaps.sum()), 'row')} "
         f"({listed(table.rows[gaps].tolist())}).{advice}"
     )
-    return table.only(~gaps)
+    return table.select_rows(~gaps)
 
 
-def classes_or_values(table: Table, label: Column) -> np.ndarray:
+def codes_or_values(table: Table, label: Column) -> np.ndarray:
     """Return integer codes if the label looks like classes, or else its values as floats."""
     if label.kind != "number":
-        return table.factors(label.name).codes
+        return table.factorize(label.name).codes
     values = table.numbers(label.name, label.unit)
     distinct, codes = np.unique(values, return_inverse=True)
     return codes if 4 * len(distinct) <= len(values) and not (distinct % 1).any() else values
@@ -234,13 +239,16 @@ def answers_of(
     """
     first = labels[0]
     if first.kind == "category":
-        return _classes(tables, first.name, findings)
+        return _class_numbers(tables, first.name, findings)
     if first.kind == "tags":
         return _listed_tags(tables, first)
-    columns = [np.concatenate([_checked(table, own[x.name], x) for table, own in tables]) for x in labels]
+    columns = [
+        np.concatenate([_valid_numbers(table, names[label.name], label) for table, names in tables])
+        for label in labels
+    ]
     if len(labels) > 1:
         return np.column_stack(columns), [label.name for label in labels] if first.kind == "tag" else None
-    values, given = columns[0], tables[-1][0].label_names
+    values, given = columns[0], tables[-1].table.label_names  # The training table is the last.
     are_classes = given and takes is not Takes.NUMBERS and np.isin(values, range(len(given))).all()
     return (values.astype(np.int32), given) if are_classes else (values, None)
 
@@ -249,35 +257,32 @@ def weights_of(table: Table, name: str) -> np.ndarray:
     """Return the sample weights in the column `name`, or ones if the table lacks that column."""
     if not table.has(name):
         return np.ones(len(table))
-    return _checked(table, table.find(name), Column(name, "number"))
+    return _valid_numbers(table, table.find(name), Column(name, "number"))
 
 
 def groups_of(tables: Sequence[Table], name: str) -> np.ndarray:
-    """Return a group number for each row of all `tables`.
-
-    It is -1 where the cell or the whole column is missing.
-    """
+    """Return a group number for each row of all `tables`, or -1 where the cell or the column is missing."""
     numbers, parts = dict[str, int](), []
     for table in tables:
         if not table.has(name):
             parts.append(np.full(len(table), -1))
             continue
-        table.require(own := table.find(name))
-        texts, codes = table.factors(own)
+        table.require(found := table.find(name))
+        texts, codes = table.factorize(found)
         known = [-1 if text in cells.MISSING else numbers.setdefault(text, len(numbers)) for text in texts]
         parts.append(np.array(known)[codes])
     return np.concatenate(parts)
 
 
-def tags_in(cell: str, separator: str) -> list[str]:
+def split_tags(cell: str, separator: str) -> list[str]:
     """Return the tags that a cell lists. Brackets and quotes, as in a Python or JSON list, are stripped."""
     return [tag for part in cell.strip("[]").split(separator) if (tag := part.strip(" '\""))]
 
 
 def _listed_tags(tables: Sequence[Matched], label: Column) -> tuple[np.ndarray, list[str]]:
     """Return a multi-hot row for each cell that lists tags, and the names of the tags."""
-    factors = [table.factors(own[label.name]) for table, own in tables]
-    lists = [[tags_in(text, label.unit) for text in texts] for texts, _ in factors]
+    factors = [table.factorize(column_names[label.name]) for table, column_names in tables]
+    lists = [[split_tags(text, label.unit) for text in texts] for texts, _ in factors]
     names = sorted({tag for part in lists for tags in part for tag in tags})
     if len(names) * sum(len(table) for table, _ in tables) > MAX_CELLS:
         raise LoaderError(f"The {len(names):,} tags would give more than the limit of {MAX_CELLS:,} values.")
@@ -290,9 +295,9 @@ def _listed_tags(tables: Sequence[Matched], label: Column) -> tuple[np.ndarray, 
     return np.concatenate(parts), names
 
 
-def _classes(tables: Sequence[Matched], name: str, findings: Findings) -> tuple[np.ndarray, list[str]]:
+def _class_numbers(tables: Sequence[Matched], name: str, findings: Findings) -> tuple[np.ndarray, list[str]]:
     """Return the class number of each row, and the sorted class names."""
-    factors = [table.factors(own[name]) for table, own in tables]
+    factors = [table.factorize(column_names[name]) for table, column_names in tables]
     classes = sorted({text for texts, _ in factors for text in texts})
     if len({text.casefold() for text in classes}) < len(classes):
         findings.doubt(
@@ -303,9 +308,9 @@ def _classes(tables: Sequence[Matched], name: str, findings: Findings) -> tuple[
     return np.concatenate(answers), classes
 
 
-def yes_or_no(table: Table, name: str) -> np.ndarray:
+def parse_yes_or_no(table: Table, name: str) -> np.ndarray:
     """Parse a column: 1 for yes, 0 for no, NaN for a missing value, and infinity for anything else."""
-    texts, codes = table.factors(name)
+    texts, codes = table.factorize(name)
     values = np.array([_YES_AND_NO.get(text.casefold(), cells.number(text, table.decimal)) for text in texts])
     return np.where(np.isin(values, (0, 1)) | np.isnan(values), values, np.inf)[codes]
 
@@ -313,9 +318,9 @@ def yes_or_no(table: Table, name: str) -> np.ndarray:
 def holds_yes_or_no(table: Table, name: str) -> bool:
     """Return whether a column holds yes and no.
 
-    About 1% of other cells are allowed, and later refused by row.
+    About 1% of its cells may be something else, so that a typo is later reported with its row.
     """
-    values = yes_or_no(table, name)
+    values = parse_yes_or_no(table, name)
     allowed = 1 + len(values) // 100 if len(values) >= 20 else 0
     return not np.isnan(values).all() and np.isinf(values).sum() <= allowed
 
@@ -324,15 +329,15 @@ def _numbers(table: Table, name: str, label: Column) -> np.ndarray:
     """Parse a label column of numbers or of yes and no. In a flagged tag column, an empty cell means no."""
     if label.kind == "number":
         return table.numbers(name, label.unit)
-    values = yes_or_no(table, name)
+    values = parse_yes_or_no(table, name)
     return np.where(np.array(table.texts(name)) == "", 0, values) if label.flagged else values
 
 
-def _checked(table: Table, name: str, label: Column) -> np.ndarray:
+def _valid_numbers(table: Table, name: str, label: Column) -> np.ndarray:
     """Return the values of a label column, or raise an error that names its first invalid cell."""
     table.require(name)
-    if (wrong := np.isinf(values := _numbers(table, name, label))).any():
-        index = int(wrong.argmax())
+    if (is_invalid := np.isinf(values := _numbers(table, name, label))).any():
+        index = int(is_invalid.argmax())
         if label.kind == "number":
             refuse_cell(table, name, index, label)
         raise LoaderError(

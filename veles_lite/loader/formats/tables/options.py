@@ -15,7 +15,7 @@ from veles_lite.loader.formats.options import Options, as_list, option
 class TableOptions(Options):
     """The reading settings for tables.
 
-    None means "infer it". Columns are given by name, or by index from 0.
+    None means that the setting is inferred. Columns are given by name, or by index from 0.
     """
 
     TITLE = "tables"

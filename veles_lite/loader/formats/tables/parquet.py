@@ -9,9 +9,9 @@ import numpy as np
 
 from veles_lite.error import LoaderError
 from veles_lite.loader.formats.files import File, Upload
-from veles_lite.loader.formats.tables.cells import plain
-from veles_lite.loader.formats.tables.parsing import Budget, Request, naming_damage, require_within_limit
-from veles_lite.loader.formats.tables.table import SEPARATOR, Fault, Table, refuse_duplicate_names
+from veles_lite.loader.formats.tables.cells import normalise_text
+from veles_lite.loader.formats.tables.parsing import Budget, Request, reporting_damage, require_within_limit
+from veles_lite.loader.formats.tables.table import SEPARATOR, ColumnFault, Table, refuse_duplicate_names
 from veles_lite.support.extras import import_extra
 from veles_lite.support.remedies import keyword, remedy
 from veles_lite.support.text import counted, quoted
@@ -20,23 +20,23 @@ if TYPE_CHECKING:
     import pyarrow
     from pyarrow.parquet import FileMetaData
 
-#: While a table is read, a cell takes about `_CELL_BYTES`, and text `_GROWTH` times its own size.
-_CELL_BYTES, _GROWTH = 160, 8
+#: While a table is read, a cell takes about `_CELL_BYTES`, and text `_TEXT_EXPANSION` times its own size.
+_CELL_BYTES, _TEXT_EXPANSION = 160, 8
 
 
 def read(file: File, request: Request) -> Table:
     """Read a Parquet file column by column, checking its sizes before anything is decompressed."""
     parquet = import_extra("pyarrow.parquet", "parquet", "Reading a Parquet file")
-    with naming_damage(file, "Parquet file"), file.open("rb") as stream:
+    with reporting_damage(file, "Parquet file"), file.open("rb") as stream:
         metadata = parquet.read_metadata(stream)
     if not (metadata.num_rows and metadata.num_columns):
         raise LoaderError(f"{file} is empty.")
     request.admit(metadata.num_rows)
-    with naming_damage(file, "Parquet file"), file.open("rb") as stream:
+    with reporting_damage(file, "Parquet file"), file.open("rb") as stream:
         count, size = _sizes(metadata)
         require_within_limit(max(2 * count, size), file)
         schema = metadata.schema.to_arrow_schema()
-        refuse_duplicate_names(map(plain, schema.names), file)
+        refuse_duplicate_names(map(normalise_text, schema.names), file)
         # Dictionary encoding keeps repeated text small until its expanded size has been checked.
         leaves = [metadata.schema.column(position).path for position in range(metadata.num_columns)]
         reader = parquet.ParquetFile(stream, metadata=metadata, read_dictionary=leaves)
@@ -44,17 +44,17 @@ def read(file: File, request: Request) -> Table:
         index = [
             name for name in (schema.pandas_metadata or {}).get("index_columns", ()) if name in schema.names
         ]
-        budget = Budget(file, lambda upload: working_bytes(upload) // _GROWTH)
+        budget = Budget(file, lambda upload: working_bytes(upload) // _TEXT_EXPANSION)
         columns, faults = dict[str, str | np.ndarray](), {}
         for name in dict.fromkeys([*index, *schema.names]):
-            kind, title = schema.field(name).type, plain(name)
+            kind, title = schema.field(name).type, normalise_text(name)
             if _is_readable(kind):
                 chunks = reader.read([name], use_threads=False)[name].chunks
-                columns[title] = _cells([chunk for chunk in chunks if len(chunk)], budget)
+                columns[title] = _stored_column([chunk for chunk in chunks if len(chunk)], budget)
                 continue
             columns[title] = np.full(metadata.num_rows, np.nan)
             advice = remedy("Set {}.", keyword("ignore_columns", [title]), otherwise="Remove it.")
-            faults[title] = Fault(
+            faults[title] = ColumnFault(
                 None, f"The column {quoted(title)} of {file} holds {kind}, which is not read. {advice}"
             )
     request.findings.say(f"{file.name} declares {counted(len(columns), 'column')}.")
@@ -64,7 +64,9 @@ def read(file: File, request: Request) -> Table:
         np.arange(metadata.num_rows),
         has_header=True,
         untitled=frozenset(name for name in index if name.startswith("__index_level_")),
-        categorical=frozenset(plain(field.name) for field in schema if hasattr(field.type, "index_type")),
+        categorical=frozenset(
+            normalise_text(field.name) for field in schema if hasattr(field.type, "index_type")
+        ),
         faults=faults,
     )
 
@@ -72,9 +74,9 @@ def read(file: File, request: Request) -> Table:
 def working_bytes(upload: Upload) -> int:
     """Estimate the memory for reading `upload`, from its metadata."""
     parquet = import_extra("pyarrow.parquet", "parquet", "Reading a Parquet file")
-    with naming_damage(upload, "Parquet file"):
+    with reporting_damage(upload, "Parquet file"):
         count, size = _sizes(parquet.read_metadata(upload.open()))
-    return _CELL_BYTES * count + _GROWTH * size
+    return _CELL_BYTES * count + _TEXT_EXPANSION * size
 
 
 def _sizes(metadata: FileMetaData) -> tuple[int, int]:
@@ -96,15 +98,15 @@ def _is_readable(kind: pyarrow.DataType) -> bool:
     return not is_list and (types.is_primitive(kind) or types.is_decimal(kind))
 
 
-def _cells(chunks: list[pyarrow.Array], budget: Budget) -> str | np.ndarray:
+def _stored_column(chunks: list[pyarrow.Array], budget: Budget) -> str | np.ndarray:
     """Return a column as `Table.columns` holds it: an array of numbers, or joined text."""
     import pyarrow
     from pyarrow import types
 
     if types.is_integer(kind := chunks[0].type) or types.is_floating(kind) or types.is_decimal(kind):
-        whole = pyarrow.chunked_array(chunks)
-        is_exact = types.is_integer(kind) and not whole.null_count
-        return (whole if is_exact else whole.cast("float64", safe=False)).to_numpy()
+        column = pyarrow.chunked_array(chunks)
+        is_exact = types.is_integer(kind) and not column.null_count
+        return (column if is_exact else column.cast("float64", safe=False)).to_numpy()
     return SEPARATOR.join(text for chunk in chunks for text in _texts(chunk, budget))
 
 

@@ -17,8 +17,10 @@ from veles_lite.support.remedies import keyword, remedy
 
 #: The limit for the unpacked size of a table.
 MAX_TABLE_BYTES = 1 << 30
-#: A file's kind is told from its first `_OPENING_BYTES`. Any upload may unpack to `_SMALL_BYTES`.
-_OPENING_BYTES, _SMALL_BYTES = 1 << 16, 1 << 22
+#: A file's kind is told from this many first bytes.
+_FIRST_BYTES = 1 << 16
+#: Any upload may unpack to this size, however little was reserved for it.
+_MIN_UPLOAD_BUDGET = 1 << 22
 _UNICODE = ("ascii", "utf-8", "utf-8-sig", *(f"utf-{n}{end}" for n in (16, 32) for end in ("", "-le", "-be")))
 
 
@@ -31,7 +33,7 @@ class Request:
     #: Known column names. A row that contains all of them is the header.
     names: Collection[str] = ()
     #: The encoding that the user set for training, and the decimal mark of the training table.
-    code_page: str | None = None
+    training_encoding: str | None = None
     decimal: str | None = None
     #: Whether the rows are sequences, which may differ in length.
     has_sequences: bool = False
@@ -40,16 +42,19 @@ class Request:
 
 
 class Budget:
-    """Limits the bytes that a file may unpack to.
+    """Limits the bytes that a file may unpack to, so that a small file cannot exhaust the memory.
 
-    For an upload, the limit is what the server `reserved` for it.
+    For an upload, the limit is ``reserved(upload)``, which is what the server has set aside for it.
     """
 
     def __init__(self, file: File, reserved: Callable[[Upload], int]) -> None:
         self._file, self._spent = file, 0
-        self._reserved = max(reserved(file), _SMALL_BYTES) if isinstance(file, Upload) else MAX_TABLE_BYTES
+        self._reserved = (
+            max(reserved(file), _MIN_UPLOAD_BUDGET) if isinstance(file, Upload) else MAX_TABLE_BYTES
+        )
 
     def spend(self, size: int) -> None:
+        """Count `size` more bytes, and raise `LoaderError` if the total is above the limit."""
         self._spent += size
         require_within_limit(self._spent, self._file)
         if self._spent > self._reserved:
@@ -57,7 +62,7 @@ class Budget:
 
 
 @contextlib.contextmanager
-def naming_damage(file: File, kind: str) -> Iterator[None]:
+def reporting_damage(file: File, kind: str) -> Iterator[None]:
     """Turn a parsing library's errors, which may be of any type, into a `LoaderError` that names the file."""
     try:
         yield
@@ -67,10 +72,10 @@ def naming_damage(file: File, kind: str) -> Iterator[None]:
         raise LoaderError(f"{file} is damaged, or no {kind}: {str(error).rstrip('.'):.200}.") from None
 
 
-def opening_of(file: File) -> bytes:
+def first_bytes(file: File) -> bytes:
     """Return the first bytes of a file."""
     with file.open("rb") as stream:
-        return stream.read(_OPENING_BYTES)
+        return stream.read(_FIRST_BYTES)
 
 
 def require_within_limit(size: int, file: File) -> None:
@@ -91,8 +96,8 @@ def read_lines(file: File, request: Request) -> tuple[list[str], str]:
         request.options.encoding
         or chardet.detect(data, max_bytes=len(data), include_encodings=[*_UNICODE, "cp1252"])["encoding"]
     )
-    if request.code_page and not request.options.encoding and encoding in ("Windows-1252", "cp1252"):
-        encoding = request.code_page  # The user's code page for training is a better guess.
+    if request.training_encoding and not request.options.encoding and encoding in ("Windows-1252", "cp1252"):
+        encoding = request.training_encoding  # Windows-1252 is only the detector's fallback.
     advice = remedy("If it is text, set {}.", keyword("encoding", "cp1251"), otherwise="Save it as UTF-8.")
     if encoding is None:
         raise LoaderError(f"{file} is not a text table, or is in an unusual encoding. {advice}")

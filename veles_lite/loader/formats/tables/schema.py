@@ -28,9 +28,8 @@ MAX_CELLS = 1 << 29
 #: The cycles, in days, whose sine and cosine are inputs for each kind of date.
 _YEAR = {"year": 365.2425}
 _CYCLES = {"month": _YEAR, "date": _YEAR | {"week": 7}, "time": _YEAR | {"week": 7, "day": 1}}
-#: A value that lies outside the training range by `_FAR` times its width draws a warning. At `_ABSURD` times
-#: it is an error.
-_FAR, _ABSURD = 100, 1e12
+#: How far outside the training range a value draws a warning, and an error, in widths of that range.
+_WARNING_DISTANCE, _ERROR_DISTANCE = 100, 1e12
 #: A parsed column: its numbers or days since 1970 with NaN where missing, its categories, or None if unused.
 Cells = np.ndarray | Factors | None
 #: A text column keeps only this many of its commonest categories, unless it is in ``categorical_columns``.
@@ -66,7 +65,8 @@ class Column:
         """The number of values that the column adds to a sample."""
         if self.categories is not None:
             return len(self.categories)
-        return 1 + 2 * len(_CYCLES.get(self.kind, ())) + self.flagged
+        waves = 2 * len(_CYCLES.get(self.kind, ()))  # Each cycle has a sine and a cosine.
+        return 1 + waves + int(self.flagged)
 
     def inputs(self) -> list[str]:
         """Return the names of the values that the column adds to a sample."""
@@ -78,8 +78,8 @@ class Column:
         return [self.name, *(f"{self.name}: {part}" for part in parts)]
 
 
-def stored(columns: Sequence[Column]) -> dict[str, Any]:
-    """Return the columns as entries of a stored reader. `columns_of` restores them."""
+def columns_to_stored(columns: Sequence[Column]) -> dict[str, Any]:
+    """Return the columns as entries of a stored reader. `columns_from_stored` restores them."""
     rest = [field for field in dataclasses.fields(Column)[1:] if field.name != "categories"]
     return {
         "columns": [column.name for column in columns],
@@ -91,10 +91,10 @@ def stored(columns: Sequence[Column]) -> dict[str, Any]:
     }
 
 
-def columns_of(reader: Mapping[str, Any]) -> list[Column]:
+def columns_from_stored(reader: Mapping[str, Any]) -> list[Column]:
     """Restore the columns of a stored reader.
 
-    An old one has no ``"schema"``, and only numbers and categories.
+    One without the entry ``"schema"`` has only numbers and categories.
     """
     names, categories = reader["columns"], reader["categories"]
     schema = reader.get("schema") or [
@@ -119,9 +119,9 @@ def parse(
         if not column.is_read:
             parsed.append(None)
         elif column.categories is not None:
-            parsed.append(_categories(table, names[column.name], column, findings))
+            parsed.append(_parse_categories(table, names[column.name], column, findings))
         else:
-            parsed.append(_values(table, names[column.name], column, date_format, findings))
+            parsed.append(_parse_values(table, names[column.name], column, date_format, findings))
     return parsed
 
 
@@ -130,14 +130,15 @@ def encode(columns: Sequence[Column], parsed: Sequence[Cells], count: int, who: 
     if count * (width := sum(column.width for column in columns)) > MAX_CELLS:
         raise LoaderError(f"{who} would give more than the limit of {MAX_CELLS:,} values.")
     samples = np.zeros((count, width))
-    for column, held, span in zip(columns, parsed, spans(columns), strict=True):
-        if held is None:
+    for column, parsed_cells, span in zip(columns, parsed, spans(columns), strict=True):
+        if parsed_cells is None:
             samples[:, span] = column.fill
-        elif isinstance(held, Factors):
-            indices = np.append(category_indices(held.texts, column), -1)[held.codes]
+        elif isinstance(parsed_cells, Factors):
+            # The appended -1 is what the code -1, which means no category, looks up.
+            indices = np.append(category_indices(parsed_cells.texts, column), -1)[parsed_cells.codes]
             samples[indices >= 0, span.start + indices[indices >= 0]] = 1
         else:
-            for index, values in enumerate(_with_cycles_and_flag(column, held), span.start):
+            for index, values in enumerate(_with_cycles_and_flag(column, parsed_cells), span.start):
                 samples[:, index] = values
     return samples
 
@@ -151,14 +152,14 @@ def spans(columns: Sequence[Column]) -> list[slice]:
 def category_indices(texts: Sequence[str], column: Column) -> np.ndarray:
     """Return the index of each text among the column's categories, or -1 if it is unknown."""
     known = {category: index for index, category in enumerate(column.categories or ())}
-    alike = {_spelling(category): index for category, index in reversed(known.items())}
-    return np.array([known[text] if text in known else alike.get(_spelling(text), -1) for text in texts])
+    alike = {_spelling_key(category): index for category, index in reversed(known.items())}
+    return np.array([known[text] if text in known else alike.get(_spelling_key(text), -1) for text in texts])
 
 
-def _categories(table: Table, name: str, column: Column, findings: Findings) -> Factors:
+def _parse_categories(table: Table, name: str, column: Column, findings: Findings) -> Factors:
     """Parse a categorical column, and warn of categories that training did not have."""
     table.require(name)
-    texts, codes = factors = table.factors(name)
+    texts, codes = factors = table.factorize(name)
     if (is_unseen := category_indices(texts, column) < 0).any():
         unseen, rows = list(map(quoted, itertools.compress(texts, is_unseen))), is_unseen[codes]
         findings.doubt(
@@ -168,13 +169,15 @@ def _categories(table: Table, name: str, column: Column, findings: Findings) -> 
     return factors
 
 
-def _spelling(text: str) -> object:
+def _spelling_key(text: str) -> object:
     """Return a key that is equal for all spellings of a category, such as TRUE and True, or 1.0 and 1."""
+    if text in cells.MISSING:
+        return ""
     value = cells.number(text, ".")
-    return "" if text in cells.MISSING else value if abs(value) < 2**53 else text.casefold()
+    return value if abs(value) < 2**53 else text.casefold()  # Floats cannot tell larger numbers apart.
 
 
-def _values(
+def _parse_values(
     table: Table, name: str, column: Column, date_format: str | None, findings: Findings
 ) -> np.ndarray:
     """Parse a column into numbers or days since 1970, with NaN where the value is missing."""
@@ -205,10 +208,10 @@ def _check_range(
     low, high = ends
     with np.errstate(over="ignore", invalid="ignore"):
         beyond = np.nan_to_num(np.maximum(low - values, values - high) / (high - low or abs(high) or 1))
-    if beyond[index := int(beyond.argmax())] > _FAR:
+    if beyond[index := int(beyond.argmax())] > _WARNING_DISTANCE:
         where = table.where(index, name)
         fault = f"{where}: {values[index]:g} is far outside the training range, {low:g} to {high:g}."
-        if beyond[index] > _ABSURD:
+        if beyond[index] > _ERROR_DISTANCE:
             raise LoaderError(f"{fault} Correct it, or leave the cell empty.")
         findings.doubt(fault)
 
@@ -224,34 +227,36 @@ def _with_cycles_and_flag(column: Column, values: np.ndarray) -> Iterator[np.nda
         yield gaps
 
 
-def read_dates(table: Table, name: str, usual: str | None) -> tuple[np.ndarray, str]:
+def read_dates(table: Table, name: str, preferred: str | None) -> tuple[np.ndarray, str]:
     """Parse a column into days since 1970, and return them with the date format that fits best.
 
-    The format `usual` wins a tie. Any other tie that changes a date, such as 01/02/2024, is an error.
+    The format `preferred` wins a tie. Any other tie that changes a date, such as 01/02/2024, is an error.
     """
-    texts, codes = table.factors(name)
-    days, times = zip(*map(cells.day_and_time, texts), strict=True)
+    texts, codes = table.factorize(name)
+    days, times = zip(*map(cells.split_date_and_time, texts), strict=True)
     distinct = list(dict.fromkeys(days))
     # A format is tried on all dates only if it fits one of a few.
-    some = distinct[:: len(distinct) // 5 + 1]
-    formats = ([usual] if usual else []) + [
-        each for each in cells.DATE_FORMATS if any(math.isfinite(cells.day_number(day, each)) for day in some)
+    sample = distinct[:: len(distinct) // 5 + 1]
+    formats = ([preferred] if preferred else []) + [
+        each
+        for each in cells.DATE_FORMATS
+        if any(math.isfinite(cells.day_number(day, each)) for day in sample)
     ]
-    readings = {
+    days_by_format = {
         str(each): [cells.day_number(day, str(each)) for day in distinct]
         for each in formats or cells.DATE_FORMATS[:1]
     }
-    best, *others = sorted(readings, key=lambda each: readings[each].count(math.inf))
-    if others and best != usual:
+    best, *others = sorted(days_by_format, key=lambda each: days_by_format[each].count(math.inf))
+    if others and best != preferred:
         other = others[0]
-        differs = np.nan_to_num(readings[other]) != np.nan_to_num(readings[best])
-        if math.inf not in readings[other] and differs.any():
+        differs = np.nan_to_num(days_by_format[other]) != np.nan_to_num(days_by_format[best])
+        if math.inf not in days_by_format[other] and differs.any():
             day = distinct[differs.argmax()]
             where = table.where(int((codes == days.index(day)).argmax()), name)
             terms = keyword("date_format", best), keyword("date_format", other)
             advice = remedy("Set {} or {}.", *terms, otherwise="Write dates as 2024-01-31.")
             raise LoaderError(f"{where}: {quoted(day)} may begin with the day or the month. {advice}")
-    numbers = dict(zip(distinct, readings[best], strict=True))
+    numbers = dict(zip(distinct, days_by_format[best], strict=True))
     return (np.array([numbers[day] for day in days], float) + times)[codes], best
 
 
@@ -260,35 +265,35 @@ def refuse_cell(table: Table, name: str, index: int, column: Column, advice: str
     cell = table.texts(name)[index]
     if column.kind != "number":
         fault = "is not a date like the others"
-    elif cells.without_unit(cell)[1] == column.unit and cells.form_of(cell) == "number":
+    elif cells.split_unit(cell)[1] == column.unit and cells.cell_type(cell) == "number":
         fault, advice = "is too large, or has another decimal mark", ""
     else:
         fault = f"is not a number in {column.unit}" if column.unit else "is not a number"
     raise LoaderError(f"{table.where(index, name)}: {quoted(cell)} {fault}. {advice}")
 
 
-def fitted(column: Column, held: Cells) -> Column:
-    """Return `column` with its categories, or its median, range and flag, fitted to the cells `held`."""
-    if held is None:
+def fit_column(column: Column, parsed_cells: Cells) -> Column:
+    """Return `column` with its categories, or its median, range and flag, fitted to `parsed_cells`."""
+    if parsed_cells is None:
         return column
-    if isinstance(held, Factors):
+    if isinstance(parsed_cells, Factors):
         declared = set(column.categories or ())
-        counts = category_counts(held, declared)
+        counts = category_counts(parsed_cells, declared)
         most = max(MAX_INFERRED_CATEGORIES, len(declared))
         commonest = sorted(counts, key=lambda text: (-counts[text], text))[:most]
         return dataclasses.replace(column, categories=sorted(commonest))
-    known = held[~np.isnan(held)]
+    known = parsed_cells[~np.isnan(parsed_cells)]
     if not len(known):
         return dataclasses.replace(column, fill=0.0, flagged=True, range=None)
     ends = [float(known.min()), float(known.max())] if column.kind == "number" else None
     median = float(np.partition(known, len(known) // 2)[len(known) // 2])
-    return dataclasses.replace(column, fill=median, flagged=len(known) < len(held), range=ends)
+    return dataclasses.replace(column, fill=median, flagged=len(known) < len(parsed_cells), range=ends)
 
 
-def category_counts(held: Factors, declared: set[str]) -> Counter[str]:
+def category_counts(parsed_cells: Factors, declared: set[str]) -> Counter[str]:
     """Count each category. All spellings of a missing value count as "", except those in `declared`."""
     counts = Counter[str]()
-    for text, count in zip(held.texts, np.bincount(held.codes).tolist(), strict=False):
+    for text, count in zip(parsed_cells.texts, np.bincount(parsed_cells.codes).tolist(), strict=False):
         if count:
             counts["" if text in MISSING and text not in declared else text] += count
     return counts
@@ -315,16 +320,18 @@ class Refit:
         # A column without missing values is a view of the samples, which saves memory.
         self._cells = [
             [
-                samples[:, start] if _is_complete(held) else held
-                for held, start in zip(parsed, starts, strict=True)
+                samples[:, start] if _is_complete(parsed_cells) else parsed_cells
+                for parsed_cells, start in zip(parsed, starts, strict=True)
             ]
             for samples, parsed in parts
         ]
 
     def __call__(self, numbers: np.ndarray) -> tuple[Samples, TableFormat]:
-        rows, columns, has_changed = np.sort(numbers) - sum(self._counts[:-1]), [], False
+        """Fit to the samples with these `numbers`, and return all samples encoded anew, with their reader."""
+        rows = np.sort(numbers) - sum(self._counts[:-1])  # These count from the start of the training table.
+        columns, has_changed = [], False
         for old, *parsed in zip(self._reader.columns, *self._cells, strict=True):
-            new = fitted(old, _select_rows(parsed[-1], rows))
+            new = fit_column(old, _select_rows(parsed[-1], rows))
             if self._keeps_inputs:
                 new = dataclasses.replace(new, categories=old.categories, flagged=old.flagged)
             has_changed |= (new.categories, new.flagged) != (old.categories, old.flagged)
@@ -337,11 +344,8 @@ class Refit:
         return ArraySamples([encode(columns, parsed, count, self._who) for parsed, count in parts]), reader
 
 
-def decoded(reader: TableFormat, samples: np.ndarray) -> list[Cells]:
-    """Recover the parsed cells from encoded samples, using their flags and one-hot codes.
-
-    A pack has only samples.
-    """
+def decode(reader: TableFormat, samples: np.ndarray) -> list[Cells]:
+    """Recover the parsed cells from encoded samples, which are all that a pack stores."""
     parsed: list[Cells] = []
     for column, span in zip(reader.columns, spans(reader.columns), strict=True):
         inputs = samples[:, span]
@@ -356,14 +360,14 @@ def decoded(reader: TableFormat, samples: np.ndarray) -> list[Cells]:
     return parsed
 
 
-def _is_complete(held: Cells) -> bool:
-    """Return whether `held` is a numeric column without missing values."""
-    return isinstance(held, np.ndarray) and not np.isnan(held).any()
+def _is_complete(parsed_cells: Cells) -> bool:
+    """Return whether `parsed_cells` is a numeric column without missing values."""
+    return isinstance(parsed_cells, np.ndarray) and not np.isnan(parsed_cells).any()
 
 
-def _select_rows(held: Cells, rows: np.ndarray) -> Cells:
+def _select_rows(parsed_cells: Cells, rows: np.ndarray) -> Cells:
     """Return the cells of these rows, leaving out those in no category."""
-    if isinstance(held, Factors):
-        codes = held.codes[rows]
-        return Factors(held.texts, codes[codes >= 0])
-    return None if held is None else held[rows]
+    if isinstance(parsed_cells, Factors):
+        codes = parsed_cells.codes[rows]
+        return Factors(parsed_cells.texts, codes[codes >= 0])
+    return None if parsed_cells is None else parsed_cells[rows]

@@ -9,7 +9,7 @@ import numpy as np
 
 from veles_lite.error import LoaderError
 from veles_lite.loader.findings import Findings
-from veles_lite.loader.formats.tables.files import is_archived
+from veles_lite.loader.formats.tables.files import has_archive_name
 from veles_lite.loader.formats.tables.schema import Column, refuse_cell
 from veles_lite.loader.formats.tables.table import Table
 from veles_lite.support.remedies import keyword, remedy
@@ -18,38 +18,45 @@ from veles_lite.support.text import counted
 #: A table with fewer columns is not taken for sequences unless the user says so.
 _MIN_STEPS = 8
 #: Columns are taken for the steps of a signal if the median correlation between neighbours exceeds this.
-_SMOOTH = 0.8
+_MIN_CORRELATION = 0.8
 
 
-def stem(name: str) -> str:
+def letters_of(name: str) -> str:
     """Return the letters of a column's name, such as ``pixel`` for ``pixel_12``."""
     return re.sub(r"[\d\W_]+", "", name)
 
 
 def are_numbered(table: Table, names: Sequence[str]) -> bool:
     """Return whether these are numeric columns whose names differ only in their numbers."""
-    return len(set(map(stem, names))) == 1 and all(table.form(name) in ("number", None) for name in names)
+    return len(set(map(letters_of, names))) == 1 and all(
+        table.cell_type(name) in ("number", None) for name in names
+    )
 
 
 def look_like_steps(table: Table, names: Sequence[str]) -> bool:
     """Return whether the table comes from the time-series archives, and these columns are its steps."""
     is_arff = table.file is not None and table.file.name.lower().endswith(".arff")
-    if not (is_arff or is_archived(table.file)) or len(names) < _MIN_STEPS or not are_numbered(table, names):
+    if (
+        not (is_arff or has_archive_name(table.file))
+        or len(names) < _MIN_STEPS
+        or not are_numbered(table, names)
+    ):
         return False
-    if is_archived(table.file):
+    if has_archive_name(table.file):
         return True
+    # An ARFF file may be a plain table. Its columns are steps only if neighbours are correlated.
     values = np.nan_to_num(np.column_stack([table.numbers(name) for name in names]), posinf=0)
     values -= values.mean(0)
     values /= np.maximum(values.std(0), np.finfo(float).tiny)
-    return bool(np.median((values[:, 1:] * values[:, :-1]).mean(0)) > _SMOOTH)
+    return bool(np.median((values[:, 1:] * values[:, :-1]).mean(0)) > _MIN_CORRELATION)
 
 
-def has_its_class_first(table: Table) -> bool:
+def has_ucr_layout(table: Table) -> bool:
     """Return whether the table has the UCR layout: no header, and an integer class before each signal."""
     first, *rest = table.names
-    if table.has_header or not is_archived(table.file) or not look_like_steps(table, rest):
+    if table.has_header or not has_archive_name(table.file) or not look_like_steps(table, rest):
         return False
-    return table.is_whole(first) and (table.holds_classes(first) or not table.holds_classes(rest[-1]))
+    return table.holds_integers(first) and (table.holds_classes(first) or not table.holds_classes(rest[-1]))
 
 
 def label_beside_steps(table: Table) -> str | None:
@@ -57,20 +64,17 @@ def label_beside_steps(table: Table) -> str | None:
     first, *between, last = table.names if len(table.names) > 2 else ("", "")
     if not between or not are_numbered(table, between):
         return None
-    if has_its_class_first(table):
+    if has_ucr_layout(table):
         return first
     return next((name for name in (first, last) if not are_numbered(table, [name, between[0]])), None)
 
 
-def sequences_in(table: Table, names: Sequence[str], layout: str, findings: Findings) -> np.ndarray:
-    """Return the rows as sequences of one channel.
-
-    Missing values at a row's end are padding, and stay NaN.
-    """
+def read_sequences(table: Table, names: Sequence[str], layout: str, findings: Findings) -> np.ndarray:
+    """Return the rows as sequences of one channel. Missing values at a row's end stay NaN, as padding."""
     values = np.empty((len(table), len(names)))
-    for place, name in enumerate(names):
-        values[:, place] = table.numbers(name)
-        if (is_wrong := np.isinf(values[:, place])).any():
+    for step, name in enumerate(names):
+        values[:, step] = table.numbers(name)
+        if (is_wrong := np.isinf(values[:, step])).any():
             advice = remedy("If the column is not a step, set {}.", keyword("ignore_columns", [name]))
             refuse_cell(
                 table, name, int(is_wrong.argmax()), Column(name, "number", unit=table.unit(name)), advice
@@ -86,7 +90,7 @@ def interpolate_missing(
 ) -> None:
     """Interpolate missing values in place, up to each sequence's last known step.
 
-    Each is channels x steps.
+    Each sequence has the shape (channels, steps).
     """
     filled, first = 0, None
     for index, sequence in enumerate(sequences):
@@ -95,11 +99,13 @@ def interpolate_missing(
         if gaps.all():
             raise LoaderError(f"{name_of(index)}: the sequence has no values. Remove it.")
         end = np.flatnonzero(~gaps.all(0))[-1] + 1
-        for channel, own in zip(sequence[:, :end], gaps[:, :end], strict=True):
-            if own.any():
-                known = np.flatnonzero(~own)
-                channel[own] = np.interp(np.flatnonzero(own), known, channel[known]) if len(known) else 0
-                filled, first = filled + int(own.sum()), first or name_of(index)
+        for channel, is_gap in zip(sequence[:, :end], gaps[:, :end], strict=True):
+            if is_gap.any():
+                known = np.flatnonzero(~is_gap)
+                channel[is_gap] = (
+                    np.interp(np.flatnonzero(is_gap), known, channel[known]) if len(known) else 0
+                )
+                filled, first = filled + int(is_gap.sum()), first or name_of(index)
     if filled:
         findings.doubt(
             f"Interpolated from their neighbours: {counted(filled, 'missing value')}, the first in {first}."

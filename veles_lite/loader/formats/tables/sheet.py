@@ -1,4 +1,7 @@
-"""Turns rows of cells into a `Table`: it finds the header, and skips titles, comments and blank rows."""
+"""Turns rows of cells into a `Table`: it finds the header, and skips titles, comments and blank rows.
+
+The parsers of delimited text and of workbooks both call `table_from_rows`.
+"""
 
 from __future__ import annotations
 
@@ -10,8 +13,8 @@ import numpy as np
 
 from veles_lite.error import LoaderError
 from veles_lite.loader.findings import Findings
-from veles_lite.loader.formats.tables.cells import WHITESPACE, form_of, is_number, number, plain
-from veles_lite.loader.formats.tables.table import SEPARATOR, Fault, Table, refuse_duplicate_names
+from veles_lite.loader.formats.tables.cells import WHITESPACE, cell_type, is_number, normalise_text, number
+from veles_lite.loader.formats.tables.table import SEPARATOR, ColumnFault, Table, refuse_duplicate_names
 from veles_lite.support.remedies import keyword, remedy
 from veles_lite.support.text import counted, quoted
 
@@ -23,7 +26,7 @@ _BLOCK_CELLS = 1 << 11
 Row = tuple[int, list[str]]
 Rows = Sequence[list[str]]
 #: In a wide table, only this many columns at each end vote on the header.
-_VOTERS = 25
+_VOTING_COLUMNS = 25
 #: With this many numbers below it, a number far outside their range votes for being a column name.
 _MIN_ROWS = 8
 
@@ -34,10 +37,10 @@ def first_rows(rows: Iterator[Row]) -> list[Row]:
     return list(itertools.islice((each for each in stripped if any(each[1])), ROWS_EXAMINED))
 
 
-def table_of(
+def table_from_rows(
     rows: Iterator[Row],
     who: str,
-    opening: str,
+    description: str,
     has_header: bool | None,
     names: Collection[str],
     findings: Findings,
@@ -45,7 +48,7 @@ def table_of(
 ) -> Table:
     """Make a `Table` of `rows`. A row that contains all `names` is the header.
 
-    `has_header` is the user's setting. `opening` starts the fact that reports which row is the header.
+    `has_header` is the user's setting. `description` begins the sentence that reports the header.
     """
     if not (head := first_rows(rows)):
         raise LoaderError(f"{who} is empty.")
@@ -64,11 +67,11 @@ def table_of(
     fact = f"row {head[above - 1][0]} names its columns." if header else "has no header."
     if titles := above - 1 if header else above:
         fact += f" Passed over: {counted(titles, 'title row')}."
-    findings.say(f"{opening}, and {fact}")
+    findings.say(f"{description}, and {fact}")
     body = _Body(who, delimiter, header, head[above:])
     body.add(itertools.chain(head[above:], rows))
-    if body.passed_over:
-        findings.say(f"Passed over in {who}: {counted(body.passed_over, 'comment or repeated header')}.")
+    if body.skipped_lines:
+        findings.say(f"Passed over in {who}: {counted(body.skipped_lines, 'comment or repeated header')}.")
     return body.table()
 
 
@@ -77,22 +80,25 @@ class _Body:
 
     def __init__(self, who: str, delimiter: str | None, header: list[str] | None, head: list[Row]) -> None:
         self._who, self._delimiter, self._header = who, delimiter, header
-        self._width = usual_width([len(cells) for _, cells in head])
-        self._titles = [] if header is None else self._titles_over(header, head)
+        self._width = commonest_width([len(cells) for _, cells in head])
+        self._titles = [] if header is None else self._column_titles(header, head)
         self._width = max(self._width, filled_width(self._titles))
         self._rows: list[int] = []
         self._blocks: list[list[str]] = []
         #: For each width that is too small, the number of the first row of that width.
-        self._short: dict[int, int] = {}
-        self.passed_over = 0
+        self._first_row_of_width: dict[int, int] = {}
+        self.skipped_lines = 0
 
     def add(self, rows: Iterator[Row]) -> None:
+        """Append `rows`. Only an irregular row has its cells stripped and checked, which keeps this fast."""
         width, header = self._width, self._header
         while block := list(itertools.islice(rows, max(16, _BLOCK_CELLS // width))):
             kept = []
             for row, cells in block:
-                is_usual = len(cells) == width and cells[0].strip(WHITESPACE) and cells != header
-                if is_usual or (cells := self._mended(row, [cell.strip(WHITESPACE) for cell in cells])):
+                is_regular = len(cells) == width and cells[0].strip(WHITESPACE) and cells != header
+                if is_regular or (
+                    cells := self._fit_to_width(row, [cell.strip(WHITESPACE) for cell in cells])
+                ):
                     self._rows.append(row)
                     kept.append(cells)
             if kept:
@@ -103,8 +109,8 @@ class _Body:
             raise LoaderError(f"{self._who} has no rows below its header.")
         columns: dict[str, str | np.ndarray] = {}
         names, blank, untitled, faults = [], set[str](), set(), {}
-        titles = itertools.chain(map(plain, self._titles), itertools.repeat(""))
-        short = None
+        titles = itertools.chain(map(normalise_text, self._titles), itertools.repeat(""))
+        short_row = None  # The number and the width of the earliest row that lacks the present column.
         for index, (title, blocks) in enumerate(zip(titles, zip(*self._blocks, strict=True), strict=False)):
             joined = SEPARATOR.join(blocks)
             name = title or f"column {index + 1 - len(blank)}"
@@ -112,10 +118,11 @@ class _Body:
                 blank.add(name := f"empty column {index + 1}")
             if not title:
                 untitled.add(name)
-            if index in self._short and (short is None or self._short[index] < short[0]):
-                short = self._short[index], index
-            if short:
-                faults[name] = Fault(short[0], self._wrong_width(*short))
+            if (row := self._first_row_of_width.get(index)) is not None:
+                short_row = min(short_row or (row, index), (row, index))
+            if short_row:
+                row, width = short_row
+                faults[name] = ColumnFault(row, self._wrong_width_message(row, width))
             names.append(name)
             columns[name] = joined
         refuse_duplicate_names(names, self._who)
@@ -130,10 +137,10 @@ class _Body:
             delimiter=self._delimiter,
         )
 
-    def _titles_over(self, header: list[str], head: list[Row]) -> list[str]:
+    def _column_titles(self, header: list[str], head: list[Row]) -> list[str]:
         """Return a name for each column. R writes none above its row names, so that one is empty."""
         header = self._without_doubled_tabs(header)
-        span = usual_width([filled_width(cells) for _, cells in head])
+        span = commonest_width([filled_width(cells) for _, cells in head])
         if len(header) >= span:
             return header
         firsts = [cells[0] for _, cells in head]
@@ -143,18 +150,18 @@ class _Body:
         row = next(row for row, cells in head if filled_width(cells) == span)
         raise LoaderError(f"{self._who}, row {row}: {span} cells, under a header of {len(header)} names.")
 
-    def _mended(self, row: int, cells: list[str]) -> list[str]:
+    def _fit_to_width(self, row: int, cells: list[str]) -> list[str]:
         """Return an unusual row padded or cut to the table's width, or nothing if it is not a sample."""
         if not any(cells):
             return []
         if cells == self._header or (cells[0].startswith("#") and filled_width(cells) < self._width):
-            self.passed_over += 1
+            self.skipped_lines += 1
             return []
         cells = self._without_doubled_tabs(cells)
         if filled_width(cells) > self._width:
-            raise LoaderError(self._wrong_width(row, filled_width(cells)))
+            raise LoaderError(self._wrong_width_message(row, filled_width(cells)))
         if len(cells) < self._width:
-            self._short.setdefault(len(cells), row)
+            self._first_row_of_width.setdefault(len(cells), row)
         return (cells + [""] * self._width)[: self._width]
 
     def _without_doubled_tabs(self, cells: list[str]) -> list[str]:
@@ -162,7 +169,7 @@ class _Body:
         is_lined_up = self._delimiter == "\t" and filled_width(cells) > self._width == sum(map(bool, cells))
         return list(filter(None, cells)) if is_lined_up else cells
 
-    def _wrong_width(self, row: int, count: int) -> str:
+    def _wrong_width_message(self, row: int, count: int) -> str:
         hint = " Is a tab doubled to line up the columns?" if self._delimiter == "\t" else ""
         return f"{self._who}, row {row}: {counted(count, 'cell')}, in a table of {self._width}.{hint}"
 
@@ -176,57 +183,60 @@ def filled_width(cells: list[str]) -> int:
     return next((index for index in range(len(cells), 0, -1) if cells[index - 1]), 0)
 
 
-def usual_width(sizes: Sequence[int]) -> int:
+def commonest_width(sizes: Sequence[int]) -> int:
     """Return the commonest size in the second half of the rows, where there are no titles."""
     counts = Counter(sizes[len(sizes) // 2 :])
     return max(counts, key=lambda size: (counts[size], size))
 
 
-def row_with(names: Collection[str], head: Rows) -> int | None:
+def find_row_with(names: Collection[str], head: Rows) -> int | None:
     """Return the index of the first row that has all these names and about the table's width, or None."""
-    wanted, width = {plain(name).casefold() for name in names}, usual_width(list(map(filled_width, head)))
+    wanted, width = (
+        {normalise_text(name).casefold() for name in names},
+        commonest_width(list(map(filled_width, head))),
+    )
     least_width = width - 1 if width > 2 else width  # R writes no name above its row names.
     if not wanted:
         return None
     for index, cells in enumerate(head):
         is_wide = filled_width(cells) >= max(len(wanted), least_width)
-        if is_wide and wanted <= {plain(cell).casefold() for cell in _uncommented(cells)}:
+        if is_wide and wanted <= {normalise_text(cell).casefold() for cell in _strip_comment_mark(cells)}:
             return index
     return None
 
 
-def _find_header(head: Rows, asked: bool | None, names: Collection[str]) -> tuple[int, list[str] | None]:
+def _find_header(head: Rows, has_header: bool | None, names: Collection[str]) -> tuple[int, list[str] | None]:
     """Return the number of rows above the samples, and the header, or None if there is no header.
 
-    `head` has the first rows, `asked` is the setting ``header``, and `names` are known column names.
+    `head` has the first rows, `has_header` is the setting ``header``, and `names` are known column names.
     """
-    width, span = usual_width(list(map(len, head))), usual_width(list(map(filled_width, head)))
-    if asked is not False and (index := row_with(names, head)) is not None:
-        return index + 1, _uncommented(head[index], width)
-    filled = usual_width([sum(map(bool, cells)) for cells in head])
+    # `span` is the typical width without empty cells at the end, and `filled` the typical number of non-empty
+    # cells.
+    width, span = commonest_width(list(map(len, head))), commonest_width(list(map(filled_width, head)))
+    if has_header is not False and (index := find_row_with(names, head)) is not None:
+        return index + 1, _strip_comment_mark(head[index], width)
+    filled = commonest_width([sum(map(bool, cells)) for cells in head])
 
     def is_title(cells: list[str]) -> bool:
         is_comment = cells[0].partition(" ")[0] == "#" or (cells[0][:1] == "#" and len(cells) != width)
         return is_comment or filled_width(cells) < span or 2 * sum(map(bool, cells)) < filled
 
     start = next((index for index, cells in enumerate(head) if not is_title(cells)), 0)
-    if (
-        filled_width(head[start]) > width
-        and head[start + 2 :]
-        and _is_header(head[start + 1], head[start + 2 :])
-    ):
+    is_too_wide = filled_width(head[start]) > width and len(head) > start + 2
+    if is_too_wide and _is_header(head[start + 1], head[start + 2 :]):
         start += 1  # That row was a title with commas in it.
-    verdict = asked is not False and _is_header(head[start], head[start + 1 :])
+    # The verdict is None if the row may equally be the header or a sample.
+    verdict = has_header is not False and _is_header(head[start], head[start + 1 :])
     # The header may have looked like a title: NumPy writes it as a comment, and R omits one name.
-    if start and not verdict and asked is not False:
-        above = _uncommented(head[start - 1], width)
+    if start and not verdict and has_header is not False:
+        above = _strip_comment_mark(head[start - 1], width)
         aligned = [""] * (span - len(above)) + above
         if max(2, span - 1) <= filled_width(above) <= width and _is_header(aligned, head[start:]):
             return start, above
     # A header would contain some of the names.
     if verdict is None and names and not set(names) & set(head[start]):
         verdict = False
-    if verdict or asked or (verdict is None and len(head) == 1):
+    if verdict or has_header or (verdict is None and len(head) == 1):
         return start + 1, head[start]
     if verdict is None:
         raise _UnclearHeader(start)
@@ -242,7 +252,7 @@ def _has_values(cells: list[str], width: int) -> bool:
     return any(map(is_number, cells)) or (len(cells) == width and sum(map(bool, cells)) > 1)
 
 
-def _uncommented(cells: list[str], width: int = 0) -> list[str]:
+def _strip_comment_mark(cells: list[str], width: int = 0) -> list[str]:
     """Remove the ``#`` that NumPy writes before a header."""
     return (
         cells[1:]
@@ -252,25 +262,29 @@ def _uncommented(cells: list[str], width: int = 0) -> list[str]:
 
 
 def _is_header(cells: list[str], below: Rows) -> bool | None:
-    """Return whether `cells` is a header, or None for a tie.
+    """Return whether `cells` is a header of the rows `below`, or None if that is unclear.
 
-    Each column votes on whether its cell stands out.
+    Each column votes on whether its cell stands out from the cells below it.
     """
     if cells[1:] and cells == ["", *map(str, range(len(cells) - 1))] and all(row[0] for row in below):
         return True  # This is how pandas writes unnamed columns with an index.
-    indices = [index for index in range(len(cells)) if not _VOTERS <= index < len(cells) - _VOTERS]
+    indices = [
+        index for index in range(len(cells)) if not _VOTING_COLUMNS <= index < len(cells) - _VOTING_COLUMNS
+    ]
     if below.count(cells) <= max(1, len(below) / 10):  # Files that were joined repeat their header.
         below = [row for row in below if row != cells]
-    counts = _counts_up(cells) and not (below and _counts_up(below[0]))
+    is_counting = _counts_up(cells) and not (below and _counts_up(below[0]))
     votes = [
-        _vote(cells[index], [row[index] for row in below if index < len(row)], counts) for index in indices
+        _vote(cells[index], [row[index] for row in below if index < len(row)], is_counting)
+        for index in indices
     ]
     if score := sum(votes):
         return score > 0
+    # In a tie, a row without numbers is a header. If no column voted, a row of ordinary numbers is a sample.
     has_numbers = any(is_number(cells[index]) for index in indices)
     if any(votes):
         return None if has_numbers else True
-    return None if counts or not has_numbers else False
+    return None if is_counting or not has_numbers else False
 
 
 def _counts_up(cells: list[str]) -> bool:
@@ -281,31 +295,34 @@ def _counts_up(cells: list[str]) -> bool:
     return is_all and len(steps) == 1 and min(steps) > 0 and (len(values) > 2 or values == [0, 1])
 
 
-def _vote(cell: str, column: list[str], counts: bool) -> float:
+def _vote(cell: str, column: list[str], is_counting: bool) -> float:
     """Return up to 1 if `cell` stands out from the `column` below it, -1 if it fits in, or 0 if unclear.
 
-    `counts` says whether the cell's row counts up, which makes a number more likely to be a name.
+    `is_counting` says whether the cell's row counts up, which makes a number more likely to be a name.
     """
-    forms = {text: form_of(text) for text in {cell, *column}}
-    column = [text for text in column if forms[text]]
-    if not (column and forms[cell]):
+    types = {text: cell_type(text) for text in {cell, *column}}
+    column = [text for text in column if types[text]]
+    if not (column and types[cell]):
         return 0
-    if cell in column and not counts:
+    if cell in column and not is_counting:
         return -1
-    form = Counter(forms[text] for text in column).most_common(1)[0][0]
-    if forms[cell] != form:
+    commonest_type = Counter(types[text] for text in column).most_common(1)[0][0]
+    if types[cell] != commonest_type:
         return 1
-    if form == "words":  # A new word is weak evidence, and only if the other words repeat.
-        lone = sum(count == 1 for count in Counter(column).values())
-        return 0.25 if 4 * max(1, lone) <= len(column) else 0
+    if commonest_type == "words":  # A new word is weak evidence, and only if the other words repeat.
+        singletons = sum(count == 1 for count in Counter(column).values())
+        return 0.25 if 4 * max(1, singletons) <= len(column) else 0
     if not is_number(cell):
         return -1
+    # The decimal mark is not known yet. A number that is invalid with one mark is infinite, and so loses.
     value, *values = (min(number(text, "."), number(text, ","), key=abs) for text in (cell, *column))
     values = [other for other in values if np.isfinite(other)] or [value]
     low, high = min(values), max(values)
     beyond = max(low - value, value - high)
     lacks_decimals = cell.lstrip("-").isdigit() and not any(text.lstrip("-").isdigit() for text in column)
     is_far = beyond > 3 * (high - low) > 0
-    if (is_far and (lacks_decimals or len(values) >= _MIN_ROWS)) or (counts and (is_far or lacks_decimals)):
+    if (is_far and (lacks_decimals or len(values) >= _MIN_ROWS)) or (
+        is_counting and (is_far or lacks_decimals)
+    ):
         return 1
-    return 0 if counts or lacks_decimals else -1
+    return 0 if is_counting or lacks_decimals else -1

@@ -17,18 +17,19 @@ from numpy.typing import ArrayLike
 from veles_lite.error import LoaderError
 from veles_lite.loader.formats.files import File
 from veles_lite.loader.formats.tables import cells
-from veles_lite.loader.formats.tables.cells import MISSING, WHITESPACE, plain
+from veles_lite.loader.formats.tables.cells import MISSING, WHITESPACE, normalise_text
 from veles_lite.support.remedies import keyword, remedy
 from veles_lite.support.spelling import nearest_hint
 from veles_lite.support.text import quoted
 from veles_lite.tasks.classes import are_whole
 
-#: A text column is one string, with this character between its cells. That takes a tenth of the memory of a
-#: list.
+#: A text column is kept as one string, with this character between its cells. That takes a tenth of the
+#: memory of a list of strings.
 SEPARATOR = "\0"
-#: A column's kind is judged from about `_CELLS_EXAMINED` cells. If those lie `_SHORT_STEP` characters apart
-#: or more, they are picked out without splitting the column.
-_CELLS_EXAMINED, _SHORT_STEP = 200, 100
+#: A column's type is judged from a sample of about this many cells.
+_CELLS_EXAMINED = 200
+#: If the sampled cells lie at least this many characters apart, searching beats splitting the column.
+_MIN_SEARCH_STEP = 100
 #: A column with more distinct values does not look like classes.
 _MAX_CLASSES = 100
 #: For each decimal mark, matches a whole column of plain numbers, which `float` can parse directly.
@@ -47,12 +48,10 @@ class Factors(NamedTuple):
     codes: np.ndarray
 
 
-class Fault(NamedTuple):
-    """Why a column cannot be used.
+class ColumnFault(NamedTuple):
+    """Why a column cannot be used."""
 
-    `row` is the first row that lacks it, or None if its type is unreadable.
-    """
-
+    #: The first row that is too short to have the column, or None if the column's type is unreadable.
     row: int | None
     message: str
 
@@ -75,7 +74,7 @@ class Table:
     #: The columns that the source declares categorical.
     categorical: frozenset[str] = frozenset()
     #: The columns that cannot be used. Each is an error only if it is needed.
-    faults: dict[str, Fault] = dataclasses.field(default_factory=dict)
+    faults: dict[str, ColumnFault] = dataclasses.field(default_factory=dict)
     #: The names of the classes 0, 1, ..., if the file gives them.
     label_names: list[str] | None = None
     delimiter: str | None = None
@@ -88,7 +87,7 @@ class Table:
     def __post_init__(self, parsed: Mapping[tuple[str, str], np.ndarray] | None) -> None:
         self.names = [name for name in self.columns if name not in self.blank]
         self._numbers = dict(parsed or {})
-        self._forms: dict[str, str | None] = {}
+        self._cell_types: dict[str, str | None] = {}
         self._units: dict[str, str] = {}
 
     def __len__(self) -> int:
@@ -98,12 +97,13 @@ class Table:
         """Return the exact name of a column that is given by its name, in any case, or by its index."""
         if isinstance(column, int) and -len(self.names) <= column < len(self.names):
             return self.names[column]
-        name = plain(str(column))
+        name = normalise_text(str(column))
         if found := name if name in self.columns else self._by_folded_name.get(name.casefold()):
             return found
         raise LoaderError(f"{self.who} has no column {quoted(column)}. {nearest_hint(column, self.names)}")
 
     def has(self, name: str) -> bool:
+        """Return whether there is a column `name`, in any case."""
         return name.casefold() in self._by_folded_name
 
     def where(self, index: int, name: str) -> str:
@@ -116,7 +116,7 @@ class Table:
         if name in self.faults:
             raise LoaderError(self.faults[name].message)
 
-    def only(self, kept: np.ndarray) -> Table:
+    def select_rows(self, kept: np.ndarray) -> Table:
         """Return the table with only the rows in which the mask `kept` is true."""
         mask = kept.tolist()
         columns = {
@@ -126,22 +126,28 @@ class Table:
             for name, column in self.columns.items()
         }
         rows = self.rows[kept]
+        # A fault is forgotten if it concerns only rows after the last one that is kept.
         faults = {name: fault for name, fault in self.faults.items() if (fault.row or 0) <= rows[-1]}
         numbers = {key: values[kept] for key, values in self._numbers.items()}
         return dataclasses.replace(self, columns=columns, rows=rows, faults=faults, parsed=numbers)
 
     def with_missing(self, marks: Mapping[str, Sequence[str]]) -> Table:
-        """Return the table with empty cells for each column's `marks`, matched as text or as numbers."""
+        """Return the table with the cells emptied that hold one of their column's `marks`, such as -999.
+
+        A mark matches as text, and also as a number, so that -999.0 is found too.
+        """
         emptied: dict[str, str | np.ndarray] = {}
-        for name, own in marks.items():
-            values = [value for mark in own if np.isfinite(value := cells.number(mark, "."))]
+        for name, column_marks in marks.items():
+            values = [value for mark in column_marks if np.isfinite(value := cells.number(mark, "."))]
             is_gap = np.zeros(len(self), bool)
-            if values and self.form(name) == "number":
+            if values and self.cell_type(name) == "number":
                 is_gap = np.isin(self.numbers(name), values)
             if isinstance(column := self.columns[name], str):
-                if is_gap.any() or any(mark in column for mark in own):
+                if is_gap.any() or any(mark in column for mark in column_marks):
                     pairs = zip(self.texts(name), is_gap.tolist(), strict=True)
-                    emptied[name] = SEPARATOR.join("" if gap or text in own else text for text, gap in pairs)
+                    emptied[name] = SEPARATOR.join(
+                        "" if gap or text in column_marks else text for text, gap in pairs
+                    )
             elif is_gap.any():
                 emptied[name] = np.where(is_gap, np.nan, column)
         if not emptied:
@@ -157,14 +163,16 @@ class Table:
             return [text.strip(WHITESPACE) for text in texts] if is_padded else texts
         return ["" if text == "nan" else text.removesuffix(".0") for text in column.astype(str).tolist()]
 
-    def factors(self, name: str) -> Factors:
+    def factorize(self, name: str) -> Factors:
         """Factorise a column. The texts are in the order of their first appearance."""
         texts, distinct = self.texts(name), dict[str, int]()
-        indices = {text: distinct.setdefault(plain(text), len(distinct)) for text in dict.fromkeys(texts)}
+        indices = {
+            text: distinct.setdefault(normalise_text(text), len(distinct)) for text in dict.fromkeys(texts)
+        }
         return Factors(list(distinct), np.fromiter(map(indices.__getitem__, texts), np.intp, len(texts)))
 
     def numbers(self, name: str, unit: str | None = None) -> np.ndarray:
-        """Parse a column in `unit`, by default its own.
+        """Parse a column as numbers in `unit`, which is by default the column's commonest unit.
 
         Missing cells become NaN, and invalid ones infinity.
         """
@@ -173,43 +181,43 @@ class Table:
             self._numbers[name, unit] = self._parse(name, unit)
         return self._numbers[name, unit]
 
-    def form(self, name: str) -> str | None:
-        """Return what most cells of a column hold, in the terms of `cells.form_of`."""
-        if name not in self._forms:
-            self._forms[name], self._units[name] = self._find_form(name)
-        return self._forms[name]
+    def cell_type(self, name: str) -> str | None:
+        """Return what most cells of a column hold, in the terms of `cells.cell_type`."""
+        if name not in self._cell_types:
+            self._cell_types[name], self._units[name] = self._infer_type_and_unit(name)
+        return self._cell_types[name]
 
     def unit(self, name: str) -> str:
         """Return the commonest unit beside a column's numbers, or ""."""
-        return self._units[name] if self.form(name) == "number" else ""
+        return self._units[name] if self.cell_type(name) == "number" else ""
 
-    def is_whole(self, name: str) -> bool:
+    def holds_integers(self, name: str) -> bool:
         """Return whether a column holds a whole number in every row."""
-        return self.form(name) == "number" and are_whole(self.numbers(name))
+        return self.cell_type(name) == "number" and are_whole(self.numbers(name))
 
     def holds_classes(self, name: str) -> bool:
         """Return whether a column holds a few words or whole numbers that repeat."""
-        if not (self.form(name) == "words" or self.is_whole(name)):
+        if not (self.cell_type(name) == "words" or self.holds_integers(name)):
             return False
-        return 1 < len(self.factors(name).texts) <= min(_MAX_CLASSES, len(self) / 2)
+        return 1 < len(self.factorize(name).texts) <= min(_MAX_CLASSES, len(self) / 2)
 
-    def settle_decimal(self, names: Iterable[str], usual: str | None = None) -> None:
+    def infer_decimal_mark(self, names: Iterable[str], default: str | None = None) -> None:
         """Set `decimal` from the numbers in these columns, or raise if they are all ambiguous, like 1.200.
 
-        `usual` is the decimal mark of a table that is known to be written in the same way.
+        `default` is the decimal mark of a table that is known to be written in the same way.
         """
-        self.decimal = usual or ("," if self.delimiter == ";" else ".")
+        self.decimal = default or ("," if self.delimiter == ";" else ".")
         other, names = "." if self.decimal == "," else ",", list(names)
-        suspect = next(self._marked_numbers(names, other), None)
-        if suspect is None:  # Only the mark that goes with the delimiter appears.
+        suspect = next(self._numbers_containing(names, other), None)
+        if suspect is None:  # The other mark does not occur.
             return
-        for *_, digits in self._marked_numbers(names, ".,"):
+        for *_, digits in self._numbers_containing(names, ".,"):
             marks = [mark for mark in ".," if cells.number(digits, mark) != np.inf]
-            if len(marks) == 1:
+            if len(marks) == 1:  # Only one mark makes this number valid, which settles it.
                 self.decimal = marks[0]
                 self._numbers.clear()
                 return
-        if usual is None:
+        if default is None:
             name, index, digits = suspect
             terms = keyword("decimal", "."), keyword("decimal", ",")
             advice = remedy("Set {} or {}.", *terms, otherwise="Write it without a thousands separator.")
@@ -221,34 +229,34 @@ class Table:
     def _by_folded_name(self) -> dict[str, str]:
         return {name.casefold(): name for name in reversed(self.names)}
 
-    def _marked_numbers(self, names: list[str], marks: str) -> Iterator[tuple[str, int, str]]:
+    def _numbers_containing(self, names: list[str], marks: str) -> Iterator[tuple[str, int, str]]:
         """Yield the column, the row index and the digits of each number that contains one of `marks`."""
         for name in names:
             column = self.columns[name]
             if (
                 isinstance(column, str)
                 and any(mark in column for mark in marks)
-                and self.form(name) == "number"
+                and self.cell_type(name) == "number"
             ):
                 for index, text in enumerate(self.texts(name)):
-                    digits = any(mark in text for mark in marks) and cells.without_unit(text)[0]
+                    digits = any(mark in text for mark in marks) and cells.split_unit(text)[0]
                     if digits and cells.is_number(digits):
                         yield name, index, digits
 
-    def _find_form(self, name: str) -> tuple[str | None, str]:
-        """Return a column's form and its unit, judged from a sample of its cells."""
+    def _infer_type_and_unit(self, name: str) -> tuple[str | None, str]:
+        """Return the type of most of a column's cells, and their unit, judged from a sample."""
         if not isinstance(column := self.columns[name], str):
             return "number", ""
-        some = [text for text in _some_cells(column) if text not in cells.MISSING]
-        if len(some) < min(len(self), _CELLS_EXAMINED / 2):  # A sparse column needs a closer look.
+        sample = [text for text in _sample_cells(column) if text not in cells.MISSING]
+        if len(sample) < min(len(self), _CELLS_EXAMINED / 2):  # A sparse column needs a closer look.
             filled = [text for text in self.texts(name) if text not in cells.MISSING]
-            some = filled[:: len(filled) // _CELLS_EXAMINED + 1]
-        forms = Counter(filter(None, map(cells.form_of, some)))
-        form = next((form for form, count in forms.items() if 2 * count > forms.total()), "words")
-        if form != "number" or all(map(cells.is_number, some)):
-            return (form if some else None), ""
-        units = Counter(cells.without_unit(text)[1] for text in some if not cells.lacks_value(text))
-        return form, units.most_common(1)[0][0]
+            sample = filled[:: len(filled) // _CELLS_EXAMINED + 1]
+        kinds = Counter(filter(None, map(cells.cell_type, sample)))
+        kind = next((kind for kind, count in kinds.items() if 2 * count > kinds.total()), "words")
+        if kind != "number" or all(map(cells.is_number, sample)):
+            return (kind if sample else None), ""
+        units = Counter(cells.split_unit(text)[1] for text in sample if not cells.is_missing_number(text))
+        return kind, units.most_common(1)[0][0]
 
     def _parse(self, name: str, unit: str) -> np.ndarray:
         if not isinstance(column := self.columns[name], str):
@@ -262,10 +270,10 @@ class Table:
         return np.fromiter(map(values.__getitem__, texts), float, len(self))
 
 
-def _some_cells(joined: str) -> list[str]:
+def _sample_cells(joined: str) -> list[str]:
     """Return evenly spaced cells of a joined column, without splitting all of a long one."""
     step = len(joined) // _CELLS_EXAMINED
-    if step < _SHORT_STEP:
+    if step < _MIN_SEARCH_STEP:
         texts = joined.split(SEPARATOR)
         return [text.strip(WHITESPACE) for text in texts[:: len(texts) // _CELLS_EXAMINED + 1]]
     found = (_NEXT_CELL.search(joined, start) for start in range(0, len(joined), step))
@@ -289,25 +297,25 @@ def is_frame_row(value: object) -> bool:
     return hasattr(value, "to_frame") and all(isinstance(name, str) for name in getattr(value, "index", [0]))
 
 
-def frame_table(frame: Any, who: str, **more: Any) -> Table:
-    """Make a `Table` of a data frame or a 2-D array, with `more` columns at the end.
+def frame_table(frame: Any, who: str, **extra_columns: Any) -> Table:
+    """Make a `Table` of a data frame or a 2-D array, with any `extra_columns` at the end.
 
     Its rows count from 0.
     """
     if is_frame(frame):
         keys = list(frame.columns)
-        given = [(plain(str(key)) or f"column {n}", frame[key]) for n, key in enumerate(keys, 1)]
+        given = [(normalise_text(str(key)) or f"column {n}", frame[key]) for n, key in enumerate(keys, 1)]
     elif np.ndim(frame) == 2:
         given, keys = [(f"column {n}", column) for n, column in enumerate(np.asarray(frame).T, 1)], []
     else:
         raise LoaderError(f"{who} must have rows and columns, like the training table.")
-    given += more.items()
+    given += extra_columns.items()
     refuse_duplicate_names((name for name, _ in given), who)
     if not (given and len(frame)):
         raise LoaderError(f"{who} is empty.")
     return Table(
         who,
-        {name: _cells(column) for name, column in given},
+        {name: _stored_column(column) for name, column in given},
         np.arange(len(frame)),
         has_header=bool(keys),
         untitled=frozenset({given[0][0]} & {_PANDAS_INDEX}),
@@ -319,26 +327,26 @@ def frame_table(frame: Any, who: str, **more: Any) -> Table:
 
 def rows_table(rows: Sequence[Mapping[str, Any]], who: str) -> Table:
     """Make a `Table` of a list of dicts. A key that a row lacks is a missing value."""
-    names = {name: plain(name) for row in rows for name in row}
+    names = {name: normalise_text(name) for row in rows for name in row}
     if len(names) * len(rows) > _MAX_CELLS_OF_ROWS:
         raise LoaderError(f"{who} has more than the limit of {_MAX_CELLS_OF_ROWS:,} cells.")
     refuse_duplicate_names(names.values(), who)
     columns: dict[str, str | np.ndarray] = {
-        title: SEPARATOR.join(_text(row.get(name)) for row in rows) for name, title in names.items()
+        title: SEPARATOR.join(_cell_text(row.get(name)) for row in rows) for name, title in names.items()
     }
     return Table(who, columns, np.arange(len(rows)), has_header=True)
 
 
-def _cells(column: ArrayLike) -> str | np.ndarray:
+def _stored_column(column: ArrayLike) -> str | np.ndarray:
     """Return a data frame's column as `Table.columns` holds it: an array of numbers, or joined text."""
     values = np.asarray(column)
     if values.dtype.kind in "uif":
         return values
     values = values.astype(str) if values.dtype.kind in "MS" else values
-    return SEPARATOR.join(map(_text, values.tolist()))
+    return SEPARATOR.join(map(_cell_text, values.tolist()))
 
 
-def _text(value: object) -> str:
+def _cell_text(value: object) -> str:
     """Return a value as the text of a cell, which is empty if the value is missing."""
     if isinstance(value, str):
         return value.replace(SEPARATOR, " ")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import re
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from veles_lite.loader.formats.tables.schema import read_dates
 from veles_lite.loader.formats.tables.table import Table
 
 #: A numeric column can be a time only if its name matches this.
-_NAME = re.compile(r"time|date|year|month|period|epoch|unix|^(ts|dt|day|yr)$|_at$", re.IGNORECASE)
+_TIME_NAME = re.compile(r"time|date|year|month|period|epoch|unix|^(ts|dt|day|yr)$|_at$", re.IGNORECASE)
 #: The plausible range of years, and that of Unix times in seconds (1985 to 2096).
 _YEARS, _SECONDS = (1500, 2200), (5e8, 4e9)
 #: The parts of a date that may have their own columns: the first value of each, and its length in days. A day
@@ -23,57 +24,76 @@ _OF_A_YEAR = {"month": (1, 365.2425 / 12), "day": (1, 365.2425 / 372)}
 _OF_A_DAY = {"hour": (0, 1 / 24), "minute": (0, 1 / 1440)}
 
 
+class _TimeColumn(NamedTuple):
+    """A column's times in days since 1970, and its date format unless it holds numbers."""
+
+    days: np.ndarray
+    date_format: str | None
+
+
 def times_of(tables: Sequence[Table], date_format: str | None) -> dict[str, np.ndarray]:
-    """Return days since 1970, or NaN, for all rows of `tables`, by each time column of the last table."""
+    """Return, for each time column of the training table, the days since 1970 of the rows of all `tables`.
+
+    The training table is the last. A time that is missing, or whose table lacks the column, is NaN.
+    """
     *others, train = tables
     times = {}
     for name in train.names:
-        if (found := _days_in(train, name, date_format)) is None or np.isnan(found[0]).all():
+        column = _read_time_column(train, name, date_format)
+        if column is None or np.isnan(column.days).all():
             continue
-        days, usual = found
-        further = [_days_in(table, table.find(name), usual) if table.has(name) else None for table in others]
-        parts = [np.full(len(t), np.nan) if x is None else x[0] for t, x in zip(others, further, strict=True)]
-        times[name] = np.concatenate([*parts, days])
+        parts = []
+        for table in others:
+            other = (
+                _read_time_column(table, table.find(name), column.date_format) if table.has(name) else None
+            )
+            parts.append(np.full(len(table), np.nan) if other is None else other.days)
+        times[name] = np.concatenate([*parts, column.days])
     return times
 
 
 def is_time(name: str, values: np.ndarray) -> bool:
     """Return whether a numeric column holds times."""
-    return bool(_NAME.search(name)) and _counted_days(values) is not None
+    return bool(_TIME_NAME.search(name)) and _numbers_as_days(values) is not None
 
 
-def _days_in(table: Table, name: str, date_format: str | None) -> tuple[np.ndarray, str | None] | None:
-    """Return a time column's days since 1970 and its date format, or None for any other column."""
-    form = table.form(name)
-    if form == "date":
+def _read_time_column(table: Table, name: str, date_format: str | None) -> _TimeColumn | None:
+    """Parse a column of dates, or of numbers that are times. Return None for any other column."""
+    cell_type = table.cell_type(name)
+    if cell_type == "date":
         with contextlib.suppress(LoaderError):  # Ambiguous dates are no error in an ignored column.
-            days, date_format = read_dates(table, name, date_format)
-            return _refined(table, np.where(np.isfinite(days), days, np.nan), is_year=False), date_format
-    if form != "number" or table.unit(name) or not _NAME.search(name):
+            dates, date_format = read_dates(table, name, date_format)
+            dates = np.where(np.isfinite(dates), dates, np.nan)
+            return _TimeColumn(_add_finer_columns(table, dates, is_year=False), date_format)
+    if cell_type != "number" or table.unit(name) or not _TIME_NAME.search(name):
         return None
-    if (counted := _counted_days(values := table.numbers(name))) is None:
+    if (days := _numbers_as_days(values := table.numbers(name))) is None:
         return None
-    return _refined(table, counted, is_year=bool(np.nanmin(values) <= _YEARS[1])), None
+    is_year = bool(np.nanmin(values) <= _YEARS[1])
+    return _TimeColumn(_add_finer_columns(table, days, is_year), date_format=None)
 
 
-def _refined(table: Table, days: np.ndarray, is_year: bool) -> np.ndarray:
+def _add_finer_columns(table: Table, days: np.ndarray, is_year: bool) -> np.ndarray:
     """Add to `days` what other columns tell: the month and the day if `is_year`, and the time of day."""
-    if not is_year and np.nan_to_num(days % 1).any():
+    if not is_year and np.nan_to_num(days % 1).any():  # The column has times of day itself.
         return days
     for name, (first, length) in (_OF_A_YEAR | _OF_A_DAY if is_year else _OF_A_DAY).items():
-        if table.has(name) and table.is_whole(own := table.find(name)):
-            days = days + (table.numbers(own) - first) * length
-    if table.has("time") and table.form(own := table.find("time")) in ("words", "date"):
-        texts, codes = table.factors(own)
-        shares = [cells.day_and_time(f"2000-01-01 {text.replace('.', ':', 2)}")[1] for text in texts]
-        days = days + np.array(shares)[codes]
+        if table.has(name) and table.holds_integers(found := table.find(name)):
+            days = days + (table.numbers(found) - first) * length
+    if table.has("time") and table.cell_type(found := table.find("time")) in ("words", "date"):
+        texts, codes = table.factorize(found)
+        # A time such as 18.00.00 is given colons and an arbitrary date, so that the parser of dates takes it.
+        day_fractions = [
+            cells.split_date_and_time(f"2000-01-01 {text.replace('.', ':', 2)}")[1] for text in texts
+        ]
+        days = days + np.array(day_fractions)[codes]
     return days
 
 
-def _counted_days(values: np.ndarray) -> np.ndarray | None:
+def _numbers_as_days(values: np.ndarray) -> np.ndarray | None:
     """Convert years, numbers such as 202401 or 20240131, or Unix times to days since 1970.
 
-    Otherwise return None.
+    Return None if the values are none of those.
     """
     values = np.where(np.isfinite(values), values, np.nan)
     if np.isnan(values).all():
@@ -86,7 +106,7 @@ def _counted_days(values: np.ndarray) -> np.ndarray | None:
             distinct, indices = np.unique(values, return_inverse=True)
             days = np.array([cells.day_number(f"{value:.0f}", date_format) for value in distinct], float)
             return None if np.isinf(days).any() else days[indices]
-    for per_second in (1, 1e3, 1e6, 1e9):
+    for per_second in (1, 1e3, 1e6, 1e9):  # Unix times may count seconds, or down to nanoseconds.
         if _SECONDS[0] <= low / per_second and high / per_second <= _SECONDS[1]:
             return values / (per_second * 86400)
     return None
