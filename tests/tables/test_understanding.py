@@ -190,3 +190,14 @@ def test_seasons_are_no_months(file):
 def test_the_encoding_is_judged_by_all_of_a_table(file, encoding, rows):
     text = "size,town,y\n" + "1.5,Ulm,a\n" * rows + "2.5,Köln €,é\n"
     assert opened(file(text.encode(encoding)), categorical_columns="y").label_names[-1] == "é"
+
+
+@pytest.mark.parametrize(
+    ("name", "other", "expected"),
+    [("who", "a", "who"), ("frame", "a", "frame"), ("y", "y ", "y (to predict)")],
+)
+def test_the_labels_beside_a_frame_may_have_any_name(rng, name, other, expected):
+    x, y = pd.DataFrame({other: rng.random(20)}), pd.Series(["man", "woman"] * 10, name=name)
+    dataset = opened({"x_train": x, "y_train": y})
+    assert (dataset.reader.label_column, dataset.label_names) == (expected, ["man", "woman"])
+    assert learnt_from(dataset) == [other.strip()]

@@ -18,7 +18,7 @@ from veles_lite.loader.formats.tables.table import SEPARATOR, Table, refuse_dupl
 from veles_lite.support.text import counted, quoted
 
 _QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
-_ATTRIBUTE = re.compile(rf"@attribute\s+({_QUOTED}|[^\s{{]++)\s*(.+)", re.IGNORECASE)
+_ATTRIBUTE = re.compile(rf"@attribute\s+({_QUOTED}|[^\s{{]++)\s*+(.+)", re.IGNORECASE)
 #: Matches one value up to the next comma or tab. In a sparse row, the column's index comes before it.
 _VALUE = re.compile(rf" *+((?:\d++ ++)?(?:{_QUOTED})|[^,\t]*+) *+(?:,\t*|\t+|$)")
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t"}
@@ -61,9 +61,9 @@ def working_bytes(upload: Upload) -> int:
 
 def parse(lines: list[str], file: File) -> tuple[list[Attribute], Iterator[Row]]:
     """Return the top-level attributes, and an iterator over the rows. Missing values become empty cells."""
-    rows = (
-        (n, text) for n, line in enumerate(lines, 1) if (text := line.strip(WHITESPACE)) and text[0] != "%"
-    )
+    stripped = ((n, line.strip(WHITESPACE)) for n, line in enumerate(lines, 1))
+    # A line may also be blank by white space that cells keep, such as a form feed.
+    rows = ((n, text) for n, text in stripped if text.strip() and text[0] != "%")
     # The attributes within a relational one are nested, up to its line @end. `depth` counts the nesting.
     attributes, depth = list[Attribute](), 0
     for number, text in rows:

@@ -120,10 +120,11 @@ def frames_dataset(arrays: Mapping[str, Any], source: Source, format_class: type
     x, y = given["train"]
     is_column = y is not None and np.shape(y)[1:] in ((), (1,))
     name = cells.normalise_text(str(getattr(y, "name", None) or "y"))
-    if is_column and name in map(str, x.columns):
+    taken = {cells.normalise_text(str(column)) for column in x.columns}
+    while is_column and name in taken:
         name += " (to predict)"
     tables = {
-        part: frame_table(x, f"x_{part} of {who}", **({name: np.ravel(y)} if is_column else {}))
+        part: frame_table(x, f"x_{part} of {who}", {name: np.ravel(y)} if is_column else None)
         for part, (x, y) in given.items()
     }
     if is_column:

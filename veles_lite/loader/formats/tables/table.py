@@ -297,7 +297,7 @@ def is_frame_row(value: object) -> bool:
     return hasattr(value, "to_frame") and all(isinstance(name, str) for name in getattr(value, "index", [0]))
 
 
-def frame_table(frame: Any, who: str, **extra_columns: Any) -> Table:
+def frame_table(frame: Any, who: str, extra_columns: Mapping[str, ArrayLike] | None = None) -> Table:
     """Make a `Table` of a data frame or a 2-D array, with any `extra_columns` at the end.
 
     Its rows count from 0.
@@ -309,7 +309,7 @@ def frame_table(frame: Any, who: str, **extra_columns: Any) -> Table:
         given, keys = [(f"column {n}", column) for n, column in enumerate(np.asarray(frame).T, 1)], []
     else:
         raise LoaderError(f"{who} must have rows and columns, like the training table.")
-    given += extra_columns.items()
+    given += (extra_columns or {}).items()
     refuse_duplicate_names((name for name, _ in given), who)
     if not (given and len(frame)):
         raise LoaderError(f"{who} is empty.")
