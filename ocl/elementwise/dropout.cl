@@ -2,7 +2,7 @@
  *
  * Layout: flat arrays of `length` values, whose first is draw number `start` of the layer's stream.
  * Work: an item of draw_mask is one Philox block, so no draw is computed twice; `multiply` is one
- * vector pass, which serves both directions.
+ * vector pass, for both the forward and the backward pass.
  */
 #include "random.cl"
 #include "rows.cl"
@@ -32,8 +32,9 @@ __kernel void multiply(__global const dtype *source, __global const dtype *keep,
 __kernel void multiply_rows(__global const dtype *source, __global const dtype *keep, __global dtype *target,
                             const int rows, const int length, const int rows_each, const int by_channel) {
     FOR_EACH_IN_ROWS(row, at, rows, length) {
-        const int own = row / rows_each;
-        const vec factor = !keep ? (vec)1 : by_channel ? LOAD(keep + own * length + at) : (vec)keep[own];
+        const int mask_row = row / rows_each;
+        const vec factor =
+            !keep ? (vec)1 : by_channel ? LOAD(keep + mask_row * length + at) : (vec)keep[mask_row];
         STORE(target + row * length + at, LOAD(source + row * length + at) * factor);
     }
 }

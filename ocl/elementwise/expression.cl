@@ -4,6 +4,8 @@
  * PARAMETERS and ARGUMENTS list the operands and results.
  * INDICES splits the counters of the loops into an index for each axis but the last. COMPUTE loads the
  * operands there and at `at`, and gives each result to YIELD.
+ * There are three forms. With TALLIES, the kernel stores the formula and also takes that many sums over each
+ * channel, for a fused neighbour. With SUMS, it only sums the formula. Otherwise it only stores it.
  * Layout: axes that all operands treat alike are merged. The last one has LENGTH values.
  * Speed: one pass over memory, with all terms in vector registers.
  */
@@ -16,7 +18,7 @@
 
 #if TALLIES
 
-/* The first result is stored. The others are added up for each place of the last axis, which holds whole
+/* The first result is stored. The others are added up for each index of the last axis, which holds whole
  * vectors, over parts of the rows: `result1` is (parts, TALLIES, LENGTH). An item is a part. */
 #define YIELD(result, value) YIELD_##result(value)
 #define YIELD_result0(value) PREFETCH(result0 + place + AHEAD), STORE(result0 + place, value)
@@ -44,7 +46,7 @@ HOT_KERNEL(tally_formula) {
 
 #elif !SUMS
 
-/* The elements from `valid` on are in the spare rows of a short batch, and are cleared. */
+/* The elements from `valid` on are in the unused rows of a short batch, and are cleared. */
 #define YIELD(result, value)          \
     PREFETCH(result + place + AHEAD); \
     STORE(result + place, place + WIDTH <= valid ? value : TO_MASK(place + LANES < valid) ? value : (vec)0)
@@ -71,7 +73,7 @@ __kernel void map_formula(PARAMETERS, const int valid SIZES) {
 
 #define YIELD(result, value) sum += value
 
-/* `row` counts the places that are summed, and `line` those that stay. `result0` is (PARTS, LINES, LENGTH).
+/* `row` runs over the axes that are summed, and `line` over those that stay. `result0` is (PARTS, LINES, LENGTH).
  * An item is one vector of a line over one part of the rows, so every sum has a fixed order. */
 HOT sum_share(const int worker, const int workers, PARAMETERS, const int valid_rows SIZES) {
     const int vectors = LENGTH / WIDTH;

@@ -18,8 +18,10 @@
 #define VARIANCE CHANNELS
 #define INVERSE (2 * CHANNELS)
 #define PART_SIZE(part) MIN(part_rows, rows - (part) * part_rows)
+/* A part has two rows: its mean and its squared deviations, or its gradients of the shift and of the scale. */
 #define FIRST_OF(part) (parts + 2 * (part) * CHANNELS + at)
 #define SECOND_OF(part) (FIRST_OF(part) + CHANNELS)
+/* Where the column at `at` starts to prefetch in the next part, and how far a pass over rows prefetches. */
 #define NEXT_PART(part) ((size_t)((part) + 1) * part_rows * CHANNELS + (size_t)at * part_rows)
 #define AHEAD (32 * CACHE_LINE)
 
@@ -33,7 +35,7 @@
 #define LAYER_PARAMETERS READ input, READ statistics, READ weights, READ bias
 #define LAYER input, statistics, weights, bias
 
-/* The constants of one vector of channels. */
+/* The constants of one vector of channels. `inverse` is 1 / deviation, and `scale` that times the weights. */
 typedef struct {
     vec mean, inverse, scale, shift;
 } Affine;
@@ -46,7 +48,7 @@ INLINE Affine affine_of(const vec mean, const vec inverse, READ weights, READ bi
 
 #define AFFINE(name) \
     const Affine name = affine_of(LOAD(statistics + MEAN + at), LOAD(statistics + INVERSE + at), weights, bias, at)
-#define FOLLOWING(running, news) ((running) + momentum * ((news) - (running)))
+#define FOLLOWING(running, latest) ((running) + momentum * ((latest) - (running)))
 #define UNBIASED(variance, count) ((variance) * ((dtype)(count) / (dtype)((count) - 1)))
 #define NORMALISED(x, affine) (((x) - affine.mean) * affine.scale + affine.shift)
 
@@ -109,10 +111,10 @@ HOT_KERNEL(part_gradients) {
         AFFINE(affine);
         vec of_shift = 0, of_scale = 0;
         for (int row = 0; row < size; row++, ahead += WIDTH) {
-            const int place = first + row * CHANNELS;
+            const int index = first + row * CHANNELS;
             PREFETCH(input + ahead), PREFETCH(err_output + ahead);
-            const vec x = LOAD(input + place);
-            const vec error = before_activation(LOAD(err_output + place), NORMALISED(x, affine));
+            const vec x = LOAD(input + index);
+            const vec error = before_activation(LOAD(err_output + index), NORMALISED(x, affine));
             of_shift += error;
             of_scale += error * (x - affine.mean);
         }
@@ -167,10 +169,10 @@ HOT_KERNEL(normalise) {
     }
     if (!output) return;
     FOR_ROWS(row, at) {
-        const int place = row * CHANNELS + at;
-        PREFETCH(input + place + AHEAD), PREFETCH(output + place + AHEAD);
+        const int index = row * CHANNELS + at;
+        PREFETCH(input + index + AHEAD), PREFETCH(output + index + AHEAD);
         AFFINE(affine);
-        STORE(output + place, row < rows ? activate(NORMALISED(LOAD(input + place), affine)) : (vec)0);
+        STORE(output + index, row < rows ? activate(NORMALISED(LOAD(input + index), affine)) : (vec)0);
     }
 }
 
@@ -182,13 +184,13 @@ HOT_KERNEL(normalise) {
 #define input_gradient_ARGUMENTS LAYER, err_output, sums, err_input, share, rows
 HOT_KERNEL(input_gradient) {
     FOR_ROWS(row, at) {
-        const int place = row * CHANNELS + at;
-        PREFETCH(input + place + AHEAD), PREFETCH(err_output + place + AHEAD);
-        PREFETCH(err_input + place + AHEAD);
+        const int index = row * CHANNELS + at;
+        PREFETCH(input + index + AHEAD), PREFETCH(err_output + index + AHEAD);
+        PREFETCH(err_input + index + AHEAD);
         AFFINE(affine);
-        const vec error = at_input(LOAD(input + place), LOAD(err_output + place), affine, share, LOAD(sums + at),
+        const vec error = at_input(LOAD(input + index), LOAD(err_output + index), affine, share, LOAD(sums + at),
                                    LOAD(sums + CHANNELS + at));
-        STORE(err_input + place, row < rows ? error : (vec)0);
+        STORE(err_input + index, row < rows ? error : (vec)0);
     }
 }
 

@@ -2,7 +2,7 @@
  * knows. The other stages are those of batch_norm.cl, which need no change since errors are 0 in the padding.
  *
  * Layout: `input` is (BATCH, STEPS, STEP_ROWS, CHANNELS), and `parts` has two moments for each sample.
- * Split: a sample is a part. Speed: one read of the real steps.
+ * Work: the moments are taken for each sample, and then merged. The real steps are read once.
  */
 #include "lengths.cl"
 #include "moments.cl"

@@ -1,10 +1,9 @@
 /* The sums of batch normalisation on a GPU, under the names that batch_norm.cl has for a CPU.
  *
- * Work: a team of work-items (see group.cl) takes a vector of channels over a slab of `part_rows` rows. The
- * first launch sums each slab into a part.
- * In the second, every team merges all parts for itself, and then goes on to write its
- * slab of the result, unless that is null. With few rows there is one slab, `parts` is null, and the second
- * launch sums the rows itself.
+ * Work: a team of work-items (see group.cl) takes a vector of channels over a slab, which is `part_rows`
+ * consecutive rows. The first launch sums each slab into a part. In the second, every team merges all parts
+ * for itself, and then writes its slab of the result, unless the result is null. With few rows there is one
+ * slab, `parts` is null, and the second launch sums the rows itself.
  * Speed: merging once for each team reads only from the cache, and saves a launch and its wait.
  * No work-item returns early, which PoCL 3 gets wrong beside barriers.
  */
@@ -14,8 +13,9 @@
 #define SLAB_START (SLAB * part_rows)
 #define FOR_OWN_ROWS(row, end) \
     for (int row = SLAB_START + PLACE_ALONG(1); row < MIN(end, SLAB_START + part_rows); row += SIZE_ALONG(1))
+/* The work size is rounded up. A spare work-item beyond the channels joins the barriers, but stores nothing. */
 #define OPEN_TEAM                         \
-    SCRATCH(vec, scratch);   \
+    SCRATCH(vec, scratch);                \
     FOR_TEAM_VECTOR(at, CHANNELS)         \
     const bool is_spare = at_item != get_global_id(0)
 
@@ -36,6 +36,7 @@ INLINE Share share_of_rows(READ column, const int rows, const int channels) {
     return own;
 }
 
+/* Merges a part of `count` rows into `own`, by the pairwise update of the mean and the squared deviations. */
 INLINE Share with_part(Share own, const vec mean, const vec squares, const int count) {
     const vec distance = mean - own.moments.mean, step = distance * ((dtype)count / (dtype)(own.count + count));
     own.moments.squares += squares + distance * (dtype)own.count * step;
@@ -44,7 +45,8 @@ INLINE Share with_part(Share own, const vec mean, const vec squares, const int c
     return own;
 }
 
-/* Declares the `mean` and the `squares` of the team's `rows`. Sums are taken about a `pivot` among the values. */
+/* Declares the `mean` and the squared deviations `squares` of the team's `rows`. The sum is taken relative to
+ * `pivot`, which is one of the values, so that a large mean loses no precision. */
 #define MERGE_SHARES(own, rows, pivot)                                          \
     vec mean = (own.moments.mean - (pivot)) * (dtype)own.count;                 \
     ACROSS_TEAM(scratch, mean, PLUS);                                           \
@@ -87,8 +89,8 @@ __kernel void merge_moments(READ parts, WRITTEN statistics, const dtype epsilon,
     }
     const Affine affine = affine_of(mean, inverse, weights, bias, at);
     FOR_OWN_ROWS(row, output && !is_spare ? ROWS : 0) {
-        const int place = row * CHANNELS + at;
-        STORE(output + place, row < rows ? activate(NORMALISED(LOAD(input + place), affine)) : (vec)0);
+        const int index = row * CHANNELS + at;
+        STORE(output + index, row < rows ? activate(NORMALISED(LOAD(input + index), affine)) : (vec)0);
     }
 }
 
@@ -133,10 +135,10 @@ __kernel void merge_gradients(READ parts, WRITTEN sums, WRITTEN gradient_weights
     ACROSS_TEAM(scratch, of_scale, PLUS);
     if (leads_team && !SLAB) store_sums(of_shift, of_scale, at, CHANNELS, sums, gradient_weights, gradient_bias);
     FOR_OWN_ROWS(row, err_input && !is_spare ? ROWS : 0) {
-        const int place = row * CHANNELS + at;
+        const int index = row * CHANNELS + at;
         const vec error =
-            at_input(LOAD(input + place), LOAD(err_output + place), affine, share, of_shift, of_scale);
-        STORE(err_input + place, row < rows ? error : (vec)0);
+            at_input(LOAD(input + index), LOAD(err_output + index), affine, share, of_shift, of_scale);
+        STORE(err_input + index, row < rows ? error : (vec)0);
     }
 }
 

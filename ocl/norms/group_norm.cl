@@ -5,7 +5,7 @@
  * so that vectors lie along channels however small the groups are.
  * Work: sums over parts of PART_ROWS pixels, small launches that merge them for each channel and then for
  * each group, and one pass that writes the result.
- * Speed: bound by memory, with the passes of batch normalisation.
+ * Speed: bound by memory. The forward pass reads the input twice, as batch normalisation does.
  */
 #include "affine.cl"
 #include "moments.cl"
@@ -14,6 +14,7 @@
 #define PARTS CEIL_DIV(PIXELS, PART_ROWS)
 #define PART_SIZE(part) MIN(PART_ROWS, PIXELS - (part) * PART_ROWS)
 #define PART_START(item) (((item) / PARTS * PIXELS + (item) % PARTS * PART_ROWS) * CHANNELS + at)
+/* The two rows of a sample or a part in `parts`, `statistics`, `sums` or `slopes`, at the channel `at`. */
 #define FIRST_OF(pairs, row) (pairs + 2 * (row) * CHANNELS + at)
 #define SECOND_OF(pairs, row) (FIRST_OF(pairs, row) + CHANNELS)
 #define FOR_EACH_GROUP(group) FOR_EACH(group, SAMPLES * (CHANNELS / GROUP))
@@ -61,7 +62,8 @@ __kernel void recall_sample_moments(__global const dtype *running_mean, __global
     }
 }
 
-/* From the channels' moments to their group's mean and 1 / deviation, in place. */
+/* Replaces each channel's mean and variance by its group's mean and 1 / deviation. The sum is taken relative
+ * to the first channel's mean, `pivot`, so that a large mean loses no precision. */
 __kernel void group_moments(__global dtype *statistics, const dtype epsilon SIZES) {
     FOR_EACH_GROUP(group) {
         const int first = group * GROUP;
@@ -85,9 +87,9 @@ __kernel void normalise_groups(__global const dtype *input, __global const dtype
                                __global const dtype *weights, __global const dtype *bias,
                                __global dtype *output SIZES) {
     FOR_EACH_IN_ROWS(row, at, SAMPLES * PIXELS, CHANNELS) {
-        const int sample = row / PIXELS, place = row * CHANNELS + at;
-        const vec centred = LOAD(input + place) - LOAD(FIRST_OF(statistics, sample));
-        STORE(output + place, centred * LOAD(SECOND_OF(statistics, sample)) * SCALE(at) + SHIFT(at));
+        const int sample = row / PIXELS, index = row * CHANNELS + at;
+        const vec centred = LOAD(input + index) - LOAD(FIRST_OF(statistics, sample));
+        STORE(output + index, centred * LOAD(SECOND_OF(statistics, sample)) * SCALE(at) + SHIFT(at));
     }
 }
 
@@ -122,7 +124,7 @@ __kernel void channel_gradients(__global const dtype *parts, __global dtype *sum
 }
 
 /* Fits a straight line to a group's scaled errors, as a function of the standardised input, and writes its
- * offset and its slope. The input's gradient is what that line leaves over.
+ * offset and its slope. The input's gradient is the errors minus that line, divided by the deviation.
  * Both are 0 where the statistics were not measured, and so do not depend on the input. */
 __kernel void group_slopes(__global const dtype *sums, __global const dtype *weights,
                            __global dtype *slopes, const int is_measured SIZES) {
@@ -145,10 +147,10 @@ __kernel void group_input_gradient(__global const dtype *input, __global const d
                                    __global const dtype *weights, __global const dtype *err_output,
                                    __global const dtype *slopes, __global dtype *err_input SIZES) {
     FOR_EACH_IN_ROWS(row, at, SAMPLES * PIXELS, CHANNELS) {
-        const int sample = row / PIXELS, place = row * CHANNELS + at;
+        const int sample = row / PIXELS, index = row * CHANNELS + at;
         const vec inverse = LOAD(SECOND_OF(statistics, sample));
-        const vec standard = (LOAD(input + place) - LOAD(FIRST_OF(statistics, sample))) * inverse;
+        const vec standard = (LOAD(input + index) - LOAD(FIRST_OF(statistics, sample))) * inverse;
         const vec fitted = LOAD(FIRST_OF(slopes, sample)) + standard * LOAD(SECOND_OF(slopes, sample));
-        STORE(err_input + place, (LOAD(err_output + place) * SCALE(at) - fitted) * inverse);
+        STORE(err_input + index, (LOAD(err_output + index) * SCALE(at) - fitted) * inverse);
     }
 }

@@ -2,8 +2,8 @@
  *
  * Layout: rows of LENGTH values, which are the lines of lines.cl. `statistics` has each one's mean and
  * 1 / deviation.
- * Work: forward, an item is a row. Backward it is `part_rows` of them, and adds up its share of the
- * parameters' gradients as it goes.
+ * Work: in the forward pass, a work-item or a GPU's team takes one row. In the backward pass it takes
+ * `part_rows` rows, and sums their gradients of the parameters into its entry of `parts`.
  * Speed: one pass over memory in each direction; the later passes over a row find it in the cache.
  */
 #include "affine.cl"
@@ -12,7 +12,8 @@
 #define CENTRED(at) (LOAD(x + (at)) - mean)
 #define SUM_IF_CENTRING(total, term) FOLD(total, PLUS, 0, 0, CENTRES * LENGTH, term)
 
-/* The mean is summed about the first value, and the variance about the mean, so a large mean is harmless. */
+/* The mean is summed relative to the first value, and the variance relative to the mean. So a large mean
+ * loses no precision. */
 __kernel void normalise_rows(__global const dtype *input, __global const dtype *weights,
                              __global const dtype *bias, __global dtype *output, __global dtype *statistics,
                              const dtype epsilon, const int rows SIZES) {

@@ -4,7 +4,7 @@
  * Work: FOR_EACH_VECTOR. A window sum adds shifted loads of the flat array, masking the lanes that fall
  * into another pixel, so vectors are full at any number of channels.
  * Speed: the forward pass keeps the bases, so the backward pass sums one window, not a window of windows.
- * The usual exponent of 3/4 takes two square roots instead of a power.
+ * The default exponent of 3/4 takes two square roots instead of a power.
  */
 #include "vector_math.cl"
 
@@ -49,8 +49,8 @@ __kernel void lrn_backward(__global const dtype *input, __global const dtype *ba
                            __global const dtype *output, __global const dtype *err_output,
                            __global dtype *err_input, const dtype alpha, const dtype beta SIZES) {
     FOR_EACH_VECTOR(at, LENGTH) {
-        WINDOW_SUM(pull, NEAR(err_output, 0) * NEAR(output, 0) / NEAR(bases, 1))
+        WINDOW_SUM(through_bases, NEAR(err_output, 0) * NEAR(output, 0) / NEAR(bases, 1))
         const vec direct = LOAD(err_output + at) * inverse_power(LOAD(bases + at), beta);
-        STORE(err_input + at, direct - 2 * alpha * beta * LOAD(input + at) * pull);
+        STORE(err_input + at, direct - 2 * alpha * beta * LOAD(input + at) * through_bases);
     }
 }

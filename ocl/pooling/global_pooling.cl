@@ -1,9 +1,10 @@
 /* Global pooling, from (batch, PIXELS, N_CHANNELS) to (batch, N_CHANNELS).
  *
- * Work split: a tile is a run of TILE values: four vectors of one work-item on a CPU, a value for each
- * work-item of a group on a GPU. With many channels it is a block of them, and steps a pixel at a time.
- * With few it covers FOLD whole pixels, and the FOLD partial results of a channel are combined at the end.
- * A GPU's average needs no tiles: a team (see group.cl) takes a vector of channels, and divides its pixels.
+ * Work split: a tile is TILE consecutive values. On a CPU, one work-item holds them as four vectors. On a
+ * GPU, a work-group holds them, one value in each work-item. With many channels, a tile covers a block of the
+ * channels, and moves on by one pixel at a time. With few channels, it covers FOLD whole pixels, and the FOLD
+ * partial results of each channel are combined at the end.
+ * The average on a GPU uses no tiles: a team (see group.cl) shares the pixels of one vector of channels.
  * Speed: all loads are contiguous and nearly every lane works, for 3 channels as for 512.
  */
 #include "group.cl"
@@ -21,7 +22,8 @@
 #define FOLD MAX(1, TILE / N_CHANNELS)
 #define STEP (FOLD * N_CHANNELS)
 
-/* Returns whether a candidate displaces the best so far, by the rule of BEATS, whichever comes first. */
+/* Returns whether `value` at the index `at` displaces `best` at the index `winner`. Partial results are not
+ * combined in the order of their indices, so BEATS is applied to the later of the two. */
 INLINE int outranks(const dtype value, const int at, const dtype best, const int winner) {
     return at > winner ? BEATS(value, best) : !BEATS(best, value);
 }
@@ -127,15 +129,15 @@ __kernel void global_max_pooling(__global const dtype *restrict input, __global 
                 winners[part] = TO_IVEC(wins) ? (ivec)(step * STEP) : winners[part];
             }
         value_tile values;
-        offset_tile places;
+        offset_tile positions;
         FOR_EACH_PART(part)
-            values.vectors[part] = bests[part], places.vectors[part] = winners[part] + part * WIDTH + LANES;
+            values.vectors[part] = bests[part], positions.vectors[part] = winners[part] + part * WIDTH + LANES;
         for (int lane = 0; lane < owned; lane++) {
             dtype best = values.lanes[lane];
-            int winner = places.lanes[lane];
+            int winner = positions.lanes[lane];
             for (int other = lane + N_CHANNELS; other < lane + STEP; other += N_CHANNELS)
-                if (outranks(values.lanes[other], places.lanes[other], best, winner))
-                    best = values.lanes[other], winner = places.lanes[other];
+                if (outranks(values.lanes[other], positions.lanes[other], best, winner))
+                    best = values.lanes[other], winner = positions.lanes[other];
             for (int pixel = steps * FOLD; pixel < PIXELS; pixel++) {
                 const int at = pixel * N_CHANNELS + lane;
                 if (BEATS(input[first + at], best))

@@ -1,7 +1,7 @@
 /* The loops that all pooling kernels share.
  *
  * Layout: images are (batch, SY, SX, N_CHANNELS), pooled ones (batch, OUT_SY, OUT_SX, N_CHANNELS). An
- * offset is an index into the whole flat batch of images.
+ * offset is an index into the whole flat batch of images. A tap is one position within a window.
  * Work split: on a CPU a work-item takes one row of the result, in memory order and in vectors of WIDTH
  * channels. On a GPU it takes one vector, so that a group's loads and stores are coalesced.
  * Speed: with the sizes compiled in, the loops over a window unroll, divisions become shifts and
@@ -24,14 +24,14 @@
 /* Loops over the share of `worker` among `workers` in a (batch, height, width, N_CHANNELS) array. A CPU
  * takes `run` pixels side by side in one unrolled step, the first of which starts `lead` before the row. */
 #if GPU_PROFILE
-#define FOR_EACH_PLACE(n, y, x, c, height, width, run, lead)                                        \
+#define FOR_EACH_PIXEL(n, y, x, c, height, width, run, lead)                                        \
     FOR_SHARE(item, batch * (height) * (width) * (N_CHANNELS / WIDTH), worker, workers)             \
         for (int c = item % (N_CHANNELS / WIDTH) * WIDTH, pixel = item / (N_CHANNELS / WIDTH),      \
                  x = pixel % (width), y = pixel / (width) % (height), n = pixel / (width) / (height), \
                  once = 1;                                                                          \
              once; once = 0)
 #else
-#define FOR_EACH_PLACE(n, y, x, c, height, width, run, lead)                                        \
+#define FOR_EACH_PIXEL(n, y, x, c, height, width, run, lead)                                        \
     FOR_SHARE(row, batch * (height), worker, workers)                                               \
         for (int n = row / (height), y = row % (height), step_ = 0;                                 \
              step_ < CEIL_DIV((lead) + (width), run); step_++)                                      \
@@ -42,11 +42,11 @@
 
 /* Input pixels are taken a stride at a time, so that the compiler knows which windows hold each. */
 #if defined(SLIDE_X) && SLIDE_X <= 4
-#define FOR_EACH_INPUT(n, y, x, c) FOR_EACH_PLACE(n, y, x, c, SY, SX, SLIDE_X, PAD_X % SLIDE_X)
+#define FOR_EACH_INPUT(n, y, x, c) FOR_EACH_PIXEL(n, y, x, c, SY, SX, SLIDE_X, PAD_X % SLIDE_X)
 #else
-#define FOR_EACH_INPUT(n, y, x, c) FOR_EACH_PLACE(n, y, x, c, SY, SX, 1, 0)
+#define FOR_EACH_INPUT(n, y, x, c) FOR_EACH_PIXEL(n, y, x, c, SY, SX, 1, 0)
 #endif
-#define FOR_EACH_OUTPUT(n, y, x, c) FOR_EACH_PLACE(n, y, x, c, OUT_SY, OUT_SX, 1, 0)
+#define FOR_EACH_OUTPUT(n, y, x, c) FOR_EACH_PIXEL(n, y, x, c, OUT_SY, OUT_SX, 1, 0)
 
 /* In the macros below, `A` is the axis: X or Y. */
 #if ADAPTIVE

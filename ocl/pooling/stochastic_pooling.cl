@@ -8,17 +8,17 @@
 
 #define WEIGHT(v) (ABS_VALUES ? MAGNITUDE(v) : (v) < 0 ? (vec)0 : (v))
 
-/* Returns WIDTH consecutive random numbers, starting with the one at the index `place`. */
-INLINE vec uniform_vector(const ulong key, const ulong step, const ulong place) {
+/* Returns WIDTH consecutive random numbers, starting with the draw number `first_draw`. */
+INLINE vec uniform_vector(const ulong key, const ulong step, const ulong first_draw) {
     union {
         vec whole;
         dtype lanes[WIDTH];
     } result;
     float block[DRAWS_PER_BLOCK];
     for (int lane = 0; lane < WIDTH; lane++) {
-        const int within = (place + lane) % DRAWS_PER_BLOCK;
+        const int within = (first_draw + lane) % DRAWS_PER_BLOCK;
         if (lane == 0 || within == 0)
-            uniform_block(key, step, (place + lane) / DRAWS_PER_BLOCK, block);
+            uniform_block(key, step, (first_draw + lane) / DRAWS_PER_BLOCK, block);
         result.lanes[lane] = draw_among(block, within);
     }
     return result.whole;

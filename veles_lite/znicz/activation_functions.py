@@ -53,7 +53,7 @@ _ALIASES = {"str": "relu"}
 #: These functions have no ``activation_`` layer. On their own they are written as an ``expression``.
 _WITHOUT_LAYER_TYPE = ("relu6", "hardswish", "clip")
 #: The code for each name of a formula in ``ocl/elementwise/activation.cl``.
-_C_NAMES = {"x": "x", "y": "y", "alpha": "alpha", "beta": "beta", "odd": "TO_VEC(place & 1)"}
+_C_NAMES = {"x": "x", "y": "y", "alpha": "alpha", "beta": "beta", "odd": "TO_VEC(index & 1)"}
 
 
 @functools.cache

@@ -115,7 +115,9 @@ class Reduce(Forward):
         ties = self.ties or ("first" if gives_indices else "share")
         exact = most_exact_integer(x.dtype)  # The kernels keep the winner's index in a float.
         if ties != "share" and math.prod(x.shape[axis] for axis in axes) > exact:
-            raise BadFormatError(f"{self} tells {exact:,} places apart in {x.dtype}, and {x} has more.")
+            raise BadFormatError(
+                f"{self} can tell only {exact:,} indices apart in {x.dtype}, and {x} has more."
+            )
         return Reduction(self.operation, axes, ties)
 
 
