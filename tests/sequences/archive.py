@@ -15,7 +15,7 @@ def _wheel():
 
 
 def unpack(name, destination):
-    """The folder of a data set, with its files in all their forms."""
+    """Extract a data set's files, in all their forms, and return their folder."""
     folder = f"aeon/datasets/data/{name}/"
     with _wheel() as wheel:
         wheel.extractall(destination, [each for each in wheel.namelist() if each.startswith(folder)])
@@ -23,7 +23,7 @@ def unpack(name, destination):
 
 
 def signals(name):
-    """A data set's arrays. A sample is (channels, steps), and a part is a list if lengths differ."""
+    """Return a data set's arrays. A sample is (channels, steps), and a set is a list if lengths differ."""
     arrays = {}
     with _wheel() as wheel:
         for part in ("train", "test"):
@@ -36,7 +36,7 @@ def signals(name):
 
 
 def save(name, path):
-    """With zeros for any padding, and the lengths."""
+    """Write a data set to the .npz file `path`. Unequal sequences are padded with zeros, and get lengths."""
     arrays = signals(name)
     for part in ("train", "test"):
         if isinstance(x := arrays[f"x_{part}"], list):

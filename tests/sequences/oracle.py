@@ -1,4 +1,4 @@
-"""Holding a net on padded sequences to PyTorch."""
+"""Compares a net on padded sequences with PyTorch on the same sequences without padding."""
 
 import numpy as np
 import torch
@@ -8,7 +8,7 @@ from veles_lite.net import Net
 
 
 def scrambled_net(layers, shape, dtype=np.float64, layout="NTC"):
-    """With every parameter off its starting value, and off 0."""
+    """Return a net whose parameters are all moved from their starting values, so that no bias is 0."""
     net, rng = Net.from_layers(layers, shape, layout=layout, dtype=dtype), np.random.default_rng(1)
     state = {
         name: values + rng.uniform(0.1, 0.3, values.shape) * rng.choice([-1, 1], values.shape)
@@ -23,9 +23,10 @@ def padded(rows, steps):
 
 
 def assert_like(net, reference, lengths, device, x=None, training=False, tolerance=None):
-    """``reference(sequences, parameters)`` gives a batch, or a list of sequences. It never sees padding.
+    """Assert that `net` has the output and the gradients of ``reference(sequences, parameters)``.
 
-    The net gets huge values there, and errors too.
+    The reference gets no padding, and returns a batch or a list of sequences. The net gets huge inputs and
+    non-zero errors in the padding, so that any leak shows.
     """
     rng, (value,) = np.random.default_rng(2), net.inputs.values()
     x = rng.standard_normal((len(lengths), *value.sample_shape)).astype(net.dtype) if x is None else x

@@ -5,7 +5,7 @@ import numpy as np
 from tests.snapshots.support import new_run
 from veles_lite.znicz.blocks import attention
 
-#: With every kind of state, and each way of leaving the padding out.
+#: A net with running statistics, random masks and recurrent states, whose layers need different padding.
 LAYERS = [
     {"type": "conv1d", "name": "conv", "n_kernels": 4, "kx": 3, "padding": "causal"},
     {"type": "batch_norm", "activation": "tanh"},
@@ -20,7 +20,7 @@ LSTM = LAYERS[-2:]
 
 
 def rhythms(train=30, test=8):
-    """Lists of (steps, 2), of 4 to 11 steps. The first channel swings slowly or fast; the second is noise."""
+    """Return lists of sequences of 4 to 11 steps. One channel swings slowly or fast, and one is noise."""
     rng, is_fast = np.random.default_rng(0), np.arange(train + test) % 2
     x = []
     for index, fast in enumerate(is_fast):
@@ -32,7 +32,7 @@ def rhythms(train=30, test=8):
 
 
 def stacked(arrays, fill=np.nan, steps=11):
-    """With each list padded into one array, and with lengths unless that is done with NaN."""
+    """Return `arrays` with each list padded into one array. Unless `fill` is NaN, lengths are added."""
     arrays = dict(arrays)
     for part in ("train", "test"):
         x = arrays[f"x_{part}"]
@@ -46,7 +46,7 @@ def stacked(arrays, fill=np.nan, steps=11):
 
 
 def turned(arrays):
-    """With the channels first."""
+    """Return `arrays` with the channels before the steps."""
 
     def turn(x):
         return [each.T for each in x] if isinstance(x, list) else x.swapaxes(1, 2)

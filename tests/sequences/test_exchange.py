@@ -27,7 +27,7 @@ SIGNALS = torch.randn(3, 6, 4, generator=torch.Generator().manual_seed(0))
 TOKENS = torch.randint(9, (3, 6), generator=torch.Generator().manual_seed(0))
 
 
-def headed(function, layer, units, **parts):
+def with_head(function, layer, units, **parts):
     return Module(lambda m, x: m.head(function(m, x)), rnn=layer, head=nn.Linear(units, 2), **parts)
 
 
@@ -49,21 +49,23 @@ def both_ends(m, x):
     return torch.cat((hidden[-2], hidden[-1]), 1)
 
 
-#: As people write them, each with the number of our recurrent layers that it should become.
+#: Typical ways to write a recurrent module, each with the number of recurrent layers that it should become.
 MODULES = {
-    "last step": lambda: (headed(last_step, nn.LSTM(4, 5, batch_first=True), 5), 1),
-    "zeros": lambda: (headed(with_zeros, nn.LSTM(4, 5, 2, batch_first=True, dropout=0.3), 5), 2),
-    "both ends": lambda: (headed(both_ends, nn.GRU(4, 5, 2, batch_first=True, bidirectional=True), 10), 2),
+    "last step": lambda: (with_head(last_step, nn.LSTM(4, 5, batch_first=True), 5), 1),
+    "zeros": lambda: (with_head(with_zeros, nn.LSTM(4, 5, 2, batch_first=True, dropout=0.3), 5), 2),
+    "both ends": lambda: (with_head(both_ends, nn.GRU(4, 5, 2, batch_first=True, bidirectional=True), 10), 2),
     "steps first": lambda: (
-        headed(lambda m, x: m.rnn(x.transpose(0, 1))[0].mean(0), nn.GRU(4, 5, bias=False), 5),
+        with_head(lambda m, x: m.rnn(x.transpose(0, 1))[0].mean(0), nn.GRU(4, 5, bias=False), 5),
         1,
     ),
     "learnt state": lambda: (
-        headed(with_learnt_state, nn.GRU(4, 5, batch_first=True), 5, first=nn.Parameter(torch.ones(1, 1, 5))),
+        with_head(
+            with_learnt_state, nn.GRU(4, 5, batch_first=True), 5, first=nn.Parameter(torch.ones(1, 1, 5))
+        ),
         1,
     ),
     "after a convolution": lambda: (
-        headed(
+        with_head(
             lambda m, x: last_step(m, m.conv(x).permute(0, 2, 1)),
             nn.LSTM(3, 5, batch_first=True),
             5,
@@ -72,7 +74,7 @@ MODULES = {
         1,
     ),
     "tokens": lambda: (
-        headed(
+        with_head(
             lambda m, x: last_step(m, m.table(x)),
             nn.LSTM(4, 5, batch_first=True),
             5,
@@ -89,7 +91,7 @@ def cases(quick):
     return [pytest.param(name, marks=() if name in quick else pytest.mark.full) for name in MODULES]
 
 
-def made(name):
+def make_module(name):
     torch.manual_seed(0)
     module, count = MODULES[name]()
     return awake(module).eval(), count, TOKENS if name == "tokens" else SIGNALS
@@ -104,8 +106,8 @@ def in_onnxruntime(path, x):
 
 
 def assert_answers(found, module, x):
-    for ours, theirs in zip(found, tensors_of(module(x)), strict=True):
-        assert_close(ours, theirs.detach().numpy())
+    for actual, expected_tensor in zip(found, tensors_of(module(x)), strict=True):
+        assert_close(actual, expected_tensor.detach().numpy())
 
 
 def recurrent_count(net):
@@ -114,7 +116,7 @@ def recurrent_count(net):
 
 @pytest.mark.parametrize("name", cases(QUICK))
 def test_from_pytorch_and_back(name, tmp_path):
-    module, count, x = made(name)
+    module, count, x = make_module(name)
     net = import_model(module, x[:2])
     assert recurrent_count(net) == count
     assert_like_module(net, module, [x])
@@ -133,7 +135,7 @@ BATCHES = {"one": (1, False), "two": (2, False), "free": (2, True)}
 
 
 def assert_imports_from_onnx(name, batch, dynamo, path):
-    module, count, x = made(name)
+    module, count, x = make_module(name)
     size, is_free = BATCHES[batch]
     free = {"dynamic_shapes": ({0: "N"},)} if dynamo else {"dynamic_axes": {"x": {0: "N"}}}
     with warnings.catch_warnings(action="ignore"):
@@ -164,7 +166,7 @@ def test_from_pytorchs_onnx_however_exported(name, batch, dynamo, tmp_path):
 
 def test_an_imported_net_learns_from_unequal_lengths():
     torch.manual_seed(0)  # The raw noise can saturate all gates of other weights.
-    module = headed(both_ends, nn.GRU(2, 5, batch_first=True, bidirectional=True), 10)
+    module = with_head(both_ends, nn.GRU(2, 5, batch_first=True, bidirectional=True), 10)
     arrays = rhythms()
     workflow = trained(run_on(arrays, import_model(module, torch.zeros(2, 11, 2)), normalization_type="none"))
     assert not np.array_equal(workflow.net.state_dict()["rnn.weight_hh_l0"], module.rnn.weight_hh_l0.detach())
@@ -218,7 +220,7 @@ def test_other_cells_are_refused(kind, attributes, further, message, tmp_path):
 
 @pytest.mark.parametrize("kind", ["lstm", "gru"])
 @pytest.mark.parametrize("settings", [{}, {"reverse": True}, {"bidirectional": True, "returns": "all"}])
-def test_our_layers_go_out_and_come_back(kind, settings, tmp_path):
+def test_recurrent_layers_are_exported_and_imported_again(kind, settings, tmp_path):
     net = scrambled_net([{"type": kind, "output_sample_shape": 3, **settings}], (6, 4), np.float32)
     save_model(net, path := tmp_path / "net.onnx")
     expected = net.run(SIGNALS, device="numpy")
@@ -239,7 +241,7 @@ def test_an_exported_model_leaves_out_the_padding(layout, tmp_path):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_each_exported_layer_does(name, tmp_path):
+def test_each_exported_layer_leaves_out_the_padding(name, tmp_path):
     arrays, front = (
         stacked(rhythms()),
         {"type": "dense", "name": "front", "output_sample_shape": 4, "bias_stddev": 1},

@@ -10,7 +10,7 @@ from veles_lite.net import Net
 from veles_lite.net.integers import integer_inputs
 from veles_lite.znicz.standard_workflow import StandardWorkflow
 
-#: The first whole number that float32 lacks.
+#: The first whole number that float32 cannot hold.
 ODD = 2**24 + 1
 MOVES = [
     {"type": "reshape", "shape": (2, 3, 1)},
@@ -25,7 +25,7 @@ MOVES = [
 
 
 def moved(x):
-    """What `MOVES` do."""
+    """Do in NumPy what the layers `MOVES` do."""
     x = x.reshape(-1, 2, 3, 1).transpose(0, 2, 1, 3)
     x = np.pad(x, [(0, 0), (1, 1), (0, 0), (0, 0)], constant_values=3)
     return np.pad(x, [(0, 0), (0, 0), (1, 1), (0, 0)], "reflect")[:, [4, 1, 1, 3], ::-1]
@@ -36,7 +36,7 @@ def embedding(n_tokens, **settings):
 
 
 def numbered(layers, shape, n_tokens, dtype=np.float32, **keywords):
-    """A net that ends in a table whose rows hold their own numbers, modulo 1000."""
+    """Return a net that ends in an embedding whose rows hold their own numbers, modulo 1000."""
     table = embedding(n_tokens, weights_filling="constant")
     net = Net.from_layers([*layers, table], shape, dtype=dtype, **keywords)
     net.load_state_dict(

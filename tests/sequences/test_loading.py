@@ -143,15 +143,15 @@ def test_same_padding_that_would_shift_is_refused():
 
 
 @pytest.mark.parametrize(
-    ("x", "doubt"),
+    ("x", "warning"),
     [
         (np.ones((30, 3, 100)), 'Is the layout "NCT"?'),
         (stacked(LISTS, 0)["x_train"], "end with 0. If that is padding"),
     ],
 )
-def test_doubts_are_said(x, doubt, caplog):
+def test_suspicious_sequences_draw_a_warning(x, warning, caplog):
     first_batch({"x_train": x, "y_train": LISTS["y_train"]})
-    assert doubt in caplog.text
+    assert warning in caplog.text
 
 
 def test_a_sequence_that_is_too_short_for_the_net_is_named():

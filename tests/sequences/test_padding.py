@@ -14,7 +14,7 @@ from veles_lite.net import Net
 from veles_lite.znicz.blocks import attention, sequence_net
 
 LENGTHS, SHAPE = [9, 4, 6, 3], (9, 4)
-#: Its bias would show in any padding that it left.
+#: The layer before the one under test. Its bias is not 0, so padding that is not cleared would show.
 FRONT = {"type": "dense", "name": "front", "output_sample_shape": 4}
 ON_EACH_DEVICE = ["numpy", *(pytest.param(name, marks=pytest.mark.full) for name in ("cpu", "gpu"))]
 

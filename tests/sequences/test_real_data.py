@@ -1,4 +1,4 @@
-"""On sets of the UCR and UEA archives, with their own test parts."""
+"""Accuracy on data sets of the UCR and UEA archives, measured on their own test sets."""
 
 import numpy as np
 import pytest
@@ -89,7 +89,7 @@ def trained_on_both_sides(arrays, epochs):
 def test_the_lstm_trains_to_pytorchs_probabilities(name, is_learned):
     # After 20 epochs the two differ by about 1e-15. Much later, training on GunPoint's 50 samples amplifies
     # rounding until even float64 runs part, so their final accuracies say nothing about correctness.
-    ours, theirs, labels = trained_on_both_sides(archive.signals(name), epochs=20)
-    np.testing.assert_allclose(ours, theirs, atol=1e-10, rtol=0)
+    actual, expected, labels = trained_on_both_sides(archive.signals(name), epochs=20)
+    np.testing.assert_allclose(actual, expected, atol=1e-10, rtol=0)
     if is_learned:
-        assert np.mean(ours.argmax(1) == labels) > 0.9
+        assert np.mean(actual.argmax(1) == labels) > 0.9

@@ -24,13 +24,13 @@ NAMES = {
 
 
 def in_pytorch(kind, layers, leaves, sequences, *first):
-    """What its module returns, with the parameters of our `layers`."""
+    """Run PyTorch's module with the parameters of `layers`, and return the result for each ``returns``."""
     state = {
-        f"{theirs}_l{level}{suffix}": leaves[f"{layer}/{prefix}{ours}"]
+        f"{torch_name}_l{level}{suffix}": leaves[f"{layer}/{prefix}{name}"]
         for level, layer in enumerate(layers)
         for prefix, suffix in (("", ""), ("reverse_", "_reverse"))
-        for ours, theirs in NAMES.items()
-        if f"{layer}/{prefix}{ours}" in leaves
+        for name, torch_name in NAMES.items()
+        if f"{layer}/{prefix}{name}" in leaves
     }
     module = getattr(torch.nn, kind.upper())(
         *(state[name].shape[1] for name in ("weight_ih_l0", "weight_hh_l0")),
@@ -58,6 +58,7 @@ def check(device, kind, lengths, channels, units, depth=1, dtype=np.float64, bia
 
 def draw_and_check(device, data):
     kind, steps, batch = data.draw(st.sampled_from(KINDS)), *(data.draw(st.integers(1, n)) for n in (12, 21))
+    returns = ["last", "all", "cell"] if kind == "lstm" else ["last", "all"]
     some = st.lists(st.integers(1, steps), min_size=batch, max_size=batch)
     check(
         device,
@@ -68,7 +69,7 @@ def draw_and_check(device, data):
         depth=data.draw(st.integers(1, 3)),
         dtype=data.draw(st.sampled_from([np.float32, np.float64])),
         bias=data.draw(st.booleans()),
-        returns=data.draw(st.sampled_from(["last", "all", *["cell"] * (kind == "lstm")])),
+        returns=data.draw(st.sampled_from(returns)),
         bidirectional=data.draw(st.booleans()),
     )
 

@@ -3,7 +3,7 @@ import pytest
 
 @pytest.fixture
 def file(tmp_path):
-    """Writes text, bytes, or rows that are lines or lists of cells."""
+    """Return a function that writes text, bytes or rows to a file. A row is a line or a list of cells."""
 
     def write(content, name="table.csv"):
         if not isinstance(content, str | bytes):

@@ -14,6 +14,7 @@ def raw(loader):
 
 
 def stored(loader):
+    """Return the loader's preprocessing after a round trip through JSON, as a snapshot keeps it."""
     plain, tensors = loader.preprocessing.to_stored()
     return Preprocessing.from_stored(json.loads(json.dumps(plain, allow_nan=False)), tensors)
 
@@ -23,4 +24,5 @@ def said(summary):
 
 
 def learnt_from(dataset):
+    """Return the names of the columns that are inputs."""
     return [column.name for column in dataset.reader.columns if column.is_read]

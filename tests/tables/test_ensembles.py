@@ -1,4 +1,4 @@
-"""Nets that learnt other fills and categories from one table answer as the mean of their own answers."""
+"""An ensemble answers with its members' mean, even if they fitted different medians and categories."""
 
 import numpy as np
 import onnxruntime

@@ -189,5 +189,5 @@ def test_a_small_upload_cannot_take_much_memory(file):
 def test_any_white_space_is_blank_in_an_arff_file(file):
     text = "@relation r\n\f\n@attribute a numeric\n@attribute c {x,y}\n@data\n1,x\n\f\n2,y\n4,x\n"
     assert describe(file(text, "pages.arff")).class_lengths == (0, 0, 3)
-    with pytest.raises(LoaderError, match="row 2: '@attribute a.*has no place in the header"):
+    with pytest.raises(LoaderError, match=r"row 2: '@attribute a.*has no place in the header"):
         describe(file("@relation r\n@attribute a \f\n@data\n1\n", "untyped.arff"))

@@ -1,4 +1,4 @@
-"""What validation needs of a table: its times and groups, and fills that know only the training rows."""
+"""What validation needs of a table: its times and groups, and medians from the training rows alone."""
 
 import numpy as np
 import pandas as pd

@@ -1,4 +1,4 @@
-"""Tables that look much like faulty ones and are not, and faulty ones that hardly show it."""
+"""Sound tables that resemble faulty ones, and faulty tables that hardly show it."""
 
 import numpy as np
 import pandas as pd
@@ -59,7 +59,7 @@ def test_periods_tell_the_time(file, rng, step, form):
     np.testing.assert_allclose(times["period"], (dates - pd.Timestamp(0)).days, atol=1.5)
 
 
-def test_latest_rows_of_one_class_are_a_doubt(file, rng):
+def test_latest_rows_of_one_class_draw_a_warning(file, rng):
     y = np.where((ROWS < 90) & (ROWS % 3 == 0), "fraud", "fine")
     path = table(file, date=pd.date_range("2020-01-01", periods=120), x=rng.random(120), y=y)
     assert "have the class 'fine'" in make(path, validation_ratio=0.1).findings_.doubts[0]

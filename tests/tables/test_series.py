@@ -163,6 +163,6 @@ def test_the_archives_own_files(tmp_path, name):
     for path in folder.glob(f"{name}_TRAIN.*"):
         loader = make(path)
         assert [loader.class_names[label] for label in loader.labels_] == expected["y_train"].tolist()
-        for ours, theirs in zip(raw(loader), expected["x_train"], strict=True):
-            np.testing.assert_array_equal(ours[: theirs.shape[1]], theirs.T)
-            assert np.isnan(ours[theirs.shape[1] :]).all()
+        for actual, signal in zip(raw(loader), expected["x_train"], strict=True):
+            np.testing.assert_array_equal(actual[: signal.shape[1]], signal.T)
+            assert np.isnan(actual[signal.shape[1] :]).all()

@@ -1,4 +1,4 @@
-"""What a table holds beside measurements, and which column is its label."""
+"""Which column of a table is its label, and how counters, totals, sentinels and tags are recognised."""
 
 import numpy as np
 import pandas as pd
@@ -48,7 +48,7 @@ def test_a_likelier_label_is_a_refusal_that_names_both(file, rng, names, remedy)
 ORDERS = {
     "from 1": lambda rng: np.arange(60) + 1,
     "in tens, downwards": lambda rng: 5000 - 10 * np.arange(60),
-    "with holes": lambda rng: np.cumsum(rng.integers(1, 9, 60)),
+    "with gaps": lambda rng: np.cumsum(rng.integers(1, 9, 60)),
     "seconds": lambda rng: np.cumsum(rng.random(60)),
     "dates": lambda rng: pd.date_range("2024-01-01", periods=60),
 }

@@ -1,4 +1,4 @@
-"""A few operators, imported and held to onnxruntime."""
+"""Imports small graphs of ONNX operators, and compares the nets with onnxruntime."""
 
 import numpy as np
 import onnxruntime
@@ -7,14 +7,15 @@ from onnx import helper
 
 from tests.support import assert_close
 from veles_lite.importing.builder.trials import FREE_BATCH, build
+from veles_lite.support.arithmetic import ceil_div
 
 BATCH = 3
 #: Each example reads its model several times, and starts several sessions.
-fewer_examples = settings(max_examples=-(-settings().max_examples // 3))
+fewer_examples = settings(max_examples=ceil_div(settings().max_examples, 3))
 
 
 def by_onnxruntime(operator, *inputs, **attributes):
-    given = {f"x{place}": np.asarray(x) for place, x in enumerate(inputs)}
+    given = {f"x{index}": np.asarray(x) for index, x in enumerate(inputs)}
     ends = [
         helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(x.dtype), None)
         for n, x in given.items()
@@ -28,7 +29,10 @@ def by_onnxruntime(operator, *inputs, **attributes):
 
 
 def imported(program, inputs, parameters=None, batch_sizes=FREE_BATCH):
-    """`program` takes what applies an operator, and the others by name. `inputs` are shapes of samples."""
+    """Return the net of ``program(node, **inputs, **parameters)``, where ``node`` applies an operator.
+
+    `inputs` has the shape of a sample for each input.
+    """
 
     def read(graph):
         given = {name: graph.input(name, (graph.batch_size, *shape)) for name, shape in inputs.items()}
@@ -40,7 +44,10 @@ def imported(program, inputs, parameters=None, batch_sizes=FREE_BATCH):
 
 
 def assert_imports(program, inputs, parameters=None, oracle=by_onnxruntime):
-    """Gives the layers' types. The output is linear in each parameter, so a difference gives its gradient."""
+    """Assert that the imported net has the oracle's output and gradients, and return its layers' types.
+
+    The output is linear in each parameter, so a finite difference gives the exact gradient.
+    """
     rng = np.random.default_rng(0)
     data = {name: rng.standard_normal((BATCH, *shape), np.float32) for name, shape in inputs.items()}
     state = {name: rng.standard_normal(shape, np.float32) for name, shape in (parameters or {}).items()}

@@ -7,6 +7,7 @@ import numpy as np
 from hypothesis import assume
 from hypothesis import strategies as st
 
+#: A window with every setting in use, and unequal along the two axes.
 AWKWARD = {
     "kx": 3,
     "ky": 2,
@@ -27,7 +28,7 @@ def plane(array):
 
 
 def axis_windows(size, kernel, stride, before, after, dilation, ceil_mode):
-    """For each window along an axis, its coordinates on the padded image."""
+    """Return each window's coordinates along an axis. Those in the padding lie outside the image."""
     span = dilation * (kernel - 1) + 1
     count = (math.ceil if ceil_mode else math.floor)((size + before + after - span) / stride) + 1
     starts = [i * stride - before for i in range(count)]
@@ -52,7 +53,7 @@ def is_possible(shape, settings):
 
 
 def each_window(shape, settings):
-    """Yields a window's place, its real cells, and how many cells it has with the padding."""
+    """Yield each window's position, its real cells, and its number of cells with the padding."""
     rows, columns = windows_of(shape, **settings)
     for (i, ys), (j, xs) in itertools.product(enumerate(rows), enumerate(columns)):
         cells = [(y, x) for y in ys for x in xs if 0 <= y < shape[1] and 0 <= x < shape[2]]
@@ -65,12 +66,12 @@ def pooled_shape(shape, settings):
 
 
 def pick_by_loop(x, settings, choose):
-    """The offsets of ``choose(values of a window, index of its output)``, one window at a time."""
+    """Return the offset of the cell that ``choose(a window's values, its output's index)`` picks in each."""
     offsets = np.empty(pooled_shape(x.shape, settings), np.int32)
-    for place, cells, _ in each_window(x.shape, settings):
+    for position, cells, _ in each_window(x.shape, settings):
         for n, c in itertools.product(range(x.shape[0]), range(x.shape[3])):
-            chosen = choose([x[n, y, column, c] for y, column in cells], (n, *place, c))
-            offsets[n, *place, c] = np.ravel_multi_index((n, *cells[chosen], c), x.shape)
+            chosen = choose([x[n, y, column, c] for y, column in cells], (n, *position, c))
+            offsets[n, *position, c] = np.ravel_multi_index((n, *cells[chosen], c), x.shape)
     return offsets
 
 
@@ -83,7 +84,7 @@ def scatter_by_loop(values, offsets, shape):
 
 @st.composite
 def geometries(draw, possible=True):
-    """``(input, settings)``. The values are coarse, so that windows hold ties."""
+    """Draw ``(input, settings)``. The values are coarse, so that windows hold ties."""
     rng = np.random.default_rng(draw(st.integers(0, 2**32)))
     shape = (int(rng.integers(1, 4)), *map(int, rng.integers(1, 12, 2)), draw(CHANNELS))
     ky, kx = map(int, rng.integers(1, 5, 2))

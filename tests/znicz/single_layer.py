@@ -1,4 +1,4 @@
-"""One layer of any number of inputs, held to a function in PyTorch."""
+"""Compares one layer of any number of inputs with a function in PyTorch."""
 
 import numpy as np
 import pytest
@@ -7,7 +7,7 @@ import torch
 from tests.support import assert_close
 from veles_lite.net import Net
 
-#: For sweeps, whose kernels other tests launch too.
+#: Runs a test on OpenCL only in the full suite. It is for sweeps, whose kernels other tests launch too.
 on_opencl_in_full = pytest.mark.parametrize(
     "device",
     ["numpy", *(pytest.param(name, marks=pytest.mark.full) for name in ("cpu", "gpu"))],
@@ -16,13 +16,16 @@ on_opencl_in_full = pytest.mark.parametrize(
 
 
 def net_of(layer, *shapes, dtype=np.float32):
-    """`shapes` begin with the batch."""
-    samples = {f"x{place}": shape[1:] for place, shape in enumerate(shapes)}
+    """Return a net of one layer, for inputs of these `shapes`, which include the batch."""
+    samples = {f"x{index}": shape[1:] for index, shape in enumerate(shapes)}
     return Net.from_layers([{"name": "layer", "inputs": list(samples), **layer}], samples, dtype=dtype)
 
 
 def assert_computes(function, layer, device, *inputs, dtype=np.float32):
-    """`function` takes the inputs, which may be given as shapes, and the parameters by name."""
+    """Assert that `layer` has the output and the gradients of ``function(*inputs, **parameters)``.
+
+    An input may be given as a shape, and is then random.
+    """
     rng = np.random.default_rng(0)
     inputs = [(x if isinstance(x, np.ndarray) else rng.standard_normal(x)).astype(dtype) for x in inputs]
     net = net_of(layer, *(x.shape for x in inputs), dtype=dtype)

@@ -51,8 +51,8 @@ def test_against_pytorch(device, rng, name):
     layer = Layer(f"activation_{name}", device, x, **SETTINGS.get(name, {}))
     tolerance = 1e-5 if dtype == np.float32 else 1e-12
     actual = layer.run(), layer.backward(errors).err_input
-    for ours, theirs in zip(actual, by_torch(name, x, errors), strict=True):
-        np.testing.assert_allclose(ours, theirs, tolerance, tolerance, equal_nan=False)
+    for found, expected in zip(actual, by_torch(name, x, errors), strict=True):
+        np.testing.assert_allclose(found, expected, tolerance, tolerance, equal_nan=False)
 
 
 @pytest.mark.parametrize("backend", ["numpy", "gpu"])

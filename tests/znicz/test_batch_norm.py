@@ -19,7 +19,7 @@ def parameters(rng, channels, dtype=np.float64):
 
 
 def results(layer, errors):
-    """Output, the three gradients, and the running statistics after one step."""
+    """Run one step, and return the output, the three gradients and the running statistics."""
     output, back = layer.run(), layer.backward(errors)
     arrays = back.err_input, back.gradient_weights, back.gradient_bias
     return [output, *map(np.array, (*arrays, layer.forward.running_mean, layer.forward.running_var))]
@@ -39,8 +39,8 @@ def by_torch(x, errors, values, training=True, relu=False, momentum=0.1, epsilon
 
 
 def assert_all_close(actual, expected, tolerance=None):
-    for ours, theirs in zip(actual, expected, strict=True):
-        assert_close(ours, theirs, tolerance)
+    for found, wanted in zip(actual, expected, strict=True):
+        assert_close(found, wanted, tolerance)
 
 
 @pytest.mark.parametrize("training", [True, False])
@@ -132,6 +132,8 @@ def test_state_carries_the_running_statistics(device, rng):
 
 
 class ThreadPeers(Peers):
+    """Stands in for the processes of a data-parallel run, with a thread for each."""
+
     def __init__(self, rank, slots, barrier):
         self.rank, self.size, self.slots, self.barrier = rank, len(slots), slots, barrier
 

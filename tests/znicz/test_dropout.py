@@ -8,7 +8,7 @@ from veles_lite.testing import check_layer
 
 
 @pytest.mark.kernels
-def test_the_mask_follows_the_stream_at_the_rows_place(device, rng):
+def test_the_mask_follows_the_stream_from_the_batch_offset(device, rng):
     x, errors = rng.standard_normal((2, 4, 13), np.float32)
     layer = Layer("dropout", device, x, {"batch_offset": 3}, name="drop", dropout_ratio=0.25)
     for step in range(2):

@@ -1,4 +1,4 @@
-"""The readers of elementwise operators have PyTorch's values and gradients, at kinks too."""
+"""Imported elementwise operators have PyTorch's values and gradients, even at their kinks."""
 
 import ml_dtypes
 import numpy as np
@@ -28,8 +28,8 @@ def assert_like(function, read, *arrays):
     expected = function(*leaves)
     assert_close(net.run(*arrays, device="numpy"), expected.detach(), 1e-7)
     found = net._gradients(arrays, np.ones(expected.shape), "numpy", False, of_inputs=True)
-    for place, gradient in enumerate(torch.autograd.grad(expected.sum(), leaves)):
-        assert_close(found[f"x{place}"], gradient, 1e-7)
+    for index, gradient in enumerate(torch.autograd.grad(expected.sum(), leaves)):
+        assert_close(found[f"x{index}"], gradient, 1e-7)
 
 
 @pytest.mark.parametrize(
@@ -120,7 +120,7 @@ def test_what_would_not_be_exact_is_refused(dtype, operator, others, attributes,
     def read(graph, x):
         with graph.reading(operator, "here"):
             return graph.node(operator, x, *others, **attributes)
-        return x
+        return x  # `reading` collects a refusal instead of raising it, and `build` reports it at the end.
 
     with pytest.raises(BadFormatError, match=message):
         net_of(read, np.ones((1, 3), dtype), dtype=np.float32)

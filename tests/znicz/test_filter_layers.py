@@ -49,10 +49,10 @@ def results(layer):
 )
 def test_kernels_agree_with_numpy(ocl_device, rng, layer_type, shape, settings):
     x = noise(rng, *shape)
-    ours, expected = (
+    actual, expected = (
         Layer(layer_type, d, x, bias_stddev=1, **settings) for d in (ocl_device, device_for("numpy"))
     )
-    for pair in zip(results(ours), results(expected), strict=True):
+    for pair in zip(results(actual), results(expected), strict=True):
         assert_close(*pair)
 
 
@@ -61,8 +61,8 @@ def test_kernels_agree_with_numpy(ocl_device, rng, layer_type, shape, settings):
 def test_winograd_kernels_agree_with_numpy(rng, taps, algorithm):
     x, settings = noise(rng, 2, 6, 5, 7), {**WINDOW, "kx": taps, "ky": taps, "algorithm": algorithm}
     devices = device_for("cpu", vector_width=4, cores=2), device_for("numpy")
-    ours, expected = (Layer("conv", device, x, bias_stddev=1, **settings) for device in devices)
-    for pair in zip(results(ours), results(expected), strict=True):
+    actual, expected = (Layer("conv", device, x, bias_stddev=1, **settings) for device in devices)
+    for pair in zip(results(actual), results(expected), strict=True):
         assert_close(*pair)
 
 
@@ -133,10 +133,10 @@ def test_spare_rows_reach_no_gradient(device, rng):
         Layer("conv", device, x[:3], **WINDOW),
     )
     short.run(), exact.run()
-    ours, expected = short.backward(errors), exact.backward(errors[:3])
-    assert_close(ours.gradient_weights, expected.gradient_weights)
-    assert_close(ours.gradient_bias, expected.gradient_bias)
-    assert not ours.err_input.mem[3:].any()
+    actual, expected = short.backward(errors), exact.backward(errors[:3])
+    assert_close(actual.gradient_weights, expected.gradient_weights)
+    assert_close(actual.gradient_bias, expected.gradient_bias)
+    assert not actual.err_input.mem[3:].any()
 
 
 @pytest.mark.parametrize("training", [True, False])

@@ -29,11 +29,13 @@ def test_batch_norm_learns_through_any(device, rng, name):
 
     x, errors = 5 * rng.standard_normal((2, 3, 4, 4, 19), np.float32)
     net = net_of({"type": "batch_norm", "activation": name}, x.shape)
-    leaves = {key[6:]: torch.tensor(x, requires_grad=True) for key, x in net.state_dict().items()}
+    leaves = {
+        key.removeprefix("layer/"): torch.tensor(x, requires_grad=True) for key, x in net.state_dict().items()
+    }
     (y := expected(torch.tensor(x), **leaves)).backward(torch.tensor(errors))
     assert_close(net.run(x, device=device), y.detach())
     for key, gradient in net.gradients(x, err_output=errors, device=device).items():
-        assert_close(gradient, leaves[key[6:]].grad)
+        assert_close(gradient, leaves[key.removeprefix("layer/")].grad)
 
 
 @on_opencl_in_full
@@ -63,7 +65,7 @@ def test_import_fuses_what_can_learn_and_prediction_the_rest(rng, name, has_norm
         )
 
     net = build(program, {"x": (2, 4, 4)})
-    assert len(net.nodes) == 2 - (name == "relu6" and not has_norm)
+    assert len(net.nodes) == (1 if name == "relu6" and not has_norm else 2)
     assert [node.settings["activation"] for node in for_inference(net).nodes] == [name]
     expected = FUNCTIONS[name](functional.conv2d(torch.tensor(x), torch.tensor(weights)))
     assert_close(net.run(x, device="numpy"), expected)

@@ -19,11 +19,11 @@ def check_both(device, shape, dtype=np.float32):
 
     x[0, ..., 0] = -np.inf
     x[-1, ..., -1][rng.random(shape[1:3]) < 0.1] = np.nan
-    places = np.arange(x.size).reshape(shape)
+    indices = np.arange(x.size).reshape(shape)
     offsets, err_input = np.empty(errors.shape, np.int32), np.zeros_like(x)
     for n, c in np.ndindex(errors.shape):
-        values, spots = x[n, ..., c].ravel(), places[n, ..., c].ravel()
-        offsets[n, c] = spots[np.isnan(values)][-1] if np.isnan(values).any() else spots[values.argmax()]
+        values, cells = x[n, ..., c].ravel(), indices[n, ..., c].ravel()
+        offsets[n, c] = cells[np.isnan(values)][-1] if np.isnan(values).any() else cells[values.argmax()]
         err_input.flat[offsets[n, c]] = errors[n, c]
     largest = Layer("global_max_pooling", device, x)
     np.testing.assert_array_equal(largest.run(), x.max(axis=(1, 2)), strict=True)

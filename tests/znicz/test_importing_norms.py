@@ -1,4 +1,4 @@
-"""The operators that fold or normalise, as onnxruntime computes them."""
+"""Imported operators that reduce or normalise give what onnxruntime gives."""
 
 import numpy as np
 import onnx
@@ -20,7 +20,7 @@ def vector(*shape):
 
 
 class Writer:
-    """Takes the calls that a `Graph` takes, and makes an ONNX model of them."""
+    """Builds an ONNX model from the same calls that the importer's `Graph` takes."""
 
     def __init__(self):
         self.nodes, self.constants = [], []
@@ -52,7 +52,7 @@ def imported(model, shape, opset=23, batch_sizes=FREE_BATCH):
 
 
 def agree(model, shape, opset=23):
-    """Gives the types of the layers, but for reshapes and parameters."""
+    """Compare the imported model with onnxruntime, and return the types of the layers that compute."""
     x, net = np.random.default_rng(0).standard_normal((3, *shape), np.float32), imported(model, shape, opset)
     expected = Writer().run(model, x, opset)
     for each in (net, imported(model, shape, opset, batch_sizes=[1])):
@@ -61,7 +61,7 @@ def agree(model, shape, opset=23):
 
 
 def one(operator, *constants, **attributes):
-    """A model of one node, whose floats are learned."""
+    """Return a model of one node, whose float constants are learned."""
 
     def model(graph, x):
         inputs = [
@@ -74,7 +74,7 @@ def one(operator, *constants, **attributes):
 
 
 def on_windows(model):
-    """With five of the source's samples in each of ours."""
+    """Wrap `model` so that each sample of the net holds five of its samples."""
     return lambda g, x: g.node("Reshape", model(g, g.node("Reshape", x, [-1, 6, 7])), [-1, 5, 6, 7])
 
 
@@ -159,7 +159,7 @@ def test_a_batch_norm_trains(rng, is_affine):
         return graph.node("BatchNormalization", x, *affine, *running, momentum=float(np.float32(0.99)))
 
     x, net = rng.standard_normal((4, *TOKENS), np.float32), imported(model, TOKENS)
-    affine = [torch.tensor(vector(5))] * 2 * is_affine
+    affine = [torch.tensor(vector(5))] * 2 if is_affine else []
     assert_close(
         net.run(x, device="numpy", training=True),
         F.batch_norm(torch.tensor(x), None, None, *affine, training=True),
@@ -210,7 +210,7 @@ def test_norms_and_log_sum_exp_at_their_edges():
 
 @pytest.mark.parametrize("operator", ["ArgMax", "ArgMin"])
 @pytest.mark.parametrize("attributes", [{"axis": 1}, {"axis": -1, "keepdims": 0, "select_last_index": 1}])
-def test_places(operator, attributes):
+def test_argmax_and_argmin(operator, attributes):
     agree(lambda g, x: g.node(operator, g.node("Hardmax", x, axis=2), **attributes), IMAGE)
 
 

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.znicz.readers_support import assert_imports, by_onnxruntime, fewer_examples, imported
+from tests.znicz.importing_support import assert_imports, by_onnxruntime, fewer_examples, imported
 from veles_lite.error import BadFormatError
 
 
@@ -17,7 +17,7 @@ def with_linear(operator, *inputs, **attributes):
 
 
 def doubled(node, x):
-    """A value that is computed from a parameter."""
+    """Return twice `x`, so that an operand is computed from a parameter instead of being one."""
     return node("Add", x, x)
 
 

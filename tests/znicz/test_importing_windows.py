@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
-from tests.znicz.readers_support import assert_imports, fewer_examples, imported
+from tests.znicz.importing_support import assert_imports, fewer_examples, imported
 from veles_lite.error import BadFormatError
 
 RANKS = pytest.mark.parametrize("rank", [1, 2])

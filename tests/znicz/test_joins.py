@@ -11,7 +11,7 @@ from veles_lite.znicz.layer_types import forward_class, gradient_class
 
 
 class Joined:
-    """What `tests.support.Layer` is for a layer with one input."""
+    """A layer with several inputs and its gradient unit, with the methods of `tests.support.Layer`."""
 
     def __init__(self, layer_type, device, inputs, **settings):
         self.device, workflow = device, DummyWorkflow()
@@ -63,9 +63,9 @@ def test_a_plain_add_passes_its_gradient_on_without_a_copy(device, rng):
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize("places", [(3,), (2, 3, 5)])
-def test_concat(device, rng, places):
-    inputs = [rng.standard_normal((*places, channels), np.float32) for channels in (19, 1, 32)]
+@pytest.mark.parametrize("leading_shape", [(3,), (2, 3, 5)])
+def test_concat(device, rng, leading_shape):
+    inputs = [rng.standard_normal((*leading_shape, channels), np.float32) for channels in (19, 1, 32)]
     layer = Joined("concat", device, inputs)
     joined = layer.run()
     np.testing.assert_array_equal(joined, np.concatenate(inputs, -1))

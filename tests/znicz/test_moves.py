@@ -127,14 +127,14 @@ def test_any_gather_concat_and_expand(device, shape, data):
 
 
 @pytest.mark.parametrize(
-    ("mode", "theirs"), [("constant",) * 2, ("reflect",) * 2, ("edge", "replicate"), ("wrap", "circular")]
+    ("mode", "torch_mode"), [("constant",) * 2, ("reflect",) * 2, ("edge", "replicate"), ("wrap", "circular")]
 )
 @FEW
 @given(
     st.lists(st.tuples(st.integers(-2, 2), st.integers(-2, 2)), min_size=1, max_size=3), st.integers(1, 10)
 )
-def test_any_padding(device, mode, theirs, pads, channels):
-    function = planar(lambda x: F.pad(x, [pad for pair in pads[::-1] for pad in pair], theirs))
+def test_any_padding(device, mode, torch_mode, pads, channels):
+    function = planar(lambda x: F.pad(x, [pad for pair in pads[::-1] for pad in pair], torch_mode))
     layer = {"type": "pad", "pads": pads, "mode": mode, "axes": list(range(1, 1 + len(pads)))}
     assert_computes(function, layer, device, (2, *(5, 6, 7)[: len(pads)], channels))
 
@@ -151,21 +151,21 @@ INTERPOLATIONS = [
 ]
 
 
-@pytest.mark.parametrize(("ours", "theirs"), INTERPOLATIONS, ids=str)
+@pytest.mark.parametrize(("keywords", "torch_keywords"), INTERPOLATIONS, ids=str)
 @FEW
 @given(st.lists(st.integers(1, 13), min_size=4, max_size=4), st.sampled_from([None, 0.5, 1.0625, 1.75, 2, 3]))
-def test_any_interpolation(ours, theirs, sizes, scale):
+def test_any_interpolation(keywords, torch_keywords, sizes, scale):
     *size, height, width = sizes
     assume(scale is None or min(height, width) * scale >= 1)
     # Where a scale changes no size, PyTorch's other modes have a gradient that is not their output's.
-    assume(scale != 1.0625 or ours == {"mode": "linear"})
-    ours, theirs = (
-        (ours | {"scale": scale}, theirs | {"scale_factor": scale})
+    assume(scale != 1.0625 or keywords == {"mode": "linear"})
+    keywords, torch_keywords = (
+        (keywords | {"scale": scale}, torch_keywords | {"scale_factor": scale})
         if scale
-        else (ours | {"size": size}, theirs | {"size": size})
+        else (keywords | {"size": size}, torch_keywords | {"size": size})
     )
-    function = planar(lambda x: F.interpolate(x, **theirs))
-    assert_computes(function, resize(**ours), device_for("cpu"), (2, height, width, 3))
+    function = planar(lambda x: F.interpolate(x, **torch_keywords))
+    assert_computes(function, resize(**keywords), device_for("cpu"), (2, height, width, 3))
 
 
 @pytest.mark.parametrize("mode", ["nearest", "nearest-exact"])
@@ -212,16 +212,16 @@ def test_picking_keeps_every_bit(device, layer):
 )
 def test_the_gradients_of_parts_that_make_a_whole_are_joined_and_not_summed(device, rng, parts, joiner):
     layers = [{"type": "activation_mul", "factor": 2, "name": "whole"}]
-    for place, (start, stop, step) in enumerate(parts):
+    for index, (start, stop, step) in enumerate(parts):
         bounds = {"starts": start, "stops": stop, "steps": step}
-        layers.append({"type": "slice", "name": f"p{place}", "inputs": ["whole"], "axes": 1, **bounds})
+        layers.append({"type": "slice", "name": f"p{index}", "inputs": ["whole"], "axes": 1, **bounds})
     net = Net.from_layers(
         [*layers, {"type": "concat", "inputs": [part["name"] for part in layers[1:]]}], (6, 1, 1)
     )
     x, errors = rng.random((2, 6, 1, 1)), rng.random((2, *net.nodes[-1].output.sample_shape), np.float32)
     expected = np.zeros((2, 6))
-    for place, part in enumerate(parts):
-        expected[:, slice(*part)] += 2 * errors[:, :, 0, place]
+    for index, part in enumerate(parts):
+        expected[:, slice(*part)] += 2 * errors[:, :, 0, index]
     assert_close(
         net._gradients([x], errors, device, False, of_inputs=True)["input"], expected.reshape(x.shape)
     )
@@ -282,8 +282,8 @@ def test_padding_with_infinity_is_saved(tmp_path):
         ({"type": "slice", "axes": 1, "steps": 0}, "cannot be 0"),
         ({"type": "slice", "axes": (1, 2), "starts": (1,)}, "a value for each of the axes"),
         ({"type": "slice", "axes": 1, "starts": 0.5}, "'starts' .* a whole number"),
-        ({"type": "split", "parts": 2, "part": 0}, "cannot cut the 3 places"),
-        ({"type": "split", "parts": (1, 1), "part": 0}, "cannot cut the 3 places"),
+        ({"type": "split", "parts": 2, "part": 0}, "cannot cut the 3 values"),
+        ({"type": "split", "parts": (1, 1), "part": 0}, "cannot cut the 3 values"),
         ({"type": "split", "parts": 3, "part": 3}, "no part 3"),
         ({"type": "gather", "indices": (0, 3)}, "the index 3, beyond the axis 3"),
         ({"type": "gather", "indices": ()}, "is empty"),

@@ -29,8 +29,8 @@ def test_an_even_window_and_a_bad_neighbour(device, rng):
     layer, plain = (Layer("norm", each, x, alpha=0.5, n=4) for each in (device, device_for("numpy")))
     np.testing.assert_allclose(layer.run(), expected, rtol=1e-5)
     plain.run()
-    sound = [0, 1, 3, 4]
-    assert_close(layer.backward(errors).err_input[sound], plain.backward(errors).err_input[sound])
+    finite_rows = [0, 1, 3, 4]
+    assert_close(layer.backward(errors).err_input[finite_rows], plain.backward(errors).err_input[finite_rows])
 
 
 def test_gradients(device, rng):

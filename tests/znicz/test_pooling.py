@@ -46,9 +46,9 @@ def test_a_pair_linked_by_hand(rng):
 @pytest.mark.parametrize("kind", ["max_pooling", "maxabs_pooling", "avg_pooling"])
 def test_kernels_agree_with_numpy(ocl_device, kind, rng):
     x = rng.standard_normal((2, 4, 5, 5), np.float32)
-    ours, reference = (Layer(kind, device, x, **AWKWARD) for device in (ocl_device, device_for("numpy")))
-    assert_close(ours.run(), errors := reference.run())
-    assert_close(ours.backward(errors).err_input, reference.backward(errors).err_input)
+    actual, reference = (Layer(kind, device, x, **AWKWARD) for device in (ocl_device, device_for("numpy")))
+    assert_close(actual.run(), errors := reference.run())
+    assert_close(actual.backward(errors).err_input, reference.backward(errors).err_input)
 
 
 @pytest.mark.parametrize("kind", ["max_pooling", "maxabs_pooling", "avg_pooling"])
@@ -111,15 +111,15 @@ def test_minus_infinity_picks_the_first_real_cell(device):
 
 
 @pytest.mark.parametrize("kind", ["max_pooling", "maxabs_pooling", "stochastic_pooling"])
-@pytest.mark.parametrize("place", range(4))
-def test_nan_wins_in_any_place(device, kind, place):
+@pytest.mark.parametrize("index", range(4))
+def test_nan_wins_in_any_cell(device, kind, index):
     x = image([[1, 2], [3, 4]])
-    x.flat[place] = np.nan
+    x.flat[index] = np.nan
     layer = Layer(kind, device, x, kx=2, ky=2)
     layer.forward.output.assign(0)
     layer.forward.run()
     assert np.isnan(layer.forward.output.mem).all()
-    assert plane(layer.forward.input_offset) == [[place]]
+    assert plane(layer.forward.input_offset) == [[index]]
 
 
 def test_the_first_of_equals_wins(device):

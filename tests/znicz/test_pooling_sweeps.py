@@ -37,11 +37,11 @@ def check_average(device, x, settings, count_include_pad):
     layer = Layer("avg_pooling", device, x, count_include_pad=count_include_pad, **settings)
     errors = noise(pooled_shape(x.shape, settings), x.dtype)
     means, err_input = np.zeros(errors.shape), np.zeros(x.shape)
-    for place, cells, padded_count in each_window(x.shape, settings):
+    for position, cells, padded_count in each_window(x.shape, settings):
         divisor = padded_count if count_include_pad else len(cells)
         for cell in cells:
-            means[:, *place] += x[:, *cell] / divisor
-            err_input[:, *cell] += errors[:, *place] / divisor
+            means[:, *position] += x[:, *cell] / divisor
+            err_input[:, *cell] += errors[:, *position] / divisor
     assert_close(layer.run(), means)
     assert_close(layer.backward(errors).err_input, err_input)
 

@@ -10,14 +10,14 @@ from veles_lite.testing import check_layer
 
 
 def in_torch(operation, axes, ties=None):
-    """On the reduced axes made one, since not all of PyTorch's reductions take several."""
+    """Return the reduction in PyTorch. It merges the axes first, since not all reductions take several."""
 
     def function(x):
         lines = x.movedim(axes, tuple(range(-len(axes), 0))).flatten(-len(axes))
         lines = lines.flip(-1) if ties == "last" else lines
         if operation.startswith("arg"):
-            places = getattr(lines, operation)(-1)
-            return (lines.shape[-1] - 1 - places if ties == "last" else places) + 0 * lines.sum(-1)
+            indices = getattr(lines, operation)(-1)
+            return (lines.shape[-1] - 1 - indices if ties == "last" else indices) + 0 * lines.sum(-1)
         if ties:
             return getattr(lines, operation)(-1).values
         return getattr(lines, {"product": "prod", "max": "amax", "min": "amin"}.get(operation, operation))(-1)
@@ -26,7 +26,7 @@ def in_torch(operation, axes, ties=None):
 
 
 def like_torch(device, shape, operation, axes, ties=None, **options):
-    """Extremes are full of ties, and some products have one zero or several."""
+    """Compare with PyTorch on values that have many ties, and for products one zero or several."""
     rng = np.random.default_rng(1)
     x = rng.integers(-9, 9, shape) / 4
     if operation == "product":
@@ -49,13 +49,13 @@ def test_like_torch(device, shape, operation, axes, ties):
     like_torch(device, shape, operation, axes, ties)
 
 
-#: For what takes a build of its own.
+#: Cases that each need their own build run on OpenCL only in the full suite.
 ON_NUMPY_UNLESS_FULL = ["numpy", *(pytest.param(name, marks=pytest.mark.full) for name in BACKENDS[1:])]
 
 
 @pytest.mark.parametrize("backend", ON_NUMPY_UNLESS_FULL)
 @pytest.mark.parametrize(("operation", "ties"), [("product", None), ("argmax", "last"), ("argmin", None)])
-def test_products_and_places(backend, operation, ties):
+def test_products_and_indices(backend, operation, ties):
     like_torch(device_for(backend), (4, 3, 17), operation, (1,), ties)
 
 
@@ -131,7 +131,7 @@ def test_as_a_layer(settings):
         ({"axes": ()}, BadFormatError, "one or more"),
         ({"axes": (2, -1)}, BadFormatError, "different axes"),
         ({"axes": (0, 1)}, BadFormatError, "the batch"),
-        ({"operation": "max", "ties": "first"}, BadFormatError, "16,777,216 places"),
+        ({"operation": "max", "ties": "first"}, BadFormatError, "only 16,777,216 indices"),
     ],
 )
 def test_mistakes(settings, error, complaint):

@@ -43,11 +43,11 @@ def draw_by_loop(kind, x, settings, name, step):
 
 def expectation_by_loop(kind, x, settings):
     means, missed = np.zeros(pooled_shape(x.shape, settings)), np.ones(x.shape)
-    for place, cells, _ in each_window(x.shape, settings):
+    for position, cells, _ in each_window(x.shape, settings):
         total = sum(weights_of(kind, x[:, *cell]) for cell in cells)
         for cell in cells:
             chance = weights_of(kind, x[:, *cell]) / np.where(total, total, 1)
-            means[:, *place] += chance * x[:, *cell]
+            means[:, *position] += chance * x[:, *cell]
             missed[:, *cell] *= 1 - chance
     return x * (1 - missed) if "depool" in kind else means
 
