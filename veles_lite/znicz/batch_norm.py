@@ -152,7 +152,7 @@ class BatchNorm(Activated, _BatchNormUnit):
         elif self._padded_:
             self._run_padded(rows)
         elif self._kernels_.merge_can_finish and self.peers.size == 1 and rows > 1:
-            # No other process has to be heard, so a GPU's merging launch can write the output too.
+            # No statistics of other processes are needed, so a GPU's merging launch can write the output too.
             self._compute_statistics(
                 rows, self._unless_omitted(self.output), self.running_mean, self.running_var
             )

@@ -320,10 +320,9 @@ class GDRecurrent(GDJoin, _RecurrentUnit):
                     array.assign(values)
         if self.need_err_input:
             err_sequences = np.sum(input_gradients, 0).reshape(self.input.shape)
-            err_states, err_lengths = np.concatenate(state_gradients, -1)[: self._state_count], 0
-            for array, values in zip(
-                self.err_inputs, (err_sequences, *err_states, err_lengths), strict=False
-            ):
+            err_states = np.concatenate(state_gradients, -1)[: self._state_count]
+            # The 0 is the gradient at the lengths, if those are an input.
+            for array, values in zip(self.err_inputs, (err_sequences, *err_states, 0), strict=False):
                 array.assign(values)
 
     def ocl_init(self) -> None:

@@ -241,10 +241,8 @@ class _Sampling(NamedTuple):
         if self.mode == "linear":
             weights = np.maximum(1 - distance, 0)
         else:  # This is Keys's cubic convolution.
-            near, far = (
-                (distance - 1) * ((a + 2) * distance**2 - distance - 1),
-                a * (distance - 1) * (distance - 2) ** 2,
-            )
+            near = (distance - 1) * ((a + 2) * distance**2 - distance - 1)
+            far = a * (distance - 1) * (distance - 2) ** 2
             weights = np.select([distance <= 1, distance < 2], [near, far])
         if self.exclude_outside:
             weights[(indices < 0) | (indices >= axis.length)] = 0

@@ -334,10 +334,8 @@ class FilterGradient(GradientDescentBase, _FilterUnit):
             self._error_scale_.undo(self._result_arrays())
 
     def work(self) -> tuple[int, int]:
-        count, nbytes = (
-            len(self._needed_passes()),
-            self.input.nbytes + self.weights.nbytes + self.err_output.nbytes,
-        )
+        count = len(self._needed_passes())
+        nbytes = self.input.nbytes + self.weights.nbytes + self.err_output.nbytes
         return count * self.geometry_.flops, count * nbytes
 
     def pass_tasks(self) -> list[Task]:

@@ -153,9 +153,8 @@ def leaks_label_by_order(values: np.ndarray, label: np.ndarray, is_time: bool) -
         return False
     are_integers, is_in_order = not (is_time or (values % 1).any()), _is_monotonic(values)
     # Whole numbers that fill their range this densely, without repeats, are a counter.
-    is_dense = are_integers and count / 2 - 1 <= np.ptp(values) < count * np.clip(
-        count / 20, 1, _MAX_COUNTER_STEP
-    )
+    widest_step = np.clip(count / 20, 1, _MAX_COUNTER_STEP)
+    is_dense = are_integers and count / 2 - 1 <= np.ptp(values) < count * widest_step
     if not (is_in_order or is_dense):
         return False
     order = np.argsort(values, kind="stable")

@@ -191,10 +191,8 @@ def commonest_width(sizes: Sequence[int]) -> int:
 
 def find_row_with(names: Collection[str], head: Rows) -> int | None:
     """Return the index of the first row that has all these names and about the table's width, or None."""
-    wanted, width = (
-        {normalise_text(name).casefold() for name in names},
-        commonest_width(list(map(filled_width, head))),
-    )
+    wanted = {normalise_text(name).casefold() for name in names}
+    width = commonest_width(list(map(filled_width, head)))
     least_width = width - 1 if width > 2 else width  # R writes no name above its row names.
     if not wanted:
         return None
@@ -321,8 +319,8 @@ def _vote(cell: str, column: list[str], is_counting: bool) -> float:
     beyond = max(low - value, value - high)
     lacks_decimals = cell.lstrip("-").isdigit() and not any(text.lstrip("-").isdigit() for text in column)
     is_far = beyond > 3 * (high - low) > 0
-    if (is_far and (lacks_decimals or len(values) >= _MIN_ROWS)) or (
-        is_counting and (is_far or lacks_decimals)
-    ):
+    if is_far and (lacks_decimals or len(values) >= _MIN_ROWS):
+        return 1
+    if is_counting and (is_far or lacks_decimals):
         return 1
     return 0 if is_counting or lacks_decimals else -1
