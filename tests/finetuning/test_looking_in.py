@@ -82,8 +82,8 @@ def test_inspect_tells_what_fine_tuning_would_do(cli):
 def test_a_deep_net_stays_readable_and_its_names_stay_text(finetune):
     deep = [{"type": "batch_norm", "name": f"<b>\x1b[2Jblock.{number}"} for number in range(80)]
     save_model(Net.from_layers([BACKBONE[0], deep, BACKBONE[2:]], (4, 4, 3)), "deep.safetensors")
-    said = finetune("--out", "run", weights="deep.safetensors", epochs=1).err
-    assert "(70 more, which" in said and said.count("block.") == 10 and "\x1b" not in said
+    log = finetune("--out", "run", weights="deep.safetensors", epochs=1).err
+    assert "(70 more, which" in log and log.count("block.") == 10 and "\x1b" not in log
     assert finetune("--dry-run", "exec", weights="deep.safetensors").err.count("block.") == 80
     page = Path("run/report.html").read_text("utf-8")
     assert "<b>\\x1b" not in page and "\x1b" not in page and "&lt;b&gt;\\x1b[2Jblock.40" in page

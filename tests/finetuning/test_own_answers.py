@@ -174,7 +174,7 @@ def test_fine_tuning_reads_files_with_the_models_filter_crop_and_channel_order(t
 
 
 @pytest.mark.parametrize(
-    ("labels", "places"),
+    ("labels", "class_indices"),
     [
         (["red", "green", "blue"], [2, 1, 0]),
         (["Red", "BLUE"], [2, 0]),
@@ -182,26 +182,28 @@ def test_fine_tuning_reads_files_with_the_models_filter_crop_and_channel_order(t
         ([0.0, 2.0], [0, 2]),
     ],
 )
-def test_classes_match_by_name_or_else_by_number(labels, places, tmp_path, rng):
+def test_classes_match_by_name_or_else_by_number(labels, class_indices, tmp_path, rng):
     net, images, expected = case("folder", "softmax", tmp_path, rng)
     model = Classifier(net, **STILL).fit(images, np.resize(labels, 12))
-    expected = expected[:, places]
+    expected = expected[:, class_indices]
     np.testing.assert_allclose(model.predict_proba(images), expected / expected.sum(1)[:, None], atol=1e-4)
 
 
 def test_a_further_class_leaves_the_known_ones_and_other_classes_get_a_new_head(tmp_path, rng):
     net, images, expected = case("folder", "logits", tmp_path, rng)
-    chances = Classifier(net, **STILL).fit(images, ["red", "green", "pink"] * 4).predict_proba(images)
-    np.testing.assert_allclose(chances[:, 2] / chances[:, 0], expected[:, 0] / expected[:, 1], rtol=1e-3)
-    chances = Classifier(net, **STILL).fit(images, ["a", "b", "c"] * 4).predict_proba(images)
-    assert np.abs(np.sort(chances) - np.sort(expected)).max() > 0.05
+    probabilities = Classifier(net, **STILL).fit(images, ["red", "green", "pink"] * 4).predict_proba(images)
+    np.testing.assert_allclose(
+        probabilities[:, 2] / probabilities[:, 0], expected[:, 0] / expected[:, 1], rtol=1e-3
+    )
+    probabilities = Classifier(net, **STILL).fit(images, ["a", "b", "c"] * 4).predict_proba(images)
+    assert np.abs(np.sort(probabilities) - np.sort(expected)).max() > 0.05
 
 
 def test_tags_match_the_columns_of_a_data_frame_by_name(tmp_path, rng):
     net, images, expected = case("folder", "sigmoid", tmp_path, rng)
     tags = pd.DataFrame(rng.integers(2, size=(12, 2)), columns=["blue", "red"])
-    chances = Classifier(net, **STILL).fit(images, tags).predict_proba(images)
-    np.testing.assert_allclose(chances, expected[:, [2, 0]], atol=1e-4)
+    probabilities = Classifier(net, **STILL).fit(images, tags).predict_proba(images)
+    np.testing.assert_allclose(probabilities, expected[:, [2, 0]], atol=1e-4)
 
 
 @pytest.mark.parametrize(("end", "names"), [("tag logits", None), ("sigmoid", ("well", "ill"))])
@@ -211,8 +213,8 @@ def test_a_lone_score_stands_for_two_classes(end, names, rng):
     net = net.with_signature(net.signature.with_output(class_names=names))
     labels = np.array(names or (False, True))
     model = Classifier(net, class_weight={labels[1].item(): 3}, **STILL).fit(x.numpy(), np.resize(labels, 12))
-    place = model.classes_.tolist().index(labels[1])
-    np.testing.assert_allclose(model.predict_proba(x.numpy())[:, place], yes, atol=1e-5)
+    positive_index = model.classes_.tolist().index(labels[1])
+    np.testing.assert_allclose(model.predict_proba(x.numpy())[:, positive_index], yes, atol=1e-5)
     assert model.predict(x.numpy()).tolist() == labels[(yes >= 0.5).astype(int)].tolist()
 
 

@@ -54,10 +54,10 @@ def run(load, main):
 
 @contextlib.contextmanager
 def interrupted_in(step):
-    usual, steps = BestWeights.run, itertools.count(1)
+    original_run, steps = BestWeights.run, itertools.count(1)
 
     def run(self):
-        usual(self)
+        original_run(self)
         if next(steps) == step:
             signal.raise_signal(signal.SIGINT)
 

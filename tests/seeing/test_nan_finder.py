@@ -16,7 +16,7 @@ def net(depth=2, **settings):
     return workflow_of([*layers, {"type": "softmax"}], batch=8, **settings)
 
 
-def spoil(workflow, unit_name, array_name, place=3, run=2):
+def spoil(workflow, unit_name, array_name, index=3, run=2):
     """Put a NaN into a unit's array, just after one of its runs."""
     unit = workflow[unit_name]
 
@@ -24,7 +24,7 @@ def spoil(workflow, unit_name, array_name, place=3, run=2):
         if unit.run_calls == run:
             array = getattr(unit, array_name)
             array.map_write()
-            array.plain[place] = np.nan
+            array.plain[index] = np.nan
 
     probe = Probe(workflow, look)
     for successor in list(unit.links_to):
@@ -77,7 +77,7 @@ def test_a_net_with_more_arrays_than_one_launch_takes(ocl_device):
 
 
 def test_spare_rows_are_not_blamed(device):
-    workflow = spoil(net(arrays=blobs(train=12)), "h0", "output", place=-1)
+    workflow = spoil(net(arrays=blobs(train=12)), "h0", "output", index=-1)
     assert blame(spoil(workflow, "h1", "output"), device).startswith("All2AllTanh 'h1'")
 
 

@@ -45,7 +45,7 @@ def arrays_for(task, weighted=True):
 
 def workflow_for(task, weighted=True, **settings):
     layers, loss, evaluator = TASKS[task]
-    moves = [{"type": "random_translate", "padding": 1}, "random_horizontal_flip"] * (task == "masks")
+    moves = [{"type": "random_translate", "padding": 1}, "random_horizontal_flip"] if task == "masks" else []
     loader = {"pipeline": moves, "target_normalization_type": "standard"} | settings.pop("loader", {})
     arrays = arrays_for(task, weighted)
     return workflow_of(

@@ -155,16 +155,16 @@ def test_a_gap_that_training_did_not_have_gets_the_median(dtype, rng):
 def test_class_weights_are_found_as_a_dict_finds_them(rng):
     samples, y = rng.standard_normal((20, 2)), np.arange(20) % 2
 
-    def chances(weights, kind):
+    def probabilities_with(weights, kind):
         model = Classifier(class_weight=weights, epochs=1, device="numpy")
         return model.fit(samples, y.astype(kind)).predict_proba(samples)
 
-    expected = chances([1, 5], int)
-    assert not np.allclose(expected, chances(None, int))
+    expected = probabilities_with([1, 5], int)
+    assert not np.allclose(expected, probabilities_with(None, int))
     for weights, kind in (({0: 1, 1: 5}, bool), ({1: 5}, float), ({False: 1, True: 5, 2: 9}, int)):
-        assert np.array_equal(chances(weights, kind), expected)
+        assert np.array_equal(probabilities_with(weights, kind), expected)
     with pytest.raises(ValueError, match="class_weight names 2"):
-        chances({2: 5}, int)
+        probabilities_with({2: 5}, int)
 
 
 @pytest.mark.parametrize("layers", [None, [{"type": "max_pooling", "kx": 2, "ky": 2}, {"type": "softmax"}]])

@@ -120,10 +120,11 @@ ELEMENTWISE = {
 
 @pytest.mark.parametrize(("dtype", "is_weighted"), [(np.float32, False), (np.float64, True)])
 @pytest.mark.parametrize(  # Oclgrind gets the optimised choices of a quantile's gradient wrong.
-    "name", [pytest.param(name, marks=[pytest.mark.kernels] * (name != "quantile")) for name in ELEMENTWISE]
+    "name",
+    [pytest.param(name, marks=() if name == "quantile" else pytest.mark.kernels) for name in ELEMENTWISE],
 )
 def test_losses_of_single_values(device, rng, dtype, is_weighted, name):
-    cls, settings, shape, theirs = ELEMENTWISE[name]
+    cls, settings, shape, torch_loss = ELEMENTWISE[name]
     logits, target = (
         (4 * rng.standard_normal((ROWS, *shape))).astype(dtype),
         rng.random((ROWS, *shape)).round(1).astype(dtype),
@@ -131,7 +132,7 @@ def test_losses_of_single_values(device, rng, dtype, is_weighted, name):
     weights = rng.uniform(0, 3, ROWS) if is_weighted else None
 
     def loss_of(y):
-        return mean_of(theirs(y, torch.tensor(target[:SIZE]).double()).flatten(1).mean(1), weights)
+        return mean_of(torch_loss(y, torch.tensor(target[:SIZE]).double()).flatten(1).mean(1), weights)
 
     assert_matches_torch(
         cls(DummyWorkflow(), **settings), device, logits, {"target": target}, loss_of, weights
@@ -143,14 +144,14 @@ def test_binary_is_exact_for_logits_of_any_size(device):
         np.float32([[-300], [300], [25], [-25], [0], [0]]),
         np.float32([[1], [0], [1], [0], [0], [0]]),
     )
-    theirs = binary()
+    torch_loss = binary()
     evaluator = evaluators.EvaluatorBinary(DummyWorkflow())
     assert_matches_torch(
         evaluator,
         device,
         logits,
         {"target": target},
-        lambda y: theirs(y, torch.tensor(target[:SIZE]).double()).mean(),
+        lambda y: torch_loss(y, torch.tensor(target[:SIZE]).double()).mean(),
     )
 
 
@@ -176,11 +177,11 @@ def test_pixels(device, rng, dtype, is_weighted, dice, size):
             y, target, torch.tensor(classes), ignore_index=255, reduction="none"
         )
         true = functional.one_hot(target, 256)[..., :3].permute(0, 3, 1, 2)
-        chances, masses = (
+        probabilities, masses = (
             y.softmax(1) * true.sum(1, keepdim=True),
             true.sum((2, 3)).double() @ torch.tensor(classes),
         )
-        scores = (2 * (chances * true).sum((2, 3)) + 1) / ((chances + true).sum((2, 3)) + 1)
+        scores = (2 * (probabilities * true).sum((2, 3)) + 1) / ((probabilities + true).sum((2, 3)) + 1)
         return mean_of(entropy.sum((1, 2)) + dice * masses * (1 - scores.mean(1)), weights, masses)
 
     evaluator = evaluators.EvaluatorPixels(DummyWorkflow(), class_weights=classes, dice=dice)
@@ -218,10 +219,10 @@ def weights_after(workflow, device):
 @pytest.mark.parametrize("task", TASKS)
 def test_accumulated_minibatches_train_as_one_large_one(task):
     root.common.engine.precision_type = "float64"
-    whole = weights_after(workflow_for(task, batch=50), device_for("numpy"))
+    unsplit = weights_after(workflow_for(task, batch=50), device_for("numpy"))
     for backend in ("numpy", "cpu") if task in ("classes", "masks", "tags") else ("numpy",):
         parts = workflow_for(task, batch=14, updater_config={"accumulate_steps": 4})
-        assert_close(weights_after(parts, device_for(backend)), whole)
+        assert_close(weights_after(parts, device_for(backend)), unsplit)
 
 
 @pytest.mark.parametrize("task", ["mse", "huber"])
@@ -242,27 +243,27 @@ class CrossEntropy(evaluators.Evaluator):
     TARGETS = "labels"
 
     def numpy_run(self):
-        chances = np.exp(self.output.mem) / np.exp(self.output.mem).sum(1, keepdims=True)
-        is_true = self.labels.mem[:, None] == np.arange(chances.shape[1])
+        probabilities = np.exp(self.output.mem) / np.exp(self.output.mem).sum(1, keepdims=True)
+        is_true = self.labels.mem[:, None] == np.arange(probabilities.shape[1])
         with np.errstate(divide="ignore"):  # In spare rows.
-            self.losses.assign(-np.log((chances * is_true).sum(1)))
-        self.err_output.assign(chances - is_true)
+            self.losses.assign(-np.log((probabilities * is_true).sum(1)))
+        self.err_output.assign(probabilities - is_true)
 
 
 def test_an_evaluator_of_ones_own_trains_scores_and_predicts_as_ours(device):
     arrays, names = blobs() | {"w_train": np.arange(40) % 4}, [{"name": "hidden"}, {"name": "head"}]
     layers = [layer | name for layer, name in zip(DENSE, names, strict=True)]
     own = workflow_of(layers, arrays, loss_function=CrossEntropy, evaluator_config={"force_numpy": True})
-    ours = workflow_of([layers[0], layers[1] | {"type": "softmax"}], arrays)
-    assert_close(weights_after(own, device), weights_after(ours, device))
-    assert own.gather_results()["test_metrics"] == ours.gather_results()["test_metrics"]
-    assert_close(*(load_model(each, device="numpy").predict(arrays["x_test"]) for each in (own, ours)))
+    built_in = workflow_of([layers[0], layers[1] | {"type": "softmax"}], arrays)
+    assert_close(weights_after(own, device), weights_after(built_in, device))
+    assert own.gather_results()["test_metrics"] == built_in.gather_results()["test_metrics"]
+    assert_close(*(load_model(each, device="numpy").predict(arrays["x_test"]) for each in (own, built_in)))
 
 
-def with_label(task, label, place=7):
+def with_label(task, label, sample=7):
     arrays = arrays_for(task)
     arrays["y_train"] = arrays["y_train"].astype(np.asarray(label).dtype if isinstance(label, str) else float)
-    arrays["y_train"].reshape(50, -1)[place, 0] = label
+    arrays["y_train"].reshape(50, -1)[sample, 0] = label
     return arrays
 
 

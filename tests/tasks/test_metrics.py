@@ -13,18 +13,20 @@ from veles_lite.search import Range, optimize
 from veles_lite.tasks.metrics import best_threshold, roc_auc
 
 
-def of_sklearn(task, truth, chances, chosen):
+def of_sklearn(task, truth, predictions, chosen):
     if task in ("l1", "huber", "mse", "formula"):
         scores = (metrics.r2_score, metrics.root_mean_squared_error, metrics.mean_absolute_error)
         return {
-            name: score(truth, chances) for name, score in zip(("r2", "rmse", "mae"), scores, strict=True)
+            name: score(truth, predictions) for name, score in zip(("r2", "rmse", "mae"), scores, strict=True)
         }
     figures = {}
     if task == "masks":
         truth, chosen = truth[truth != 255], np.array(chosen)[truth != 255]
         figures["mean_iou"] = metrics.jaccard_score(truth, chosen, average="macro")
     if task in ("rare", "yes_no", "tags"):
-        figures["roc_auc"] = metrics.roc_auc_score(truth, chances if task == "tags" else chances[:, -1])
+        figures["roc_auc"] = metrics.roc_auc_score(
+            truth, predictions if task == "tags" else predictions[:, -1]
+        )
     if task != "tags":
         figures["accuracy"] = metrics.accuracy_score(truth, chosen)
         figures["balanced_accuracy"] = metrics.balanced_accuracy_score(truth, chosen)
@@ -65,11 +67,11 @@ def test_metrics_and_baselines(task, backend):
     results = workflow.gather_results()
     workflow.best_weights.restore()
     model, best = load_model(workflow, device="numpy"), results["epochs"][results["best_epoch"] - 1]
-    for part, ours in (
+    for part, reported in (
         ("test", with_accuracy(results["test_metrics"], results["test_accuracy"])),
         ("valid", with_accuracy(best["validation_metrics"], best["validation_accuracy"])),
     ):
-        assert ours == pytest.approx(scored_by_sklearn(task, model, part), abs=1e-5)
+        assert reported == pytest.approx(scored_by_sklearn(task, model, part), abs=1e-5)
     assert results["test_baseline"] == pytest.approx(guessed_by_sklearn(task), abs=1e-5)
     assert model.threshold == results["threshold"] == best.get("threshold")
     assert (model.threshold not in (None, 0.5)) == (task in ("rare", "yes_no", "tags"))
@@ -120,8 +122,8 @@ def test_the_threshold_of_rare_yeses_is_their_share(rng):
     """Calibrated probabilities have their best balanced accuracy there."""
     is_yes = rng.random((200_000, 1)) < 0.02
     logits = rng.standard_normal(is_yes.shape) + 1.5 * is_yes
-    chances = 1 / (1 + 49 * np.exp(1.5**2 / 2 - 1.5 * logits))
-    assert best_threshold(chances, is_yes) == pytest.approx(0.02, rel=0.15)
+    predictions = 1 / (1 + 49 * np.exp(1.5**2 / 2 - 1.5 * logits))
+    assert best_threshold(predictions, is_yes) == pytest.approx(0.02, rel=0.15)
     assert (
         0.3 < best_threshold(np.array([[0.1], [0.2], [0.8], [0.9]]), np.array([[0], [0], [1], [1]]) > 0) < 0.7
     )

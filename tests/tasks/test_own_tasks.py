@@ -75,8 +75,8 @@ def test_a_built_in_loss_serves_another_task(grades, loss, device):
     assert np.bincount(GRADES[workflow.loader.schedule_.members[VALID]]).tolist() == [3] * 4
     model = load_model(workflow, device="numpy")
     assert model.predict_classes([[-1.6], [0.5], [1.6]]).tolist() == ["poor", "good", "fine"]
-    chances = model.predict([[-2], [2]])
-    assert model.threshold is None and 0 < chances[0].max() < 0.1 and 0.9 < chances[1].min() <= 1
+    probabilities = model.predict([[-2], [2]])
+    assert model.threshold is None and 0 < probabilities[0].max() < 0.1 and 0.9 < probabilities[1].min() <= 1
     assert model.task.record(np.full(3, np.nan), None) == {"grade": None}
 
 
@@ -138,9 +138,9 @@ def test_points_stay_on_their_pixels(pipeline, backend, rng):
         def moved(cls, targets, regions):
             return (targets - regions[:, :2]) / (regions[:, 2:] - regions[:, :2])
 
-    places, images = rng.integers((10, 13), (14, 19), (20, 2)), np.zeros((20, 24, 32, 1), np.float32)
-    images[np.arange(20), *places.T] = 1
-    arrays = {"x_train": images, "y_train": (places + 0.5) / (24, 32)}
+    pixels, images = rng.integers((10, 13), (14, 19), (20, 2)), np.zeros((20, 24, 32, 1), np.float32)
+    images[np.arange(20), *pixels.T] = 1
+    arrays = {"x_train": images, "y_train": (pixels + 0.5) / (24, 32)}
     loader = ArrayLoader(None, arrays=arrays, targets="points", pipeline=pipeline, minibatch_size=8)
     loader.initialize(device=device_for(backend))
     for part, epoch in ((TRAIN, 1), (TRAIN, 2), (VALID, 1)):

@@ -57,28 +57,28 @@ def test_rand_hie_beside_gradient_boosting(new):
     from statsmodels.datasets import randhie
 
     table = randhie.load_pandas().data
-    table["often"], ours, theirs = (table.pop("mdvis") >= 15).astype(int), [], []
+    table["often"], net_score, peer_score = (table.pop("mdvis") >= 15).astype(int), [], []
     Path("data").mkdir()
     for seed in range(5):
         train, test = train_test_split(table, test_size=0.25, random_state=seed, stratify=table["often"])
         for name, part in (("train", train), ("test", test)):
             part.to_csv(f"data/{name}.csv", index=False)
         found = new("data")
-        ours.append((found["roc_auc"], found["balanced_accuracy"]))
+        net_score.append((found["roc_auc"], found["balanced_accuracy"]))
         peers = (
             HistGradientBoostingClassifier(class_weight=each, random_state=0) for each in (None, "balanced")
         )
-        chances = [
+        probabilities = [
             x.fit(train.iloc[:, :-1], train["often"]).predict_proba(test.iloc[:, :-1])[:, 1] for x in peers
         ]
         scores = [
             (metrics.roc_auc_score(test["often"], x), metrics.balanced_accuracy_score(test["often"], x > 0.5))
-            for x in chances
+            for x in probabilities
         ]
-        theirs.append(scores)
-    ours, theirs = np.mean(ours, 0), np.mean(theirs, 0).max(0)
-    print(ours, theirs)
-    assert ours[0] > theirs[0] - 0.02 and ours[1] > theirs[1] - 0.03
+        peer_score.append(scores)
+    net_score, peer_score = np.mean(net_score, 0), np.mean(peer_score, 0).max(0)
+    print(net_score, peer_score)
+    assert net_score[0] > peer_score[0] - 0.02 and net_score[1] > peer_score[1] - 0.03
 
 
 def test_tags_beside_the_same_net_in_pytorch():
@@ -117,6 +117,8 @@ def test_tags_beside_the_same_net_in_pytorch():
             net(arrays["x_train"][start : start + 25]), target
         ).backward()
         optimizer.step()
-    theirs = metrics.f1_score(arrays["y_test"], net(arrays["x_test"]).detach().numpy() >= 0, average="micro")
-    print(ours := workflow.gather_results()["test_metrics"]["micro_f1"], theirs)
-    assert ours > 0.9 and ours == pytest.approx(theirs, abs=0.01)
+    peer_score = metrics.f1_score(
+        arrays["y_test"], net(arrays["x_test"]).detach().numpy() >= 0, average="micro"
+    )
+    print(net_score := workflow.gather_results()["test_metrics"]["micro_f1"], peer_score)
+    assert net_score > 0.9 and net_score == pytest.approx(peer_score, abs=0.01)

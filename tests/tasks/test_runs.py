@@ -79,8 +79,8 @@ def test_the_moving_average_is_validated_and_leaves_training_alone(device):
 def test_without_validation_the_average_is_what_is_tested():
     arrays = blobs(valid=0)
     workflow = trained(workflow_of(NORMED, arrays, moving_average=0.9), device_for("numpy"))
-    chances = load_model(workflow, device="numpy").predict(arrays["x_test"])
-    loss = -np.log(chances[np.arange(len(chances)), arrays["y_test"]]).mean()
+    probabilities = load_model(workflow, device="numpy").predict(arrays["x_test"])
+    loss = -np.log(probabilities[np.arange(len(probabilities)), arrays["y_test"]]).mean()
     plain = trained(workflow_of(NORMED, arrays), device_for("numpy"))
     assert workflow.gather_results()["test_loss"] == pytest.approx(loss, rel=1e-4)
     assert plain.gather_results()["test_loss"] != pytest.approx(loss, rel=1e-3)

@@ -75,9 +75,9 @@ def test_against_torch(frozen_names):
     modules = {"stem": nn.Linear(6, 8, False), "norm": nn.BatchNorm1d(8), "head": nn.Linear(8, 3)}
     groups = []
     for name, module in modules.items():
-        for ours, tensor in zip(("weights", "bias"), module.double().parameters(), strict=False):
-            tensor.data = torch.tensor(getattr(workflow[name], ours).mem)
-            decay = 0.1 * (ours == "weights")
+        for attribute, tensor in zip(("weights", "bias"), module.double().parameters(), strict=False):
+            tensor.data = torch.tensor(getattr(workflow[name], attribute).mem)
+            decay = 0.1 if attribute == "weights" else 0
             groups.append({"params": [tensor], "weight_decay": decay, "start": 3 * (name in frozen_names)})
     net = nn.Sequential(modules["stem"], modules["norm"], nn.ReLU(), modules["head"])
     optimizer = torch.optim.AdamW(groups)
@@ -99,8 +99,8 @@ def test_against_torch(frozen_names):
 
 
 def test_gradients_pass_through_a_frozen_layer_on_a_device(ocl_device):
-    ours, wanted = (trained(fresh(frozen_epochs={"[nb]*": 2})[0], each) for each in (ocl_device, NUMPY))
-    assert_close(ours.evaluator.step_losses, wanted.evaluator.step_losses, 1e-4)
+    on_device, wanted = (trained(fresh(frozen_epochs={"[nb]*": 2})[0], each) for each in (ocl_device, NUMPY))
+    assert_close(on_device.evaluator.step_losses, wanted.evaluator.step_losses, 1e-4)
 
 
 @pytest.mark.parametrize("frozen_epochs", [3, {"*": 2, "stem": math.inf, "branch": 3, "head": 0}])

@@ -149,15 +149,15 @@ def test_what_is_linked_or_listed_does_not_vanish():
 
 def test_a_run_goes_on_to_the_bit(tmp_path):
     device = device_for("cpu")
-    whole, first = (trained(run_of(block(), keep="needed", epochs=n), device) for n in (2, 1))
+    uninterrupted, first = (trained(run_of(block(), keep="needed", epochs=n), device) for n in (2, 1))
     save_snapshot(first, tmp_path / "first.safetensors")
     for second in (run_of(block(), keep="needed"), copy.deepcopy(first), first):
         second.decision.max_epochs = 2
         second.initialize(device=device)
         resume(second, tmp_path / "first.safetensors", device=device)
         second.run()
-        np.testing.assert_equal(second.net.state_dict(), whole.net.state_dict())
-        assert fusions(second) == fusions(whole)
+        np.testing.assert_equal(second.net.state_dict(), uninterrupted.net.state_dict())
+        assert fusions(second) == fusions(uninterrupted)
 
 
 @pytest.mark.parametrize("training", [False, pytest.param(True, marks=pytest.mark.full)])

@@ -116,10 +116,10 @@ def assert_alike(run, other):
 
 
 def assert_follows(layers, device):
-    whole = trained(run_of(layers, keep="all"), device)
-    sparing = poisoned(run_of(layers, keep="needed"), device)
-    assert sparing.plan.arena_bytes
-    assert_alike(sparing, whole)
+    reference = trained(run_of(layers, keep="all"), device)
+    planned = poisoned(run_of(layers, keep="needed"), device)
+    assert planned.plan.arena_bytes
+    assert_alike(planned, reference)
 
 
 def test_needed_follows_all_on_random_graphs(repeating):
@@ -164,8 +164,8 @@ def test_kernels_use_buffers_only_while_they_are_live(repeating):
         )
         for keep in ("all", "needed")
     ]
-    whole, sparing = (trained(run, device_for("cpu")).net.state_dict() for run in runs)
-    assert_close(sparing["stem/weights"], whole["stem/weights"])
+    reference, planned = (trained(run, device_for("cpu")).net.state_dict() for run in runs)
+    assert_close(planned["stem/weights"], reference["stem/weights"])
 
 
 @pytest.mark.full
@@ -208,14 +208,14 @@ def test_what_is_linked_or_listed_is_kept_and_the_rest_says_so():
     runs = [run_of(RESIDUAL, keep=keep) for keep in ("all", ["co*"])]
     for run in runs:
         run.link_after_step(Watcher(run, name="watcher").link_attrs(run["last_norm"], ("watched", "output")))
-    whole, sparing = map(trained, runs)
-    assert_close(sparing["watcher"].seen, whole["watcher"].seen)
-    assert_close(sparing["conv"].output.mem, whole["conv"].output.mem)
-    assert_close(sparing["gd_conv"].err_input.mem, whole["gd_conv"].err_input.mem)
-    for read in (lambda: sparing["stem"].output.mem, lambda: np.array(sparing["gd_norm"].err_input)):
+    reference, planned = map(trained, runs)
+    assert_close(planned["watcher"].seen, reference["watcher"].seen)
+    assert_close(planned["conv"].output.mem, reference["conv"].output.mem)
+    assert_close(planned["gd_conv"].err_input.mem, reference["gd_conv"].err_input.mem)
+    for read in (lambda: planned["stem"].output.mem, lambda: np.array(planned["gd_norm"].err_input)):
         with pytest.raises(ConfigError, match=r"(output|err_input)' of .* was not kept.*keep="):
             read()
-    assert sparing["stem"].output.shape == whole["stem"].output.shape
+    assert planned["stem"].output.shape == reference["stem"].output.shape
 
 
 def test_a_list_keeps_all_and_a_net_what_is_needed():
@@ -232,15 +232,15 @@ def test_mistakes(keep, message):
 @pytest.mark.parametrize("backend", ["numpy", "cpu"])
 def test_a_run_goes_on_to_the_bit_when_resumed_copied_or_initialized_again(backend, repeating, tmp_path):
     device = device_for(backend)
-    whole, first = (trained(run_of(RESIDUAL, keep="needed", epochs=n), device) for n in (2, 1))
+    reference, first = (trained(run_of(RESIDUAL, keep="needed", epochs=n), device) for n in (2, 1))
     save_snapshot(first, tmp_path / "first.safetensors")
     for second in (run_of(RESIDUAL, keep="needed"), copy.deepcopy(first), first):
         second.decision.max_epochs = 2
         second.initialize(device=device)
         resume(second, tmp_path / "first.safetensors", device=device)
         second.run()
-        np.testing.assert_equal(second.net.state_dict(), whole.net.state_dict())
-        assert [unit.name for unit in second] == [unit.name for unit in whole]
+        np.testing.assert_equal(second.net.state_dict(), reference.net.state_dict())
+        assert [unit.name for unit in second] == [unit.name for unit in reference]
 
 
 @pytest.mark.parametrize("backend", ["numpy", "cpu"])

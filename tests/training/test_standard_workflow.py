@@ -61,7 +61,7 @@ def test_early_stop_scores_the_test_set_once_with_the_best_weights(device, best_
     probe = workflow.link_after_step(Probe(workflow, lambda: (loader.minibatch_class, parameters(workflow))))
     results = trained(workflow, device).gather_results()
     ranks = [
-        (-epoch["validation_accuracy"] * (best_by == "accuracy"), epoch["validation_loss"])
+        (-epoch["validation_accuracy"] if best_by == "accuracy" else 0, epoch["validation_loss"])
         for epoch in results["epochs"]
     ]
     best = ranks.index(min(ranks))
