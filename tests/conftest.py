@@ -1,3 +1,5 @@
+"""Fixtures for all tests: a private cache, a fresh configuration and seed, and a device for each backend."""
+
 import copy
 import os
 import pkgutil

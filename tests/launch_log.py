@@ -1,4 +1,4 @@
-"""A pytest plugin for the run under Oclgrind. It writes down which kernels were launched, and where."""
+"""A pytest plugin for the run under Oclgrind. It logs the file, name, profile and device of each launch."""
 
 import json
 from pathlib import Path
@@ -18,7 +18,7 @@ def pytest_configure():
     # Tiny shapes would go to a single work-item under the cpu profile, and could never race.
     assert kernels._CPU_TASK_ELEMENTS > 1
     kernels._CPU_TASK_ELEMENTS = 1
-    build, launched, files = OpenCLDevice.build, OpenCLDevice.note_launch, {}
+    build, original_note_launch, files = OpenCLDevice.build, OpenCLDevice.note_launch, {}
 
     def note_build(device, source):
         program = build(device, source)
@@ -26,9 +26,9 @@ def pytest_configure():
         return program
 
     def note_launch(device, kernel, event):
-        own = files[kernel.handle.program.int_ptr]
-        _launches.update((file, kernel.name, device.profile, device.name) for file in own)
-        launched(device, kernel, event)
+        program_files = files[kernel.handle.program.int_ptr]
+        _launches.update((file, kernel.name, device.profile, device.name) for file in program_files)
+        original_note_launch(device, kernel, event)
 
     OpenCLDevice.build, OpenCLDevice.note_launch = note_build, note_launch
 

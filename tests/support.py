@@ -22,12 +22,12 @@ def device_for(backend, **options):
 
 
 def few_unless_full(sweep):
-    """For a sweep of which every example builds large kernels."""
+    """Limit a Hypothesis test to 8 examples, or ``SWEEP_EXAMPLES``, since each one builds large kernels."""
     return hypothesis.settings(max_examples=int(os.environ.get("SWEEP_EXAMPLES", "8")))(sweep)
 
 
 def lacking(what):
-    """CI installs all that the tests need, so there a test that cannot run fails."""
+    """Skip a test for lack of `what`. In CI, which installs all that the tests need, fail it instead."""
     (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"This needs {what}; see .ci/run.")
 
 

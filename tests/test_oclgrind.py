@@ -42,7 +42,7 @@ def test_launch():
 
 @pytest.fixture(scope="module")
 def simulate(tmp_path_factory):
-    """Runs pytest under Oclgrind. Gives the finished process, and the launches that it made."""
+    """Return a function that runs pytest under Oclgrind, and returns the process and its launches."""
     needs_program("oclgrind")
 
     def run(*arguments):

@@ -1,3 +1,5 @@
+"""The wheel holds every file of the package, and works outside a checkout."""
+
 import configparser
 import os
 import shutil
@@ -32,7 +34,7 @@ def test_a_wheel_holds_everything_and_trains_in_an_empty_folder(tmp_path):
         shutil.copytree(PROJECT / folder, source / folder, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("setup.cfg", "pyproject.toml", "README.rst", "LICENSE"):
         shutil.copy(PROJECT / name, source)
-    # By way of a source distribution, which has to be whole as well.
+    # This builds a source distribution first and the wheel from that, so both have to be complete.
     subprocess.run(
         [sys.executable, "-m", "build", "--no-isolation", source], check=True, stdout=subprocess.DEVNULL
     )

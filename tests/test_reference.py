@@ -15,8 +15,8 @@ from veles_lite.znicz.layer_types import forward_class, layer_types
 TEXT = make_reference.PAGE.read_text(encoding="utf-8")
 
 
-def described():
-    """``module.name`` for each name on the page that has words after it."""
+def described_names():
+    """Yield ``module.name`` for each name that has a description on the page."""
     for item in publish_doctree(TEXT).findall(nodes.definition_list_item):
         for entry in item[1][0]:
             names, _, meaning = " ".join(entry[0].astext().split()).partition(": ")
@@ -32,7 +32,7 @@ def test_each_public_name_is_described_once():
         f"{module.__name__}.{name}" for module in make_reference.public_modules() for name in module.__all__
     ]
     assert "veles_lite.units.Unit" in public
-    assert sorted(described()) == sorted(public)
+    assert sorted(described_names()) == sorted(public)
 
 
 def test_every_layer_is_public_and_listed_with_all_its_keywords():

@@ -47,7 +47,7 @@ def import_model(source: Any, example: Any = None) -> Net:
     """Return the `Net` of an .onnx file, a ``torch.nn.Module``, a hub name, a snapshot, a run or a workflow.
 
     The net comes without preprocessing, which its ``signature`` describes. `example` is a batch for its
-    input, or a tuple of batches, in the source's layout. It settles the sizes that the source leaves open.
+    input, or a tuple of batches, in the source's layout. It fixes the sizes that the source leaves open.
     """
     from veles_lite.importing import import_net
 

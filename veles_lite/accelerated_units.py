@@ -1,4 +1,4 @@
-"""Units that compute on a device, through ``numpy_run`` or ``ocl_run``."""
+"""The base classes of units that compute on a device, through ``numpy_run`` or ``ocl_run``."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import inspect
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -26,12 +26,15 @@ from veles_lite.support.spelling import nearest_hint
 from veles_lite.units import InterfaceError, Unit
 from veles_lite.workflow import Workflow
 
+if TYPE_CHECKING:
+    from veles_lite.engine.arena import Arena
+
 __all__ = ["AcceleratedUnit", "AcceleratedWorkflow", "INumpyUnit", "IOpenCLUnit", "default_dtype"]
 
 _PRECISIONS = {"float": np.float32, "float32": np.float32, "double": np.float64, "float64": np.float64}
 _VALUE_TYPES = ("float32", "float64", "int32", "int64")
-#: From this many elements on, compiling the sizes into a kernel repays the extra build.
-_WORTH_SPECIALISING = 1 << 15
+#: From this many elements on, compiling the sizes into a kernel saves more time than the extra build takes.
+_MIN_ELEMENTS_TO_SPECIALISE = 1 << 15
 
 
 def default_dtype() -> np.dtype:
@@ -65,7 +68,7 @@ class IOpenCLUnit(Interface):
 class _Skip(NamedTuple):
     """An argument of `set_args` that leaves some of the kernel's arguments as they are."""
 
-    places: int
+    argument_count: int
 
 
 class AcceleratedUnit(Unit):
@@ -79,28 +82,30 @@ class AcceleratedUnit(Unit):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        # Having the method declares the interface. That is slow, so only the first class with it does so.
-        units = [base for base in cls.__bases__ if issubclass(base, AcceleratedUnit)]
+        # A class that has numpy_run or ocl_run is declared to implement the matching interface. Declaring is
+        # slow and is inherited, so it is skipped if a base class already has the method.
+        unit_bases = [base for base in cls.__bases__ if issubclass(base, AcceleratedUnit)]
         interfaces = [
             interface
             for interface, method in ((INumpyUnit, "numpy_run"), (IOpenCLUnit, "ocl_run"))
-            if hasattr(cls, method) and not any(hasattr(base, method) for base in units)
+            if hasattr(cls, method) and not any(hasattr(base, method) for base in unit_bases)
         ]
         if interfaces:
             classImplements(cls, *interfaces)
 
     def init_unpickled(self) -> None:
         super().init_unpickled()
+        # Names that end in an underscore are transient: pickling and copying drop them.
         #: The names of the unit's kernel files, without ``.cl``, each with a dict of its own macros.
         self.sources_: dict[str, dict[str, Any]] = {}
         self.program_: Program | None = None
         self._kernel_: Kernel | None = None
         self._device_: Any = None
         #: The shared memory that holds the unit's inputs and results, if a plan has put them there.
-        self.arena_: Any = None
+        self.arena_: Arena | None = None
         #: Whether the planner will call `init_backend`, once it knows how the unit is fused.
         self.awaits_plan_ = False
-        #: A function that is called with the unit and its ``numpy_run`` or ``ocl_run``, in place of that.
+        #: If set, each run calls ``wrapper_(unit, run)``, where ``run`` is ``numpy_run`` or ``ocl_run``.
         self.wrapper_: Any = None
 
     @property
@@ -109,7 +114,10 @@ class AcceleratedUnit(Unit):
         return self._device_
 
     def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
-        """Allocate. Subclasses call this first, and return True if it does, as a demanded Array is empty."""
+        """Return True, which asks the workflow to call again later, if a demanded Array is still empty.
+
+        A subclass calls this first, and returns True if it does. Otherwise it goes on to allocate its Arrays.
+        """
         values = (getattr(self, name) for name in self.demanded)
         return any(isinstance(value, Array) and not value for value in values) or None
 
@@ -125,7 +133,7 @@ class AcceleratedUnit(Unit):
         return 0, 0
 
     def allocate(self, name: str, shape: Iterable[int], dtype: DTypeLike) -> Array:
-        """Make the Array attribute `name` hold this shape and type on the device. One that fits is kept."""
+        """Give the Array attribute `name` this shape and type on the device. If both fit, its values stay."""
         shape = tuple(map(int, shape))
         refuse_oversized(f"{name!r} of {self}", shape, dtype, self.device)
         array = getattr(self, name, None)
@@ -186,7 +194,7 @@ class AcceleratedUnit(Unit):
         built = self.device.build(source)
         self.program_ = Program(self.device, built, real, list(arguments.values()), self.name, source)
         if not self.device.shared.compiler.builds_in_background(source):
-            self.program_.wait()  # A user's mistake is shown where it was made.
+            self.program_.wait()  # An error in a user's kernel is raised here, in the unit's own ocl_init.
         return self.program_
 
     def get_kernel(self, name: str) -> Kernel:
@@ -202,19 +210,21 @@ class AcceleratedUnit(Unit):
 
     def set_arg(self, index: int, arg: Any, kernel: Kernel | None = None) -> None:
         """Bind one argument; see `Kernel` for the types."""
-        self._chosen(kernel).set_arg(index, arg)
+        self._kernel_or_default(kernel).set_arg(index, arg)
 
     def set_args(self, *args: Any, kernel: Kernel | None = None) -> None:
         """Bind a kernel's arguments, from the first on."""
         index = 0
         for arg in args:
-            if not isinstance(arg, _Skip):
+            if isinstance(arg, _Skip):
+                index += arg.argument_count
+            else:
                 self.set_arg(index, arg, kernel)
-            index += arg.places if isinstance(arg, _Skip) else 1
+                index += 1
 
     @staticmethod
     def skip_args(count: int = 1) -> Any:
-        """Return an argument for `set_args` that leaves `count` places as they are."""
+        """Return an argument for `set_args` that leaves `count` of the kernel's arguments as they are."""
         return _Skip(count)
 
     def execute_kernel(
@@ -225,10 +235,10 @@ class AcceleratedUnit(Unit):
         need_event: bool = False,
     ) -> Any:
         """Queue a launch with the bound arguments."""
-        event = self._chosen(kernel).over(global_size, local_size)()
+        event = self._kernel_or_default(kernel).over(global_size, local_size)()
         return event if need_event else None
 
-    def _chosen(self, kernel: Kernel | None) -> Kernel:
+    def _kernel_or_default(self, kernel: Kernel | None) -> Kernel:
         if (kernel := kernel or self._kernel_) is None:
             raise KernelBuildError(f"{self} has no default kernel: call assign_kernel, or pass kernel=.")
         return kernel
@@ -260,7 +270,7 @@ class AcceleratedUnit(Unit):
         if INumpyUnit.providedBy(self) and not IOpenCLUnit.providedBy(self):
             raise InterfaceError(f"{self} has no OpenCL form: write its ocl_init and ocl_run. {remedy}")
         self.verify_interface(IOpenCLUnit)
-        if _inherits_kernels_but_not_numpy_run(type(self)):
+        if _overrides_only_numpy_run(type(self)):
             self.warning("%s has a numpy_run of its own, which OpenCL does not run. %s", self, remedy)
 
     def after_initialize(self) -> None:
@@ -273,13 +283,14 @@ class AcceleratedUnit(Unit):
         getattr(self, f"{self.device.backend}_init")()
 
     def _backend_run_(self) -> None:
-        # A stored bound method would tie the unit to itself, and keep its memory until a cycle collection.
+        # The method is looked up each time. Storing it would make a reference cycle, and the unit's memory
+        # would then be freed only by the garbage collector.
         run = self.ocl_run if self._device_.backend == "ocl" else self.numpy_run  # type: ignore[attr-defined]
         if self.wrapper_ is not None:
             run = functools.partial(self.wrapper_, self, run)
         if (arena := self.arena_) is None:
             return run()
-        arena.is_open = True
+        arena.is_open = True  # Arrays in the arena refuse access while none of its units is running.
         try:
             return run()
         finally:
@@ -312,7 +323,7 @@ class AcceleratedWorkflow(Workflow):
         super().on_workflow_finished()
 
 
-def _inherits_kernels_but_not_numpy_run(cls: type) -> bool:
+def _overrides_only_numpy_run(cls: type) -> bool:
     """Return whether a subclass has changed the NumPy definition, and left the kernels as they were."""
     owner = next(base for base in cls.__mro__ if "ocl_run" in vars(base) or "ocl_init" in vars(base))
     if not hasattr(owner, "numpy_run"):
@@ -322,7 +333,7 @@ def _inherits_kernels_but_not_numpy_run(cls: type) -> bool:
 
 def _should_specialise(elements: int) -> bool:
     """Return whether a kernel that handles so many `elements` gets its sizes compiled in."""
-    thresholds = {"auto": _WORTH_SPECIALISING, "always": 1, "never": math.inf}
+    thresholds = {"auto": _MIN_ELEMENTS_TO_SPECIALISE, "always": 1, "never": math.inf}
     choice = root.common.engine.specialise
     if choice not in thresholds:
         raise ConfigError(
@@ -342,7 +353,7 @@ def _kernel_folders(cls: type) -> list[Path]:
         files = [
             inspect.unwrap(method).__code__.co_filename
             for method in methods
-            if not hasattr(method, "is_generated")
+            if not hasattr(method, "is_generated")  # A generated constructor lies in settings.py.
         ]
         for file in map(Path, dict.fromkeys(files)):
             folder = file.resolve().parent if file.is_file() else Path.cwd()

@@ -23,7 +23,7 @@ from veles_lite.config import root
 from veles_lite.error import ConfigError, DeviceError, DeviceNotFoundError
 from veles_lite.opencl import discovery, pinning
 from veles_lite.opencl.compiling import Compiler
-from veles_lite.opencl.new_processors import name_processor
+from veles_lite.opencl.new_processors import replace_generic_cpu_name
 from veles_lite.support.process import resend_lost_interrupts
 from veles_lite.support.spelling import nearest_hint
 
@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 __all__ = ["Device", "NumpyDevice", "OpenCLDevice", "Target", "select_device"]
 
 _PROFILES = ("cpu", "gpu")
-#: After this many launches, the host waits for those before them, so that the queue cannot grow for ever.
+#: At each checkpoint the host waits for the previous one, so that the queue cannot grow without bound.
 _LAUNCHES_PER_CHECKPOINT = 256
 #: A GPU's work-item loads at most this many bytes at once.
 _GPU_VECTOR_BYTES = 16
@@ -51,7 +51,7 @@ class Device:
     name: str
     #: Whether units can run here. A `Target` only describes a device.
     can_run: ClassVar[bool] = True
-    #: Why this device was taken.
+    #: Why this device was chosen.
     reason = "it was asked for"
     #: The size of the largest buffer in bytes, or None for no limit.
     max_allocation: int | None = None
@@ -76,7 +76,7 @@ class Device:
         """Wait for the programs that are being built in the background, and raise any build's error."""
 
     def in_use(self) -> Device:
-        """Return this device, or the one that has replaced it since its compiler refused our kernels."""
+        """Return this device, or its replacement if it has failed to build a built-in kernel."""
         return self
 
 
@@ -185,7 +185,7 @@ class SharedContext:
         if not self.by_spec and hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=lambda: setattr(SharedContext, "forked", True))
         resend_lost_interrupts()
-        name_processor(handle)
+        replace_generic_cpu_name(handle)
         self.handle = cl.Context([handle])
         self.compiler = Compiler(self.handle)
         self.mirrors: WeakSet[Mirror] = WeakSet()
@@ -207,8 +207,8 @@ class OpenCLDevice(Target):
     """
 
     can_run = True
-    #: Returns the next best device. It is set only if `select_device` chose this one by itself.
-    choose_again: Callable[[], Device] | None = None
+    #: A function that returns the next best device. It is None unless `select_device` chose automatically.
+    select_replacement: Callable[[], Device] | None = None
 
     def __init__(
         self,
@@ -223,12 +223,14 @@ class OpenCLDevice(Target):
         if "handle" in vars(self):  # ``Device()`` returned this one ready-made.
             return
         _refuse_after_fork()
+        # A CPU's runtime starts its workers as it loads, so they are the threads that appear during `choose`.
         earlier_threads = pinning.thread_ids()
         found, self.reason = discovery.choose(spec)
         if found.kind == "CPU":
             pinning.pin(pinning.thread_ids() - earlier_threads)
         handle = found.handle
-        is_like_a_gpu = found.kind != "CPU" or found.is_imitation  # llvmpipe gets the CPU's products wrong.
+        # Emulated devices get the kernels for GPUs, because llvmpipe computes the CPU's products wrongly.
+        is_like_a_gpu = found.kind != "CPU" or found.is_emulated
         super().__init__(
             profile or os.environ.get("VELES_LITE_KERNEL_PROFILE") or ("gpu" if is_like_a_gpu else "cpu"),
             vector_width=vector_width or min(16, max(4, handle.native_vector_width_float)),
@@ -257,8 +259,7 @@ class OpenCLDevice(Target):
         self.works_in_place = self.zero_copy and self.kind == "CPU" and "PoCL" in handle.platform.version
         #: Whether kernels may ask PoCL's compiler for AVX-512; see ``HOT`` in ``ocl/common/vector.cl``.
         self.has_avx512 = "PoCL" in handle.platform.version and handle.native_vector_width_float == 16
-        #: A function to call with the kernel and the event of each launch. With `profiling` events have
-        #: times.
+        #: A function to call with the kernel and the event of each launch. Events have times if `profiling`.
         self.on_launch: Callable[[Kernel, Any], None] | None = None
         self.profiling = profiling
         if found.spec not in SharedContext.by_spec:
@@ -266,7 +267,7 @@ class OpenCLDevice(Target):
         self.shared = SharedContext.by_spec[found.spec]
         #: The ``pyopencl.Context``, shared by all streams.
         self.context = self.shared.handle
-        #: The programs that are built in the background, until somebody has waited for them.
+        #: The programs whose builds have been started, and whose results nobody has waited for yet.
         self.pending_builds: WeakSet[Program] = WeakSet()
         self._open_queue()
 
@@ -274,7 +275,8 @@ class OpenCLDevice(Target):
         return f"{self.name} (OpenCL {self.kind} {self.spec}, {self.runtime})"
 
     def __del__(self) -> None:
-        if "_queue" in vars(self) and not SharedContext.forked:  # Queued kernels may use memory that we lent.
+        # Queued kernels may still use host memory that is freed together with this object.
+        if "_queue" in vars(self) and not SharedContext.forked:
             self._queue.finish()
 
     @property
@@ -305,11 +307,13 @@ class OpenCLDevice(Target):
 
         properties = cl.command_queue_properties.PROFILING_ENABLE if self.profiling else 0
         self._queue = cl.CommandQueue(self.context, properties=properties)
-        self._marker = cl.enqueue_marker
+        self._enqueue_marker = cl.enqueue_marker
         self._launches = 0
         #: The launches that a `Replay` is recording, by thread.
         self.recordings: dict[int, list[Kernel]] = {}
+        #: The event of the launch at the last checkpoint; see `_LAUNCHES_PER_CHECKPOINT`.
         self._checkpoint: Any = None
+        #: The buffers given to `retire`, oldest first, each after the event that allows it to be freed.
         self._retired: deque[tuple[Any, Any]] = deque()
 
     def new_mirror(self, host: np.ndarray) -> Mirror | None:
@@ -329,7 +333,10 @@ class OpenCLDevice(Target):
         return sum(mirror.host.nbytes for mirror in list(self.shared.mirrors))
 
     def retire(self, buffer: Any, mapping: Any, finalizing: Callable[[], bool] = is_finalizing) -> None:
-        """Keep `buffer`, and the host memory under it, until the work queued so far is done."""
+        """Keep a dropped `buffer`, and the host memory under it, until the work queued so far is done.
+
+        `finalizing` is a parameter because the module's globals may be gone while Python shuts down.
+        """
         if SharedContext.forked:
             return
         if mapping is not None:
@@ -337,14 +344,17 @@ class OpenCLDevice(Target):
         if finalizing():
             self._queue.finish()
         else:
-            self._retired.append((self._marker(self._queue), buffer))
+            self._retired.append((self._enqueue_marker(self._queue), buffer))
 
     def _free_retired(self) -> None:
-        while self._retired and self._retired[0][0].command_execution_status <= 0:
+        while self._retired:
+            event, _ = self._retired[0]
+            if event.command_execution_status > 0:  # It is 0 when complete, and negative after an error.
+                break
             self._retired.popleft()
 
     def note_launch(self, kernel: Kernel, event: Any) -> None:
-        """Take note of a launch that has just been queued. `Kernel` calls this."""
+        """Report a queued launch to `on_launch` and to a recording `Replay`. `Kernel` calls this."""
         if self.on_launch is not None:
             self.on_launch(kernel, event)
         if self.recordings:
@@ -365,9 +375,9 @@ class OpenCLDevice(Target):
             self.pending_builds.pop().wait()
 
     def in_use(self) -> Device:
-        if self.choose_again is None or self.spec not in discovery.passed_over:
+        if self.select_replacement is None or self.spec not in discovery.excluded:
             return self
-        return self.choose_again().in_use()
+        return self.select_replacement().in_use()
 
 
 def select_device(backend: str | None = None, spec: str | None = None, **options: Any) -> Device:
@@ -392,7 +402,7 @@ def select_device(backend: str | None = None, spec: str | None = None, **options
         device.reason = str(error)
         return device
     if spec is None:
-        chosen.choose_again = functools.cache(functools.partial(select_device, backend, **options))
+        chosen.select_replacement = functools.cache(functools.partial(select_device, backend, **options))
     return chosen
 
 
@@ -405,7 +415,7 @@ def default_device() -> Device:
 
 
 def describe(device: Device | str | None) -> Device:
-    """Return what to initialize units for if they are only to be planned. For None that is ``Target()``."""
+    """Return a device on which units can be planned without running: a `Target`, or else NumPy."""
     if device is None:
         return Target()
     device = device_from(device)

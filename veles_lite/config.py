@@ -1,4 +1,4 @@
-"""The global configuration tree, `root`."""
+"""The global configuration tree, `root`, which workflow files fill and the command line overrides."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from veles_lite.support.spelling import nearest_hint
 __all__ = ["Config", "get", "root"]
 
 #: For each open `recording_assignments` block, the paths that were assigned to so far.
-_recordings: list[set[str]] = []
+_assignment_logs: list[set[str]] = []
 
 
 class Config:
@@ -36,7 +36,7 @@ class Config:
         if name in getattr(self, "_protected", ()):
             raise ConfigError(f"{self._path}.{name} is protected and cannot be changed.")
         object.__setattr__(self, name, value)
-        for paths in _recordings:
+        for paths in _assignment_logs:
             paths.add(f"{self._path}.{name}")
 
     def __repr__(self) -> str:
@@ -44,7 +44,7 @@ class Config:
 
     @property
     def __path__(self) -> str:
-        """The node's dotted name, such as ``"root.common"``. A plain name could be that of a setting."""
+        """The node's dotted name, such as ``"root.common"``. The underscores keep it apart from settings."""
         return self._path
 
     @property
@@ -59,7 +59,10 @@ class Config:
         return content
 
     def update(self, values: Mapping[str, Any] | Config) -> Config:
-        """Merge nested dicts into the tree. A dict that holds ``"dict": True`` is stored whole."""
+        """Merge nested dicts into the tree.
+
+        A dict stays one value if it holds ``"dict": True``, or if it has a key that is not a string.
+        """
         for name, value in (values.__content__ if isinstance(values, Config) else values).items():
             if not isinstance(value, Mapping):
                 setattr(self, name, value)
@@ -73,19 +76,19 @@ class Config:
 
     def override(self, keys: list[str | int], value: Any) -> None:
         """Replace the existing setting that `keys` lead to, through nodes, dicts and lists."""
-        holder, path = _descend(self, keys[:-1])
-        current, path = _child(holder, keys[-1], path)
+        container, path = _descend(self, keys[:-1])
+        current, path = _child(container, keys[-1], path)
         if isinstance(current, Config):
             if not isinstance(value, Mapping):
                 raise ConfigError(f"{path} is a group of settings: {', '.join(current.__content__)}.")
             for key, item in value.items():
                 current.override([key], item)
-        elif isinstance(holder, Config):
-            setattr(holder, str(keys[-1]), value)
-        elif isinstance(holder, tuple):
+        elif isinstance(container, Config):
+            setattr(container, str(keys[-1]), value)
+        elif isinstance(container, tuple):
             raise ConfigError(f"{path} is part of a tuple: give the whole tuple.")
         else:
-            holder[keys[-1]] = value
+            container[keys[-1]] = value
 
     def protect(self, *names: str) -> None:
         """Make these settings read-only."""
@@ -99,11 +102,11 @@ class Config:
 @contextlib.contextmanager
 def recording_assignments() -> Iterator[set[str]]:
     """Collect the paths that are assigned to within the block, even if they keep their values."""
-    _recordings.append(set())
+    _assignment_logs.append(set())
     try:
-        yield _recordings[-1]
+        yield _assignment_logs[-1]
     finally:
-        _recordings.pop()
+        _assignment_logs.pop()
 
 
 def lookup(node: Config, keys: list[str | int]) -> Any:
@@ -113,27 +116,27 @@ def lookup(node: Config, keys: list[str | int]) -> Any:
 
 def _descend(node: Config, keys: list[str | int]) -> tuple[Any, str]:
     """Return what `keys` lead to, and its path for error messages."""
-    holder, path = node, node.__path__
+    container, path = node, node.__path__
     for key in keys:
-        holder, path = _child(holder, key, path)
-    return holder, path
+        container, path = _child(container, key, path)
+    return container, path
 
 
-def _child(holder: Any, key: str | int, path: str) -> tuple[Any, str]:
-    """Return the item `key` of a node, dict or list, and its path. `path` is that of the `holder`."""
-    if isinstance(holder, Config):
-        if key not in holder.__content__:
-            raise ConfigError(f"There is no setting {path}.{key}. {nearest_hint(key, holder.__content__)}")
-        return getattr(holder, str(key)), f"{path}.{key}"
+def _child(container: Any, key: str | int, path: str) -> tuple[Any, str]:
+    """Return the item `key` of a node, dict or list, and its path. `path` is that of the `container`."""
+    if isinstance(container, Config):
+        if key not in container.__content__:
+            raise ConfigError(f"There is no setting {path}.{key}. {nearest_hint(key, container.__content__)}")
+        return getattr(container, str(key)), f"{path}.{key}"
     path = f"{path}[{key!r}]"
     try:
-        if isinstance(holder, Mapping | list | tuple):
-            return holder[key], path  # type: ignore[index]
-        hint = f"What holds it is the plain value {holder!r}."
+        if isinstance(container, Mapping | list | tuple):
+            return container[key], path  # type: ignore[index]
+        hint = f"What holds it is the plain value {container!r}."
     except KeyError:
-        hint = nearest_hint(key, map(str, holder))
+        hint = nearest_hint(key, map(str, container))
     except (IndexError, TypeError):
-        hint = f"The list has {len(holder)} items, numbered from 0."
+        hint = f"The list has {len(container)} items, numbered from 0."
     raise ConfigError(f"There is no setting {path}. {hint}")
 
 
@@ -148,7 +151,7 @@ root.common.engine.update(
     {
         "backend": "auto",
         "precision_type": "float",
-        # Whether sizes are compiled into kernels: "always", "never", or "auto" where that repays a build.
+        # Whether sizes are compiled into kernels: "always", "never", or "auto" for large arrays only.
         "specialise": "auto",
     }
 )

@@ -1,4 +1,4 @@
-"""The units' side of data-parallel training: the other processes, and what is exchanged with them."""
+"""What a unit uses in data-parallel training. It needs no MPI, which the package ``distributed`` adds."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ __all__ = ["IDistributable", "Peers", "TriviallyDistributable"]
 class Peers:
     """The processes that train one model together, with `rank`, `size`, `sum` and `gather`.
 
-    This base class is a process on its own.
+    This base class stands for a single process, so it exchanges nothing. Each unit has one as ``peers``.
     """
 
     #: The number of this process, from 0.
@@ -26,9 +26,11 @@ class Peers:
 
     def share(self, count: int) -> range:
         """Return this process's part of `count` rows. Lower ranks take the rows that are left over."""
-        each, extra = divmod(count, self.size)
-        start = self.rank * each + min(self.rank, extra)
-        return range(start, start + each + (self.rank < extra))
+        size, remainder = divmod(count, self.size)
+        start = self.rank * size + min(self.rank, remainder)
+        if self.rank < remainder:
+            size += 1
+        return range(start, start + size)
 
     def sum(self, values: np.ndarray) -> None:
         """Replace contiguous `values` with their sum over all processes."""

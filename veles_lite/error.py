@@ -26,7 +26,7 @@ class Bug(VelesException):
 
 
 class UserError(VelesException):
-    """A mistake that the user can mend. The command line prints the message alone and exits with 2."""
+    """A mistake that the user can fix. The command line prints it without a traceback, and exits with 2."""
 
 
 class BadFormatError(UserError, ValueError):
@@ -53,7 +53,7 @@ class LoaderError(UserError):
     """Data cannot be loaded."""
 
     def __str__(self) -> str:
-        """The advice at the end is empty where the caller could not follow it."""
+        """Return the message without the space that is left where a closing `remedy` was empty."""
         return super().__str__().rstrip()
 
 

@@ -1,4 +1,9 @@
-"""Built programs, and kernels that remember their arguments."""
+"""Compiled OpenCL programs, and the kernels that a unit launches from them.
+
+A unit builds a `Program` in ``ocl_init``, takes a `Kernel` from it and sets its work size. Its ``ocl_run``
+then only calls the kernel. The methods that set a work size each match a loop macro in ``ocl/common``, so
+that one kernel source serves both CPUs and GPUs.
+"""
 
 from __future__ import annotations
 
@@ -14,8 +19,8 @@ import numpy as np
 from veles_lite.engine.fallback import CompilerRefusal
 from veles_lite.error import BadFormatError, KernelBuildError
 from veles_lite.memory import Array
-from veles_lite.opencl.kernel_caches import cache_trouble
-from veles_lite.opencl.sources import is_all_ours
+from veles_lite.opencl.kernel_caches import cache_problem_clause
+from veles_lite.opencl.sources import is_built_in
 from veles_lite.support.arithmetic import ceil_div, round_up
 from veles_lite.support.spelling import nearest_hint
 
@@ -25,11 +30,11 @@ if TYPE_CHECKING:
 __all__ = ["Kernel", "Program"]
 
 #: The size of a GPU's work-group, unless a kernel allows only less.
-_GPU_GROUP = 256
-#: By default, at most this many work-items form the team that shares one sum.
-_LARGEST_USUAL_TEAM = 32
+_GPU_GROUP_SIZE = 256
+#: By default, at most this many work-items share one sum; see `Kernel.in_teams`.
+_MAX_DEFAULT_TEAM_SIZE = 32
 #: This many work-items keep a large graphics card busy.
-_GPU_FILLING = 65536
+_ITEMS_TO_FILL_A_GPU = 65536
 #: A CPU's launch is cut into several tasks for each core, so that a slow core does not hold up the others.
 _CPU_TASKS_PER_CORE = 8
 #: A task with fewer elements than this does not repay waking another thread.
@@ -41,7 +46,8 @@ _UNBOUND: Any = object()
 class Program:
     """A compiled OpenCL program, as ``build_program`` returns it.
 
-    `sizes` are the last arguments of each of its kernels, and `owner` is the name of the unit that built it.
+    `handle` is the ``pyopencl.Program``, or its future while the build may still be running. `sizes` are the
+    last arguments of each of its kernels, and `owner` is the name of the unit that built it.
     """
 
     def __init__(
@@ -55,7 +61,7 @@ class Program:
     ) -> None:
         self.device, self._handle, self.dtype, self.sizes, self.owner = device, handle, dtype, sizes, owner
         self._source = source
-        if self.is_building:
+        if self.is_pending:
             device.pending_builds.add(self)
 
     @property
@@ -65,8 +71,8 @@ class Program:
         return self._handle
 
     @property
-    def is_building(self) -> bool:
-        """Whether nobody has waited for the build yet. Its kernels are then opened only when first used."""
+    def is_pending(self) -> bool:
+        """Whether `wait` has yet to collect the result of the build, which may run in the background."""
         return isinstance(self._handle, Future)
 
     def wait(self) -> None:
@@ -76,13 +82,13 @@ class Program:
         if build.exception() is not None:
             # The work that asked for these builds ends here. Their errors must not reach later work.
             self.device.pending_builds.clear()
-        with self.compiling():
+        with self.translating_errors():
             self._handle = build.result()
         self.device.pending_builds.discard(self)
 
     @contextlib.contextmanager
-    def compiling(self) -> Iterator[None]:
-        """Turn the compiler's errors into ours. Some drivers finish compiling only as a kernel is made."""
+    def translating_errors(self) -> Iterator[None]:
+        """Turn PyOpenCL's errors into `KernelBuildError`, or for built-in kernels `CompilerRefusal`."""
         import pyopencl as cl
 
         try:
@@ -90,8 +96,8 @@ class Program:
         except cl.MemoryError:
             raise
         except cl.Error as error:
-            message = f"The kernels of {self.owner} do not compile{cache_trouble()}.\n{error}"
-            if not is_all_ours(self._source):
+            message = f"The kernels of {self.owner} do not compile{cache_problem_clause()}.\n{error}"
+            if not is_built_in(self._source):
                 raise KernelBuildError(message) from None
             refusal = CompilerRefusal(message)
             refusal.device, refusal.source = self.device, self._source
@@ -114,19 +120,21 @@ class Kernel:
         self.global_size: tuple[int, ...] | None = None
         self.local_size: tuple[int, ...] | None = None
         self._program = program
-        #: The indices and arguments that were bound while the program was still building, or None after that.
-        self._early: list[tuple[int, Any]] | None = []
+        #: While the program's build is pending, the OpenCL kernel does not exist, and `set_arg` collects its
+        #: indices and values here. This is None once the kernel exists.
+        self._deferred_arguments: list[tuple[int, Any]] | None = []
         self._has_launched = False
-        if not program.is_building:
-            self._open()
+        if not program.is_pending:
+            self._create_handle()
 
     @functools.cached_property
     def handle(self) -> Any:
         """The ``pyopencl.Kernel``."""
-        self._open()
+        self._create_handle()
         return self.handle
 
-    def _open(self) -> None:
+    def _create_handle(self) -> None:
+        """Wait for the program, create the OpenCL kernel, and bind the arguments that were deferred."""
         import pyopencl as cl
 
         program, built = self._program, self._program.handle
@@ -134,23 +142,26 @@ class Kernel:
             raise KernelBuildError(
                 f"The program of {self.owner} has no kernel {self.name!r}. {nearest_hint(self.name, names)}"
             )
-        with program.compiling():
+        with program.translating_errors():  # Some drivers finish compiling only as a kernel is created.
             self.handle = cl.Kernel(built, self.name)
         self._enqueue = cl.enqueue_nd_range_kernel
-        # set_arg finds out that it was given a plain value by trial, which takes 20 microseconds.
+        # PyOpenCL's set_arg recognises a plain value by trial and error, which takes 20 microseconds.
         self._set_value = getattr(self.handle, "_set_arg_buf", self.handle.set_arg)
-        self._real = struct.Struct(program.dtype.char)
+        self._float_format = struct.Struct(program.dtype.char)
         count = self.handle.num_args - len(program.sizes)
         for index, size in enumerate(program.sizes, count):
             self._set_value(index, np.int32(size))
         self._writes = [_may_write(self.handle, index) for index in range(count)]
         self._arguments: list[Any] = [_UNBOUND] * count
-        #: For each bound Array, the one that owns its memory and state: itself, unless it is a view.
+        # The next three dicts are keyed by the argument's index.
+        #: For each bound Array, the Array that owns its memory, which is the same one unless it is a view.
         self._arrays: dict[int, Any] = {}
+        #: The owner's buffer at the time of binding. If the owner gets another, the argument is bound again.
         self._buffers: dict[int, Any] = {}
+        #: The size and the dtype of the first Array that was bound.
         self._layouts: dict[int, tuple[int, np.dtype]] = {}
-        early, self._early = self._early or [], None
-        for index, value in early:
+        deferred, self._deferred_arguments = self._deferred_arguments or [], None
+        for index, value in deferred:
             self.set_arg(index, value)
 
     @property
@@ -163,8 +174,8 @@ class Kernel:
         """The largest work-group that this kernel can have on its device."""
         import pyopencl as cl
 
-        own = self.handle.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, self.device.handle)
-        return min(own, self.device.max_group_size)
+        query = cl.kernel_work_group_info.WORK_GROUP_SIZE
+        return min(self.handle.get_work_group_info(query, self.device.handle), self.device.max_group_size)
 
     def over(self, global_size: Sequence[int], local_size: Sequence[int] | None = None) -> Self:
         """Set the work size of later launches."""
@@ -175,36 +186,40 @@ class Kernel:
     def spread(self, count: int, elements_each: int = 1) -> Self:
         """Set the work size for a ``FOR_EACH`` over `count` items that touch `elements_each` values each."""
         if self.device.profile == "cpu":
-            worthwhile = count * elements_each // _CPU_TASK_ELEMENTS
-            return self.over([max(1, min(count, worthwhile, self.device.cores * _CPU_TASKS_PER_CORE))], [1])
-        group = min(_GPU_GROUP, self.max_group_size)
+            worthwhile_tasks = count * elements_each // _CPU_TASK_ELEMENTS
+            tasks = min(count, worthwhile_tasks, self.device.cores * _CPU_TASKS_PER_CORE)
+            return self.over([max(1, tasks)], [1])
+        group = min(_GPU_GROUP_SIZE, self.max_group_size)
         return self.over([max(1, ceil_div(count, group)) * group], [group])
 
     def in_groups(self, count: int, values_each: int) -> Self:
-        """Set the work size for a ``FOR_GROUP_ITEM`` of ``group.cl``, over `count` items."""
+        """Set the work size for a ``FOR_GROUP_ITEM`` of ``group.cl``, over `count` items.
+
+        On a GPU each item gets a whole work-group, whose work-items divide its `values_each` values.
+        """
         if self.device.profile == "cpu":
             return self.spread(count, values_each)
-        group = self._group_for(values_each)
+        group = self._group_size_for(values_each)
         return self.over([count * group], [group])
 
-    def in_teams(self, count: int, rows: int, team: int | None = None, slabs: int = 1) -> Self:
-        """Set the work size for a ``FOR_TEAM_ITEM`` over `count` vectors, each summed over `rows`.
+    def in_teams(self, count: int, rows: int, team: int | None = None, parts: int = 1) -> Self:
+        """Set the work size for a ``FOR_TEAM_ITEM`` of ``group.cl``, which sums `count` columns over `rows`.
 
-        On a GPU, a `team` of work-items shares the sum of one vector in each of `slabs` parts of the rows.
-        The team's size fixes the order of that sum, so its default does not depend on the number of compute
-        units.
+        A column is one vector wide. On a GPU, the work-items that sum one column together are called a team,
+        and `team` is their number. A work-group holds the teams of neighbouring columns. The rows may be cut
+        into several `parts`, and each part of a column then has a team of its own.
         """
         if self.device.profile == "cpu":
             return self.spread(count, rows * self.device.vector_width(self.dtype))
-        team = self._group_for(
-            team or min(_LARGEST_USUAL_TEAM, ceil_div(rows, 2), ceil_div(_GPU_FILLING, count))
-        )
-        across = min(self._group_for(count), self._group_for(_GPU_GROUP) // team)
-        return self.over([round_up(count, across), slabs * team], [across, team])
+        # The team's size fixes the order of the sum, so it must not depend on the number of compute units.
+        default_team = min(_MAX_DEFAULT_TEAM_SIZE, ceil_div(rows, 2), ceil_div(_ITEMS_TO_FILL_A_GPU, count))
+        team = self._group_size_for(team or default_team)
+        teams_per_group = min(self._group_size_for(count), self._group_size_for(_GPU_GROUP_SIZE) // team)
+        return self.over([round_up(count, teams_per_group), parts * team], [teams_per_group, team])
 
-    def _group_for(self, items: int) -> int:
-        """Return the least power of two that holds `items`, as far as the kernel allows."""
-        return 1 << (min(_GPU_GROUP, self.max_group_size, 2 * items - 1).bit_length() - 1)
+    def _group_size_for(self, items: int) -> int:
+        """Return `items` rounded up to a power of two, or the largest one that the kernel allows."""
+        return 1 << (min(_GPU_GROUP_SIZE, self.max_group_size, 2 * items - 1).bit_length() - 1)
 
     def bind_last(self, *arguments: Any) -> Self:
         """Bind the last arguments, so that launches need to pass only those before them."""
@@ -214,14 +229,14 @@ class Kernel:
 
     def set_arg(self, index: int, value: Any) -> None:
         """Bind one argument."""
-        if self._early is not None:
-            self._early.append((index, value))
+        if self._deferred_arguments is not None:
+            self._deferred_arguments.append((index, value))
             return
         if not -(count := len(self._arguments)) <= index < count:
             raise TypeError(f"The kernel {self.name} of {self.owner} takes {count} arguments.")
         index %= count
         self._arguments[index] = value
-        self._buffers.pop(index, None)  # Even another view of the same owner has to be bound.
+        self._buffers.pop(index, None)  # This forces a new binding, even for another view of the same owner.
         if isinstance(value, Array):
             self._arrays[index] = value.root
             return
@@ -229,21 +244,25 @@ class Kernel:
         if isinstance(value, int):
             value = struct.pack("i", value)
         elif type(value) is float:
-            value = self._real.pack(value)
+            value = self._float_format.pack(value)
         if isinstance(value, bytes | np.generic):
             self._set_value(index, value)
         else:
             self.handle.set_arg(index, value)
 
     def __call__(self, *arguments: Any) -> Any:
-        """Launch, with `arguments` in the first places. Returns the ``pyopencl.Event``."""
+        """Bind `arguments` from the first index on, queue a launch, and return its ``pyopencl.Event``."""
         if not self._has_launched:
             self._prepare_first_launch()
         bound, device = self._arguments, self.device
         for index, value in enumerate(arguments):
+            # An ndarray is passed by value, and its contents may have changed since the last launch.
             if index >= len(bound) or value is not bound[index] or type(value) is np.ndarray:
                 self.set_arg(index, value)
-        for index, owner in self._arrays.items():  # This runs for each launch, so it avoids all calls.
+        # An Array's `mirror` holds its buffer on the device. Each Array must be on this kernel's queue, still
+        # have the buffer that was bound, and not be mapped to the host. This loop runs for each launch, so it
+        # reads attributes directly and makes no call unless one of those conditions fails.
+        for index, owner in self._arrays.items():
             mirror = owner.mirror
             if mirror is None or mirror.device is not device or mirror.buffer is not self._buffers.get(index):
                 self._bind_buffer(index, bound[index])
@@ -265,9 +284,9 @@ class Kernel:
         return event
 
     def _prepare_first_launch(self) -> None:
-        if self._early is not None:
-            self._open()
-        self.device.shared.compiler.require_room()  # PoCL compiles the kernel for its work size now.
+        if self._deferred_arguments is not None:
+            self._create_handle()
+        self.device.shared.compiler.require_cache_space()  # PoCL compiles the kernel for its work size now.
         self._has_launched = True
 
     def _bind_buffer(self, index: int, array: Array) -> None:
@@ -280,7 +299,7 @@ class Kernel:
                     f"{self.name}, and now has {array.size} {array.dtype} values. Initialize it again."
                 )
         array.initialize(self.device)
-        owner = self._arrays[index] = array.root  # It may have moved since it was bound.
+        owner = self._arrays[index] = array.root  # A plan may have moved the Array into an arena.
         self._buffers[index] = owner.devmem
         self.handle.set_arg(index, array.devmem)
 

@@ -1,4 +1,8 @@
-"""The Array: an ndarray with a buffer on the device, which knows which of the two is current."""
+"""The Array: an ndarray with a buffer on the device, which knows which of the two is current.
+
+On an OpenCL device, an Array leaves that bookkeeping to its ``mirror``; see ``opencl/buffers.py``. To map an
+Array is to give its contents to the host, and to unmap it is to give them back to the device.
+"""
 
 from __future__ import annotations
 
@@ -36,8 +40,8 @@ def aligned_bytes(count: int, alignment: int) -> np.ndarray:
     return raw[start : start + count]
 
 
-def view_step(dtype: np.dtype, device: Device) -> int:
-    """Return the number of elements of which the offset of a view on `device` has to be a multiple."""
+def view_alignment(dtype: np.dtype, device: Device) -> int:
+    """Return the alignment of a view on `device`, in elements. Its offset must be a multiple of this."""
     return max(_ALIGNMENT, device.alignment // dtype.itemsize)
 
 
@@ -68,16 +72,16 @@ class Array:
     `shallow_pickle`, a pickle or a copy keeps only the shape and the dtype, and holds zeros.
     """
 
-    #: A letter for each axis, such as ``"NTC"``, or None for those usual at its rank. Layers pass it on.
+    #: A letter for each axis, such as ``"NTC"``, or None for the default of its rank. Layers pass it on.
     axes: str | None = None
     #: For a batch of padded sequences, the `Lengths` of its samples. Layers pass it on too.
     lengths: Any = None
     #: For a view, the Array in whose memory it lies, and the element there at which it starts.
     owner: Array | None = None
     offset = 0
-    #: For a buffer in an arena, what guards its memory while other buffers use it.
+    #: For an Array in an arena, the `Lease` that refuses access while the memory may hold other values.
     lease: Lease | None = None
-    #: Whether the Array gets no memory on the device for now, since it may be moved into an arena.
+    #: While this is true, `initialize` allocates nothing, because a plan may move the Array into an arena.
     is_deferred = False
 
     def __init__(self, data: np.ndarray | None = None, shallow_pickle: bool = False) -> None:
@@ -86,8 +90,8 @@ class Array:
         self.change_count = 0
         #: The host's memory. In a view it only stands for the shape and the dtype.
         self._host: np.ndarray | None = None
-        #: What keeps the host's memory and the device's in step. In a view it passes all on to the owner.
-        self.mirror: Mirror | _Region | None = None
+        #: The buffer on the device and its mapping state, or None on NumPy. A view has a `_ViewMirror`.
+        self.mirror: Mirror | _ViewMirror | None = None
         self.reset(data)
 
     @property
@@ -101,6 +105,7 @@ class Array:
         if value is current:  # ``array.mem += 1`` assigns the same ndarray back.
             return
         if self.owner is not None:
+            # A view's `mem` is a new ndarray each time, so the same case is recognised by the address.
             if value is not None and value.__array_interface__ == current.__array_interface__:
                 return
         elif self.mirror is not None:
@@ -121,9 +126,9 @@ class Array:
 
     @property
     def host(self) -> np.ndarray:
-        """The host's memory, unmapped. It is current only on an idle device that ``works_in_place``."""
+        """The host's memory, without mapping it. It is current only on an idle device that works in place."""
         if self.owner is None:
-            return self._data()
+            return self._require_host()
         return self.owner.host.reshape(-1)[self.offset : self.offset + self.size].reshape(self.shape)
 
     @property
@@ -133,7 +138,10 @@ class Array:
 
     @property
     def version(self) -> int:
-        """A number that rises whenever the contents may have changed, so that copies can be renewed."""
+        """A number that rises when the contents may have changed, so that a derived copy can be renewed.
+
+        Launches that a `Replay` repeats do not raise it.
+        """
         return self.change_count if self.owner is None else self.owner.change_count
 
     @property
@@ -153,12 +161,12 @@ class Array:
 
     def initialize(self, device: Device | None) -> None:
         """Give the Array a buffer on `device`, or move it there. Does nothing to an empty Array."""
-        if isinstance(self.mirror, _Region):
+        if isinstance(self.mirror, _ViewMirror):
             self.mirror.owner.initialize(device)
             return
         if self._host is None or device is None or device is self.device or self.is_deferred:
             return
-        if self.mirror is not None and self.mirror.hand_over(device):
+        if self.mirror is not None and self.mirror.move_to_queue_of(device):
             return
         refuse_oversized("An Array", self.shape, self.dtype, device)
         host = self._host if self.mirror is None else self.mirror.view().copy()
@@ -192,7 +200,8 @@ class Array:
     def assign(self, values: ArrayLike) -> None:
         """Overwrite the whole contents from the host."""
         values = np.broadcast_to(np.asarray(values), self.shape)
-        if np.may_share_memory(values, self._data() if self.owner is None else self.host):
+        # If the values come from this very memory, invalidating it could lose them before they are read.
+        if np.may_share_memory(values, self._require_host() if self.owner is None else self.host):
             self.map_write()
         else:
             self.map_invalidate()
@@ -212,12 +221,12 @@ class Array:
                 f"and starts at a multiple of {_ALIGNMENT}."
             )
         view = Array(shallow_pickle=self.shallow_pickle)
-        view._lie_in(self.root, shape, self.offset + offset, None)
+        view._become_view(self.root, shape, self.offset + offset, None)
         return view
 
     def move_into(self, block: Array, offset: int, lease: Lease) -> None:
         """Give up the contents, and become a view of an arena's `block`. Links to the Array stay good."""
-        self._lie_in(block, self.shape, offset, lease)
+        self._become_view(block, self.shape, offset, lease)
 
     def move_out(self) -> None:
         """Leave the arena, and become an empty Array."""
@@ -226,15 +235,15 @@ class Array:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self._data().shape
+        return self._require_host().shape
 
     @property
     def dtype(self) -> np.dtype:
-        return self._data().dtype
+        return self._require_host().dtype
 
     @property
     def ndim(self) -> int:
-        return self._data().ndim
+        return self._require_host().ndim
 
     @property
     def size(self) -> int:
@@ -242,7 +251,7 @@ class Array:
 
     @property
     def itemsize(self) -> int:
-        return self._data().itemsize
+        return self._require_host().itemsize
 
     @property
     def nbytes(self) -> int:
@@ -283,7 +292,7 @@ class Array:
         self.mem[key] = value
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
-        self._data()
+        self._require_host()
         return np.array(self.mem, dtype, copy=copy)
 
     def __repr__(self) -> str:
@@ -296,18 +305,18 @@ class Array:
             return _zeroed, (self.shape, self.dtype)
         return Array, (None if self._host is None else np.array(self.mem), self.shallow_pickle)
 
-    def _lie_in(self, owner: Array, shape: tuple[int, ...], offset: int, lease: Lease | None) -> None:
+    def _become_view(self, owner: Array, shape: tuple[int, ...], offset: int, lease: Lease | None) -> None:
         self.owner, self.offset, self.lease = owner, offset, lease
         self._host = np.broadcast_to(np.zeros((), owner.dtype), shape)
-        self.mirror = _Region(owner, shape, offset, lease)
+        self.mirror = _ViewMirror(owner, shape, offset, lease)
 
-    def _data(self) -> np.ndarray:
+    def _require_host(self) -> np.ndarray:
         if self._host is None:
             raise BadFormatError("This Array is empty: the unit that fills it has not been initialized.")
         return self._host
 
 
-class _Region:
+class _ViewMirror:
     """The `mirror` of a view. It has the methods of a `Mirror`, and passes each on to the view's owner."""
 
     def __init__(self, owner: Array, shape: tuple[int, ...], offset: int, lease: Lease | None) -> None:
@@ -337,7 +346,7 @@ class _Region:
         return self.owner.mem.reshape(-1)[self._start : self._start + self._size].reshape(self._shape)
 
     def map_for_writing(self, keep: bool) -> None:
-        if keep or self._size < self.owner.size:  # The rest of the owner's contents have to last.
+        if keep or self._size < self.owner.size:  # The owner's values outside the view must be kept.
             self.owner.map_write()
         else:
             self.owner.map_invalidate()

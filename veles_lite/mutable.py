@@ -1,4 +1,4 @@
-"""Values that several units share: live flags and linked attributes."""
+"""Values that several units share: the flags that serve as gates, and the attributes of data links."""
 
 from __future__ import annotations
 
@@ -12,12 +12,17 @@ __all__ = ["Bool", "Link", "LinkableAttribute", "link"]
 
 
 class Bool:
-    """A flag that is set in place with ``<<=``. The operators ``~ & | ^`` give flags that follow it."""
+    """A flag that several units can share, since ``flag <<= True`` sets it in place.
+
+    The operators ``~ & | ^`` give derived flags, which always show the present value of their formula. A flag
+    that is set to a function calls it each time that it is read.
+    """
 
     def __init__(self, value: bool | Bool | Callable[[], bool] | _Expression = False) -> None:
         self.on_true: Callable[[Bool], None] | None = None
         self.on_false: Callable[[Bool], None] | None = None
         self._value = False
+        #: The function or formula that gives the value. If it is None, then `_value` does.
         self._source: Any = None
         self.__ilshift__(value)
 
@@ -33,7 +38,7 @@ class Bool:
             self._source = value
         else:
             raise TypeError(f"A Bool takes a bool, a Bool or a callable, not {type(value).__name__}.")
-        if self.on_true or self.on_false:  # Otherwise a callable source is not evaluated here.
+        if self.on_true or self.on_false:  # Without callbacks, a function is not called until it is read.
             callback = self.on_true if self else self.on_false
             if callback:
                 callback(self)
@@ -95,11 +100,16 @@ class Link(NamedTuple):
     two_way: bool
 
 
+#: Marks an attribute that the class did not have. None will not do, since it is a common default.
 _ABSENT: Any = object()
 
 
 class LinkableAttribute:
-    """A descriptor that follows an instance's link, and is a plain attribute on unlinked instances."""
+    """The descriptor behind a data link, which `link` puts on the class of the linked object.
+
+    On an instance that has the name in its ``data_links``, it reads the link's source. On all other instances
+    of the class, the attribute behaves as it did before.
+    """
 
     def __init__(self, name: str, shadowed: Any) -> None:
         self._name = name
@@ -115,28 +125,29 @@ class LinkableAttribute:
     def __get__(self, instance: Any, owner: type) -> Any:
         name, shadowed = self._name, self.shadowed
         if instance is not None:
-            own = instance.__dict__
-            if "data_links" in own and name in (links := own["data_links"]):
-                found = links[name]
-                return getattr(found[0], found[1])
-            if name in own:
-                return own[name]
+            attributes = instance.__dict__
+            if "data_links" in attributes and name in (links := attributes["data_links"]):
+                data_link = links[name]
+                return getattr(data_link.source, data_link.name)
+            if name in attributes:
+                return attributes[name]
         if shadowed is _ABSENT:
             raise AttributeError(f"{owner.__name__!r} object has no attribute {name!r}")
         return shadowed.__get__(instance, owner) if hasattr(shadowed, "__get__") else shadowed
 
     def __set__(self, instance: Any, value: Any) -> None:
-        found = instance.__dict__.get("data_links", {}).get(self._name)
-        if found is None:
+        data_link = instance.__dict__.get("data_links", {}).get(self._name)
+        if data_link is None:
             if hasattr(self.shadowed, "__set__"):
                 self.shadowed.__set__(instance, value)
             else:
                 instance.__dict__[self._name] = value
-        elif found.two_way:
-            setattr(found.source, found.name, value)
-        elif value is not getattr(found.source, found.name):  # ``unit.flag <<= True`` assigns the same flag.
+        elif data_link.two_way:
+            setattr(data_link.source, data_link.name, value)
+        # ``unit.flag <<= True`` ends by assigning the same flag back, which has to be allowed.
+        elif value is not getattr(data_link.source, data_link.name):
             raise RuntimeError(
-                f"{self._name!r} of {instance} is linked to {found.name!r} of {found.source}. "
+                f"{self._name!r} of {instance} is linked to {data_link.name!r} of {data_link.source}. "
                 "Assign it there, or link with two_way=True."
             )
 
@@ -147,6 +158,7 @@ class LinkableAttribute:
 
 def link(target: Any, name: str, source: Any, source_name: str, two_way: bool = False) -> None:
     """Make ``target.name`` read ``source.source_name`` from now on, and note it in ``target.data_links``."""
+    # The source may be linked in turn, so the whole chain is searched for a cycle.
     hop: Link | None = Link(source, source_name, two_way)
     while hop is not None:
         if hop.source is target and hop.name == name:

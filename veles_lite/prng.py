@@ -1,4 +1,4 @@
-"""Counter-based random numbers: every draw is a function of the seed and of what it is for.
+"""Counter-based random numbers: a draw is a function of the seed, a stream's name, a step and an index.
 
 No state has to be kept between steps, so a resumed run and every backend draw the same numbers.
 ``ocl/common/random.cl`` is the device's side of `uniform`.
@@ -20,8 +20,8 @@ __all__ = ["RandomGenerator", "current_seed", "generator", "get", "seed", "strea
 #: Philox gives four 64-bit words for each value of its counter, and a draw takes half a word.
 _DRAWS_PER_BLOCK = 8
 _seed = 0
-_borrowing = threading.RLock()
-_shared: dict[object, "RandomGenerator"] = {}
+_seed_lock = threading.RLock()
+_shared_generators: dict[object, "RandomGenerator"] = {}
 
 
 def seed(value: int) -> None:
@@ -30,20 +30,20 @@ def seed(value: int) -> None:
     if not isinstance(value, numbers.Integral) or value < 0:
         raise ConfigError(f"The random seed must be a whole number, 0 or more, not {value!r}.")
     _seed = int(value)
-    _shared.clear()
+    _shared_generators.clear()
 
 
 @contextlib.contextmanager
 def seeded(value: int) -> Iterator[None]:
     """Use another seed within a ``with`` block. Threads take turns, since the process has only one seed."""
-    with _borrowing:
-        before = _seed, dict(_shared)
+    with _seed_lock:
+        previous_seed, previous_generators = _seed, dict(_shared_generators)
         seed(value)
         try:
             yield
         finally:
-            seed(before[0])
-            _shared.update(before[1])
+            seed(previous_seed)
+            _shared_generators.update(previous_generators)
 
 
 def current_seed() -> int:
@@ -62,9 +62,9 @@ def uniform(key: np.uint64, step: int, start: int, count: int) -> np.ndarray:
     first_block, skipped = divmod(start, _DRAWS_PER_BLOCK)
     counter = np.array([first_block, step, 0, 0], np.uint64)
     words = np.random.Philox(counter=counter, key=int(key)).random_raw((skipped + count + 1) // 2)
-    halves = words.astype("<u8", copy=False).view("<u4")[skipped : skipped + count]
+    draws = words.astype("<u8", copy=False).view("<u4")[skipped : skipped + count]
     # A float32 holds 24 bits exactly, so the other 8 are dropped.
-    return (halves >> 8).astype(np.float32) * np.float32(2**-24)
+    return (draws >> 8).astype(np.float32) * np.float32(2**-24)
 
 
 class RandomGenerator(np.random.Generator):
@@ -107,6 +107,6 @@ def generator(*labels: str | int, seed: int | None = None) -> RandomGenerator:
 
 def get(key: str | int = 1) -> RandomGenerator:
     """Return the process-wide generator for `key`. It has state, which snapshots do not keep."""
-    if key not in _shared:
-        _shared[key] = generator("shared", key)
-    return _shared[key]
+    if key not in _shared_generators:
+        _shared_generators[key] = generator("shared", key)
+    return _shared_generators[key]

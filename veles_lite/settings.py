@@ -45,13 +45,16 @@ __all__ = [
 
 @dataclasses.dataclass(frozen=True)
 class Check:
-    """A rule for a setting's values. Calling it returns a value's normal form, or raises `ConfigError`."""
+    """A rule for a setting's values. Calling it returns a value's normal form, or raises `ConfigError`.
+
+    The normal form is the one type in which the value is kept, such as ``(3, 3)`` for a stride given as 3.
+    """
 
     #: The valid values in words, such as "an odd number".
     wanted: str
     #: Returns the normal form of a valid value, and raises `ValueError` or `TypeError` for any other.
     convert: Callable[[Any], Any]
-    #: The valid words, of which an error offers the nearest.
+    #: The valid strings, if there are any. An error message offers the nearest of them.
     words: tuple[str, ...] = ()
 
     def __call__(self, value: Any, name: str, owner: object = None) -> Any:
@@ -84,7 +87,7 @@ def number(
         _require(not (above and value == least) and not (below and value == most))
         return float(value)
 
-    return Check("a number" + _bounds(least, most, above, below), convert)
+    return Check("a number" + _bounds_in_words(least, most, above, below), convert)
 
 
 def integer(least: float = -math.inf, most: float = math.inf) -> Check:
@@ -95,11 +98,11 @@ def integer(least: float = -math.inf, most: float = math.inf) -> Check:
         _require(least <= value <= most)
         return int(value)
 
-    return Check("a whole number" + _bounds(least, most), convert)
+    return Check("a whole number" + _bounds_in_words(least, most), convert)
 
 
 def integers(count: int | None = None, least: float = -math.inf, most: float = math.inf) -> Check:
-    """Accept `count` whole numbers, or any amount of them, as a tuple. One number stands for all."""
+    """Accept `count` whole numbers, by default any count, as a tuple. A single number is repeated."""
     each = integer(least, most).convert
 
     def convert(value: Any) -> tuple[int, ...]:
@@ -108,8 +111,10 @@ def integers(count: int | None = None, least: float = -math.inf, most: float = m
         _require(count in (None, len(values)))
         return tuple(map(each, values))
 
-    bounds = _bounds(least, most)
-    return Check(f"one whole number or {count or 'several'}{', each' if bounds else ''}{bounds}", convert)
+    bounds = _bounds_in_words(least, most)
+    if bounds:
+        bounds = f", each{bounds}"
+    return Check(f"one whole number or {count or 'several'}{bounds}", convert)
 
 
 def one_of(*choices: Any) -> Check:
@@ -150,7 +155,7 @@ def _require(holds: Any) -> None:
         raise ValueError
 
 
-def _bounds(least: float, most: float, above: bool = False, below: bool = False) -> str:
+def _bounds_in_words(least: float, most: float, above: bool = False, below: bool = False) -> str:
     """Return a range in words, to follow "a number"."""
     limits = []
     if least > -math.inf:
@@ -188,7 +193,7 @@ class Setting:
     name: str = ""
 
     def __set_name__(self, owner: Any, name: str) -> None:
-        """File the declaration with the class, and leave a plain attribute, which costs nothing to read."""
+        """Register the setting with its class, and replace it there with a plain value, which reads fast."""
         self.owner, self.name = owner, name
         _own_settings(owner)[name] = self
         setattr(owner, name, self.initial_value)
@@ -224,8 +229,8 @@ def setting(
     `default` may be `REQUIRED` or `DEMANDED`. If it is None, then None also passes the `check`.
     A layer's setting that is not `stored` belongs to one process or device, and snapshots leave it out.
     One that `may_change` does not alter what the trained layer computes, so a resumed run may differ in it.
-    A stored value is only numbers and single words, since it may become part of a kernel's text, unless the
-    layer has `parsed` it first.
+    A stored value may become part of a kernel's source, so it is limited to numbers and single words. Set
+    `parsed` to allow any text, for a layer that parses the text and never pastes it into a kernel.
     """
     return Setting(default, doc, check, stored, may_change, parsed)
 
@@ -262,7 +267,7 @@ class Configurable:
         inherited: dict[str, Setting] = {}
         for base in reversed(cls.__mro__[1:]):
             inherited |= vars(base).get("_own_declarations", {})
-        for name, value in vars(cls).items():
+        for name, value in vars(cls).items():  # A plain value under an inherited name is a new default.
             if name in inherited and name not in own and not hasattr(value, "__get__"):
                 own[name] = dataclasses.replace(inherited[name], default=value)
         cls._declarations = inherited | own
@@ -277,7 +282,7 @@ class Configurable:
                 continue
             if name in attributes:
                 attributes[name] = declared.checked(attributes[name], self)
-            else:  # It is linked to another unit, where its form cannot be changed.
+            else:  # A linked setting belongs to another unit, so it is checked but not replaced.
                 self.checked_setting(name)
 
     def checked_setting(self, name: str) -> Any:
@@ -315,6 +320,7 @@ def _find_keywords(cls: type) -> frozenset[str]:
         constructor = vars(base).get("__init__")
         if inspect.isfunction(constructor):
             code = inspect.unwrap(constructor).__code__
+            # These are the parameters as they were written, whatever ``__signature__`` has been set to.
             names.update(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
     return frozenset(names - {"self", "workflow"})
 
@@ -343,7 +349,7 @@ def parsed_settings(cls: type) -> set[str]:
 
 
 def _own_settings(cls: Any) -> dict[str, Setting]:
-    """Return the table of the settings that `cls` itself declares, which may be a plain mixin."""
+    """Return the settings that `cls` itself declares. It may be a mixin that is not `Configurable`."""
     if "_own_declarations" not in vars(cls):
         cls._own_declarations = {}
     return vars(cls)["_own_declarations"]
@@ -351,26 +357,26 @@ def _own_settings(cls: Any) -> dict[str, Setting]:
 
 def _show_settings_in_signature(cls: Any) -> None:
     """Have `help` and `inspect.signature` list the settings among the constructor's keywords."""
-    is_written = "__init__" in vars(cls)
-    *named, rest = inspect.signature(cls.__init__).parameters.values()
-    if rest.kind != rest.VAR_KEYWORD:
+    has_own_constructor = "__init__" in vars(cls)
+    *named, var_keywords = inspect.signature(cls.__init__).parameters.values()
+    if var_keywords.kind != var_keywords.VAR_KEYWORD:
         return
-    if not is_written:
+    if not has_own_constructor:
         named = [parameter for parameter in named if parameter.name not in cls._declarations]
-        cls.__init__ = _passing_constructor(cls)
-    taken = {parameter.name for parameter in named}
+        cls.__init__ = _forwarding_constructor(cls)
+    named_already = {parameter.name for parameter in named}
     for name, declared in settings_of(cls).items():
-        if name in taken:
+        if name in named_already:
             continue
         # A hand-written constructor may well supply a required setting of its bases itself.
-        if is_written and declared.default is REQUIRED and declared.owner is not cls:
+        if has_own_constructor and declared.default is REQUIRED and declared.owner is not cls:
             named.append(declared.parameter.replace(default=None))
         else:
             named.append(declared.parameter)
-    cls.__init__.__signature__ = inspect.Signature([*named, rest])
+    cls.__init__.__signature__ = inspect.Signature([*named, var_keywords])
 
 
-def _passing_constructor(cls: Any) -> Any:
+def _forwarding_constructor(cls: Any) -> Any:
     """Return a constructor that only calls the inherited one, so that `cls` can have its own signature."""
 
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:

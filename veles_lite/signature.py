@@ -1,4 +1,8 @@
-"""What a model takes, and what its outputs mean. It is worked out at import, and every tool reads it."""
+"""A model's signature: how its inputs are prepared, and what its outputs mean.
+
+Training or the importer works it out, and it is stored with the net. Prediction, export and fine-tuning read
+it. The "source" of a model is the file or the framework that it came from.
+"""
 
 from __future__ import annotations
 
@@ -29,7 +33,7 @@ class Input:
     name: str = ""
     #: The shape of one sample, as `Net.run` takes it.
     shape: tuple[int, ...] = ()
-    #: A letter for each axis of a batch, such as ``"NCHW"``. None if the net sees other axes than the source.
+    #: A letter for each axis of a batch, such as ``"NCHW"``. None if the net's axes differ from the source's.
     layout: str | None = None
     #: The input's type in the source, such as ``"uint8"``.
     dtype: str = "float32"
@@ -41,23 +45,23 @@ class Input:
     channel_order: Literal["RGB", "BGR"] = "RGB"
     #: The model takes ``(x - mean) / std``, where x is a raw sample such as bytes, in `channel_order`.
     mean: Numbers | None = None
-    #: The deviation in that formula. Either both are known, or neither.
+    #: The standard deviation that goes with `mean`. Either both are known, or neither.
     std: Numbers | None = None
     #: The type of the raw samples that `mean` and `std` refer to. It is usually bytes.
     raw_dtype: str = "uint8"
-    #: The reason, if files cannot be preprocessed as the source asks. The model still runs on tensors.
+    #: If files cannot be preprocessed as the source asks, the error's message. The model still takes tensors.
     refusal: str | None = None
 
     def __post_init__(self) -> None:
-        _freeze(self, "shape", "value_range")
-        _freeze_statistics(self)
+        _lists_to_tuples(self, "shape", "value_range")
+        _check_mean_and_std(self)
         if isinstance(self.resize, Mapping):
             object.__setattr__(self, "resize", Sizing(**self.resize))
-        ends = self.value_range or (0, 1)
-        _require(
+        value_range = self.value_range or (0, 1)
+        _require_valid_fields(
             self,
             resize=isinstance(self.resize, Sizing) or self.resize in ("crop", "stretch", None),
-            value_range=len(ends) == 2 and -math.inf < ends[0] < ends[1] < math.inf,
+            value_range=len(value_range) == 2 and -math.inf < value_range[0] < value_range[1] < math.inf,
             channel_order=self.channel_order in ("RGB", "BGR"),
             refusal=isinstance(self.refusal, str | None),
         )
@@ -79,8 +83,8 @@ class Input:
         return self._sizes.get("C", 1)
 
     def loader_settings(self) -> dict[str, Any]:
-        """Return the keywords with which a loader reads image files for this input. Raise any `refusal`."""
-        self._require_preparable()
+        """Return the keywords with which a loader reads image files for this input, or raise `refusal`."""
+        self._raise_any_refusal()
         if not self.takes_images:
             return {}
         settings = {"image_size": self.size, "channels": self.channels}
@@ -88,8 +92,8 @@ class Input:
         return settings | {name: value for name, value in known.items() if value is not None}
 
     def pipeline(self) -> list[dict[str, Any]]:
-        """Return the last operations of a loader that feeds this input, if known. Raise any `refusal`."""
-        self._require_preparable()
+        """Return the steps that end the pipeline of a loader for this input, or raise `refusal`."""
+        self._raise_any_refusal()
         steps: list[dict[str, Any]] = [{"type": "reverse_channels"}] if self.channel_order == "BGR" else []
         if self.mean is not None:
             steps.append({"type": "normalize", "mean": self.mean, "std": self.std})
@@ -99,7 +103,7 @@ class Input:
     def _sizes(self) -> dict[str, int]:
         return dict(zip((self.layout or "")[1:], self.shape, strict=False))
 
-    def _require_preparable(self) -> None:
+    def _raise_any_refusal(self) -> None:
         if self.refusal is not None:
             raise BadFormatError(self.refusal)
 
@@ -112,27 +116,27 @@ class Output:
     name: str = ""
     #: The name of the layer that gives the output.
     layer: str = ""
-    #: The shape of one sample, as `Net.run` gives it. None for a head that the data has yet to size.
+    #: The shape of one sample, as `Net.run` gives it. None while the head's size is left to the data.
     shape: tuple[int, ...] | None = None
     #: A letter for each axis of a batch, as for an `Input`.
     layout: str | None = None
     #: ``"logits"`` or ``"probabilities"`` of classes that exclude each other, ``"independent_logits"`` or
-    #: ``"independent_probabilities"`` of tags, or ``"numbers"``. None for values that are no probabilities,
-    #: and of which the source says nothing more.
+    #: ``"independent_probabilities"`` of tags, or ``"numbers"``. None if all that is known of the values is
+    #: that they are not probabilities.
     meaning: Meaning | None = None
-    #: What each channel stands for. If one channel has two names, it is the second's probability.
+    #: The class of each channel. A single channel may have two names, and then scores the second class.
     class_names: tuple[str, ...] | None = None
     #: The least probability that means yes, for an output that answers yes or no.
     threshold: float | None = None
-    #: Numbers are ``y * std + mean`` in the units of the targets.
+    #: For a regression, ``output * std + mean`` is the answer in the units of the targets.
     mean: Numbers | None = None
-    #: The deviation in that formula.
+    #: The standard deviation that goes with `mean`.
     std: Numbers | None = None
 
     def __post_init__(self) -> None:
-        _freeze(self, "shape", "class_names")
-        _freeze_statistics(self)
-        _require(
+        _lists_to_tuples(self, "shape", "class_names")
+        _check_mean_and_std(self)
+        _require_valid_fields(
             self,
             meaning=self.meaning in (None, *get_args(Meaning)),
             class_names=all(isinstance(name, str) for name in self.class_names or ()),
@@ -148,7 +152,7 @@ class Output:
     def channels(self) -> int:
         """The number of values in a vector, or else the size of the axis C."""
         shape = self.shape or (1,)
-        if math.prod(shape) == max(shape):
+        if math.prod(shape) == max(shape):  # At most one axis is longer than 1.
             return max(shape)
         return dict(zip((self.layout or "")[1:], shape, strict=False)).get("C", 1)
 
@@ -208,8 +212,8 @@ class Signature:
             raise BadFormatError(f"The stored signature is damaged: {error!s:.200}") from None
 
 
-def _require(record: Input | Output, **checks: bool) -> None:
-    """Refuse a record unless each of `checks`, which are named after its fields, is true."""
+def _require_valid_fields(record: Input | Output, **checks: bool) -> None:
+    """Raise `BadFormatError` for a bad shape or layout, or a field whose entry in `checks` is false."""
     checks["shape"] = all(isinstance(size, int | np.integer) for size in record.shape or ())
     checks["layout"] = isinstance(record.layout, str | None)
     for name, holds in checks.items():
@@ -217,13 +221,14 @@ def _require(record: Input | Output, **checks: bool) -> None:
             raise BadFormatError(f"{name} in a signature cannot be {getattr(record, name)!r:.80}.")
 
 
-def _freeze(record: Input | Output, *names: str) -> None:
+def _lists_to_tuples(record: Input | Output, *names: str) -> None:
     """Turn the lists in these fields into tuples, so that records compare equal after a trip through JSON."""
     for name in names:
         object.__setattr__(record, name, _as_tuples(getattr(record, name)))
 
 
-def _freeze_statistics(record: Input | Output) -> None:
+def _check_mean_and_std(record: Input | Output) -> None:
+    """Refuse a mean or a standard deviation that cannot be used, and store both as floats or tuples."""
     if record.mean is None and record.std is None:
         return
     mean, std = np.array(record.mean, float), np.array(record.std, float)

@@ -1,4 +1,4 @@
-"""How another library scales and crops an image, exactly enough to give the same pixels."""
+"""Scales and crops an image exactly as an imported model's own preprocessing does, pixel for pixel."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ Size = tuple[int, int]
 Fit = Literal["stretch", "shortest_edge", "cover", "contain"]
 #: Pillow's resampling filters, in the order of its numbers for them.
 FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
-LARGEST_SIDE = 2**14
+_LARGEST_SIDE = 2**14
 #: If an image would be scaled to more pixels than this, as a long thin one may, it is cropped first.
 _MOST_SCALED_PIXELS = 2**24
 
@@ -30,8 +30,9 @@ class Sizing:
     size: Size
     #: The height and width to which `fit` refers.
     scaled: Size
-    #: ``"stretch"`` gives `scaled` itself. The others keep the proportions. ``"cover"`` and ``"contain"``
-    #: round to the nearest size around or within `scaled`; ``"shortest_edge"`` covers it, and rounds down.
+    #: ``"stretch"`` scales to exactly `scaled`. The others keep the aspect ratio: ``"contain"`` fits the
+    #: image into `scaled`, and ``"cover"`` makes it cover `scaled`, both rounding to the nearest pixel.
+    #: ``"shortest_edge"`` is like ``"cover"``, but rounds down.
     fit: Fit = "stretch"
     #: The name of one of Pillow's filters, such as ``"bicubic"``.
     filter: str = "bilinear"
@@ -42,8 +43,8 @@ class Sizing:
 
     def __post_init__(self) -> None:
         for name, counts, least, most in (
-            ("size", (2,), 1, LARGEST_SIDE),
-            ("scaled", (2,), 1, LARGEST_SIDE),
+            ("size", (2,), 1, _LARGEST_SIDE),
+            ("scaled", (2,), 1, _LARGEST_SIDE),
             ("fill", (1, 3, 4), 0, 255),
         ):
             values = getattr(self, name)
@@ -71,18 +72,20 @@ class Sizing:
         Where the result is padded, they lie outside the image.
         """
         scaled = self.scaled_size(image)
-        top, left = self._corner(scaled)
-        down, across = image[0] / scaled[0], image[1] / scaled[1]
-        return top * down, left * across, (top + self.size[0]) * down, (left + self.size[1]) * across
+        top, left = self._crop_origin(scaled)
+        row_scale, column_scale = image[0] / scaled[0], image[1] / scaled[1]
+        bottom, right = top + self.size[0], left + self.size[1]
+        return top * row_scale, left * column_scale, bottom * row_scale, right * column_scale
 
     def apply(self, image: Image, original: Size | None = None) -> Image:
         """Return `image` at `size`. `original` is its former size, if it has been reduced already."""
         from PIL import Image
 
         height, width = self.scaled_size(original or (image.height, image.width))
-        top, left = self._corner((height, width))
+        top, left = self._crop_origin((height, width))
         resample = Image.Resampling(FILTERS.index(self.filter))
         if height * width > _MOST_SCALED_PIXELS:
+            # Only the part that the crop keeps is scaled. `box` is that part in the pixels of `image`.
             x0, y0 = max(left, 0), max(top, 0)
             x1, y1 = min(left + self.size[1], width), min(top + self.size[0], height)
             box = (
@@ -109,20 +112,20 @@ class Sizing:
 
     def scaled_size(self, image: Size) -> Size:
         """Return the height and width of an image after scaling, and before any crop or padding."""
-        (height, width), (high, wide) = image, self.scaled
+        (height, width), (target_height, target_width) = image, self.scaled
         if self.fit == "stretch":
             return self.scaled
         if self.fit == "shortest_edge":
-            if height * wide <= width * high:
-                return high, int(high * width / height)
-            return int(wide * height / width), wide
-        ratio = (max if self.fit == "contain" else min)(height / high, width / wide)
+            if height * target_width <= width * target_height:
+                return target_height, int(target_height * width / height)
+            return int(target_width * height / width), target_width
+        ratio = (max if self.fit == "contain" else min)(height / target_height, width / target_width)
         return max(1, round(height / ratio)), max(1, round(width / ratio))
 
-    def _corner(self, scaled: Size) -> Size:
+    def _crop_origin(self, scaled: Size) -> Size:
         """Return the result's first row and column in the scaled image. Padding makes them negative."""
         top, left = (
-            round(spare / 2) if spare > 0 and self.centering == "round" else int(spare / 2)
-            for spare in (scaled[0] - self.size[0], scaled[1] - self.size[1])
+            round(excess / 2) if excess > 0 and self.centering == "round" else int(excess / 2)
+            for excess in (scaled[0] - self.size[0], scaled[1] - self.size[1])
         )
         return top, left

@@ -1,4 +1,4 @@
-"""Testing a layer of your own in one line."""
+"""`check_layer`, which tests a layer of your own against its NumPy definition in one call."""
 
 from __future__ import annotations
 
@@ -24,8 +24,8 @@ from veles_lite.znicz.gradient_base import GradientDescentBase
 
 __all__ = ["check_layer"]
 
-#: A short batch gets this many rows without samples, filled with a value that must affect nothing.
-_SPARE_ROWS, _SPARE_VALUE = 2, 7.0
+#: To imitate a short last minibatch, this many rows are added, with a value that must not affect the results.
+_UNUSED_ROWS, _UNUSED_ROW_VALUE = 2, 7.0
 _NOT_FINITE = (
     "a part of it is not written, the inputs lie outside the layer's domain, "
     "or the gradient unit reads more than backward_reads says"
@@ -48,62 +48,70 @@ def check_layer(layer: Any, input_shape: Any, *, tolerance: float = 1e-4) -> Non
     """
     if not isinstance(layer, Mapping):
         layer = {"type": layer if isinstance(layer, str) else mapping_of(layer)[0]}
-    given = (
-        input_shape if isinstance(input_shape, list | tuple) and np.ndim(input_shape[0]) else [input_shape]
-    )
+    is_several = isinstance(input_shape, list | tuple) and np.ndim(input_shape[0]) > 0
+    given = input_shape if is_several else [input_shape]
     rng = np.random.default_rng(0)
     inputs = [
         np.asarray(x if isinstance(x, np.ndarray) else rng.standard_normal(x), np.float32) for x in given
     ]
     shapes = [x.shape for x in inputs]
-    net, exact = (_net_of(layer, shapes, dtype) for dtype in (np.float32, np.float64))
+    net, float64_net = (_single_layer_net(layer, shapes, dtype) for dtype in (np.float32, np.float64))
     # Starting values such as 0 and 1 would hide mistakes.
     state, (node,) = net.state_dict(), net.nodes
     for key in (f"{node.name}/{name}" for name in node.parameters):
         state[key] += rng.uniform(0.1, 0.4, state[key].shape)
-    for each in (net, exact):
+    for each in (net, float64_net):
         each.load_state_dict(state)
-    errors = rng.standard_normal((len(inputs[0]), *net.value_of(node.name).sample_shape)).astype(np.float32)
+    output_shape = len(inputs[0]), *net.value_of(node.name).sample_shape
+    output_gradient = rng.standard_normal(output_shape).astype(np.float32)
 
-    expected = _step(exact, NumpyDevice(), inputs, errors)
+    expected = _run_step(float64_net, NumpyDevice(), inputs, output_gradient)
     for what, values in expected.items():
         _require(bool(np.isfinite(values).all()), f"{what} is not finite with NumPy: {_NOT_FINITE}.")
-    _check_gradients(exact, inputs, errors, expected, rng)
+    _check_gradients(float64_net, inputs, output_gradient, expected, rng)
     devices: dict[str, Device] = {"NumPy": NumpyDevice()}
     devices |= {f"the {name} kernels": OpenCLDevice(profile=name, zero_copy=False) for name in ("cpu", "gpu")}
     for name, device in devices.items():
-        for spare, batch in ((0, "a full batch"), (_SPARE_ROWS, "a batch with spare rows")):
-            for what, found in _step(net, device, inputs, errors, spare).items():
+        for unused_rows, batch in ((0, "a full batch"), (_UNUSED_ROWS, "a batch with spare rows")):
+            for what, found in _run_step(net, device, inputs, output_gradient, unused_rows).items():
                 _compare(f"{what}, with {name} on {batch},", found, expected[what], tolerance)
+    # A static layer promises to launch the same kernels in each run, so prediction may replay them.
     if node.unit_class.TRAITS.static:
         _check_replay(net, devices["the cpu kernels"], inputs, tolerance)
     _check_saving(net, inputs, tolerance)
 
 
-def _net_of(layer: Mapping[str, Any], shapes: Sequence[Sequence[int]], dtype: Any) -> Net:
-    samples = {f"input {place}": shape[1:] for place, shape in enumerate(shapes)}
+def _single_layer_net(layer: Mapping[str, Any], shapes: Sequence[Sequence[int]], dtype: Any) -> Net:
+    samples = {f"input {index}": shape[1:] for index, shape in enumerate(shapes)}
     return Net.from_layers([{"name": "layer", **layer, "inputs": list(samples)}], samples, dtype=dtype)
 
 
-def _step(net: Net, device: Device, inputs: list[np.ndarray], errors: np.ndarray, spare: int = 0) -> Results:
-    """Return the results of a training step and an evaluation. They begin as NaN, so gaps will show."""
-    (node,), count = net.nodes, len(errors)
-    learns = gradient_class(str(node.type)) is not None
-    mode = Mode(count + spare, training=True, backward=learns, of_inputs=learns, shares_memory=False)
+def _run_step(
+    net: Net, device: Device, inputs: list[np.ndarray], output_gradient: np.ndarray, unused_rows: int = 0
+) -> Results:
+    """Return the results of a training step and of an evaluation.
+
+    The result arrays are first filled with NaN, so that a value which the layer fails to write shows.
+    """
+    (node,), count = net.nodes, len(output_gradient)
+    has_gradient = gradient_class(str(node.type)) is not None
+    mode = Mode(
+        count + unused_rows, training=True, backward=has_gradient, of_inputs=has_gradient, shares_memory=False
+    )
     executable = build_executable(Parameters(net, device), mode)
     (unit,), (output,) = executable.units.values(), executable.outputs
     gradients = executable.gradient_arrays
     for array in (output, *(array for _, array in gradients)):
         array.assign(np.nan)
     for array, values in zip(executable.inputs, inputs, strict=True):  # The output may be a view of these.
-        array.assign(_SPARE_VALUE)
+        array.assign(_UNUSED_ROW_VALUE)
         array[:count] = values
     unit.batch_size = count
     unit.run()
     _require(bool(np.isfinite(output.mem[count:]).all()), "The spare rows of the output are not finite.")
     results = {"The output in training": np.array(output[:count])}
     if executable.gradient_units is not None:
-        executable.fill_errors([errors], _SPARE_VALUE)
+        executable.fill_errors([output_gradient], _UNUSED_ROW_VALUE)
         (err_output,), (gd,) = executable.errors, executable.gradient_units.units
         before = np.array(err_output)
         with _without_undeclared_reads(gd, [*executable.inputs, output]):
@@ -123,8 +131,8 @@ def _step(net: Net, device: Device, inputs: list[np.ndarray], errors: np.ndarray
 def _without_undeclared_reads(gd: GradientDescentBase, arrays: list[Array]) -> Iterator[None]:
     """Fill with NaN those `arrays` that `gd` has promised not to read, since a plan would reuse them."""
     accesses = gd.accesses()
-    owners = {array.owner or array for array in (arrays if accesses is None else accesses.reads)}
-    unread = [array for array in arrays if (array.owner or array) not in owners and array.dtype.kind == "f"]
+    owners = {array.root for array in (arrays if accesses is None else accesses.reads)}
+    unread = [array for array in arrays if array.root not in owners and array.dtype.kind == "f"]
     saved = [np.array(array) for array in unread]
     for array in unread:
         array.assign(np.nan)
@@ -143,17 +151,19 @@ def _check_replay(net: Net, device: Device, inputs: list[np.ndarray], tolerance:
 
 
 def _check_gradients(
-    net: Net, inputs: list[np.ndarray], errors: np.ndarray, found: Results, rng: np.random.Generator
+    net: Net, inputs: list[np.ndarray], output_gradient: np.ndarray, found: Results, rng: np.random.Generator
 ) -> None:
-    """Compare the gradients with central differences. Each run has one state, so random draws repeat."""
+    """Compare the gradients with central differences.
+
+    Each run uses a fresh copy of the net, so that a random layer draws the same numbers every time.
+    """
     origin = net.state_dict() | {name: x.astype(float) for name, x in zip(net.inputs, inputs, strict=True)}
 
     def loss(key: str, change: np.ndarray) -> float:
         values, moved = origin | {key: origin[key] + change}, net.replace()
         moved.load_state_dict({name: values[name] for name in values if name not in net.inputs})
-        return float(
-            (moved.run(*(values[name] for name in net.inputs), device="numpy", training=True) * errors).sum()
-        )
+        output = moved.run(*(values[name] for name in net.inputs), device="numpy", training=True)
+        return float((output * output_gradient).sum())
 
     for key in origin:
         if (gradient := found.get(f"The gradient of {key!r}")) is None:
@@ -182,8 +192,8 @@ def _check_saving(net: Net, inputs: list[np.ndarray], tolerance: float) -> None:
         save(trained, path := Path(folder, "layer.safetensors"))
         what = "The output of the saved layer, which has only its PARAMETERS and STATE,"
         _compare(what, import_net(path, None).run(*inputs, device="numpy"), unit.output.mem, tolerance)
-        has_form = unit.export_onnx is not None or unit.to_onnx is not None
-        if has_form and all(map(importlib.util.find_spec, ("onnx", "onnxruntime"))):
+        has_onnx_form = unit.export_onnx is not None or unit.to_onnx is not None
+        if has_onnx_form and all(map(importlib.util.find_spec, ("onnx", "onnxruntime"))):
             save(trained, path := Path(folder, "layer.onnx"))
             session = importlib.import_module("onnxruntime").InferenceSession(path.read_bytes())
             (output,) = session.run(

@@ -30,7 +30,7 @@ __all__ = ["IUnit", "InterfaceError", "NotInitializedError", "TrivialUnit", "Uni
 
 _log = logging.getLogger("veles_lite")
 #: The peers of a unit that is not part of a distributed run.
-_ALONE = Peers()
+_SINGLE_PROCESS = Peers()
 
 
 class UnitException(VelesException):
@@ -42,7 +42,7 @@ class NotInitializedError(UnitException):
 
 
 class InterfaceError(UserError, NotImplementedError):
-    """A unit does not declare an interface that it needs, or does not live up to it."""
+    """A unit does not declare an interface that it needs, or lacks one of its methods."""
 
 
 class IUnit(Interface):
@@ -79,7 +79,8 @@ class Unit(Configurable):
     `init_unpickled` makes them again.
     """
 
-    #: Attributes that snapshots keep: Arrays, ndarrays, Bools and plain values. Bases' names count too.
+    #: The attributes that snapshots keep: Arrays, ndarrays, Bools and plain values. Those that base classes
+    #: list are kept too.
     STATE: ClassVar[tuple[str, ...]] = ()
 
     view_group: str = setting(
@@ -94,9 +95,10 @@ class Unit(Configurable):
     _MAY_CHANGE_DEVICE: ClassVar[bool] = False
     #: The seed of the unit's random streams, which `initialize` fixes.
     run_seed = 0
-    #: A seed that replaces the global one. That of a workflow holds for its units too.
+    #: A seed that replaces the global one. A workflow's `given_seed` applies to its units too.
     given_seed: int | None = None
 
+    # The three gates each hold a `Bool`. Set one with ``unit.gate_skip <<= True``, or assign a shared flag.
     #: While this is true, the unit does not run, and neither do the units that wait for it.
     gate_block = _Gate()
     #: While this is true, the unit does not run, but the units after it do.
@@ -156,7 +158,7 @@ class Unit(Configurable):
     @property
     def peers(self) -> Peers:
         """The processes that run this workflow together."""
-        return _ALONE if self.workflow is None else self.workflow.peers
+        return _SINGLE_PROCESS if self.workflow is None else self.workflow.peers
 
     @property
     def run_was_called(self) -> bool:
@@ -201,32 +203,37 @@ class Unit(Configurable):
         """Remove all control links. Data links stay."""
         return self.unlink_before().unlink_after()
 
-    def insert_after(self, place: Unit) -> Self:
-        """Link the unit between `place` and all the units that ran after that."""
-        for successor in list(place.links_to):
-            successor.unlink_from(place).link_from(self)
-        return self.link_from(place)
+    def insert_after(self, predecessor: Unit) -> Self:
+        """Link the unit between `predecessor` and all of its successors."""
+        for successor in list(predecessor.links_to):
+            successor.unlink_from(predecessor).link_from(self)
+        return self.link_from(predecessor)
 
     def leave_workflow(self) -> None:
-        """Leave the workflow. What ran after this unit then follows what ran before it."""
+        """Leave the workflow, and link the unit's successors from its predecessors."""
         for successor in list(self.links_to):
             successor.link_from(*self.links_from)
         if self.workflow is not None:
             self.workflow.del_ref(self)
 
     def link_attrs(self, other: Any, *specs: str | tuple[str, str], two_way: bool = False) -> Self:
-        """Make attributes follow those of `other`. A spec is ``"name"`` or ``("mine", "theirs")``."""
+        """Add data links, so that attributes of this unit read those of `other` from now on.
+
+        A spec is a name that both units use, or the pair ``(name here, name in other)``. Assigning to a
+        linked attribute is an error, unless the link is `two_way`.
+        """
         for spec in specs:
             pair = (spec, spec) if isinstance(spec, str) else spec
             if not (isinstance(pair, tuple) and len(pair) == 2 and all(isinstance(n, str) for n in pair)):
-                raise TypeError(f'link_attrs takes "name" or ("mine", "theirs"), not {spec!r}.')
-            mine, theirs = pair
-            if not hasattr(other, theirs):
+                raise TypeError(f'link_attrs takes "name" or ("name here", "name there"), not {spec!r}.')
+            own_name, source_name = pair
+            if not hasattr(other, source_name):
                 public = (name for name in dir(other) if not name.startswith("_"))
                 raise MissingAttributeError(
-                    f"{self} links to {theirs!r}, which {other} does not have. {nearest_hint(theirs, public)}"
+                    f"{self} links to {source_name!r}, which {other} does not have. "
+                    f"{nearest_hint(source_name, public)}"
                 )
-            link(self, mine, other, theirs, two_way)
+            link(self, own_name, other, source_name, two_way)
         return self
 
     def demand(self, *names: str) -> None:
@@ -271,7 +278,7 @@ class Unit(Configurable):
                 continue
             current, value = getattr(self, name), state[name]
             if isinstance(current, Bool):
-                current <<= bool(value)
+                current <<= bool(value)  # This sets the flag in place, for all units that share it.
             elif not isinstance(current, Array):
                 setattr(self, name, copy.deepcopy(value))
             elif not current:
@@ -333,13 +340,13 @@ class Unit(Configurable):
             )
         self.check_setting_values()
         self.stopped = False
-        self.run_seed = self.seed_in_force()
+        self.run_seed = self.effective_seed()
 
-    def seed_in_force(self) -> int:
+    def effective_seed(self) -> int:
         """Return the `given_seed` of the unit or of the nearest workflow with one, else the global seed."""
         if self.given_seed is not None:
             return self.given_seed
-        return prng.current_seed() if self.workflow is None else self.workflow.seed_in_force()
+        return prng.current_seed() if self.workflow is None else self.workflow.effective_seed()
 
     def after_initialize(self) -> None:
         """Finish initializing. It is called once the most derived `initialize` has asked for no retry."""
@@ -348,7 +355,7 @@ class Unit(Configurable):
         """Prepare for a run of the workflow. It is called before any unit runs, and `stop` always follows."""
 
     def _may_run(self) -> bool:
-        """Return whether a call of ``run`` goes ahead although the unit is uninitialized or stopped."""
+        """Decide about a call of ``run`` on a unit that is uninitialized or stopped: raise, or skip it."""
         if not self.is_initialized:
             raise NotInitializedError(f"{self} was run before it was initialized.")
         self.warning("%s was run after it had been stopped, and did nothing.", self)
@@ -356,9 +363,14 @@ class Unit(Configurable):
 
 
 def _install_hooks(cls: type[Unit]) -> None:
-    """Wrap the class's `initialize` and `run`. Calls through ``super()`` pass straight through them."""
+    """Wrap the class's `initialize` and `run` in their checks and hooks.
+
+    Every subclass gets wrappers, but only the wrapper of the unit's own class acts. Those that are reached
+    through ``super()`` just call their method, so the hooks run once for each call.
+    """
     for name, wrap in (("initialize", _checked_initialize), ("run", _counted_run)):
         method = getattr(cls, name, None)
+        # `hooked` points to the wrapper itself. A plain True would be copied by a user's functools.wraps.
         if method is not None and getattr(method, "hooked", None) is not method:
             wrapper: Any = functools.wraps(method)(wrap(method))
             wrapper.hooked = wrapper
@@ -368,7 +380,7 @@ def _install_hooks(cls: type[Unit]) -> None:
 def _checked_initialize(method: Callable[..., Any]) -> Callable[..., Any]:
     """Return `method` between the unit's ``before_initialize`` and ``after_initialize``."""
 
-    def between_hooks(self: Unit, *args: Any, **kwargs: Any) -> Any:
+    def with_hooks(self: Unit, *args: Any, **kwargs: Any) -> Any:
         self.is_initialized = False
         self.before_initialize(*args, **kwargs)
         if method(self, *args, **kwargs):
@@ -377,12 +389,12 @@ def _checked_initialize(method: Callable[..., Any]) -> Callable[..., Any]:
         self.is_initialized = True
         return None
 
-    on_any_device = with_fallback(between_hooks)
+    with_hooks_and_fallback = with_fallback(with_hooks)
 
     def initialize(self: Unit, *args: Any, **kwargs: Any) -> Any:
         if type(self).initialize is not initialize:
             return method(self, *args, **kwargs)
-        return (on_any_device if self._MAY_CHANGE_DEVICE else between_hooks)(self, *args, **kwargs)
+        return (with_hooks_and_fallback if self._MAY_CHANGE_DEVICE else with_hooks)(self, *args, **kwargs)
 
     return initialize
 

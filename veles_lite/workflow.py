@@ -92,14 +92,18 @@ class Workflow(Unit):
 
     @property
     def units_in_dependency_order(self) -> list[Unit]:
-        """The units that the start point leads to, in topological order but for edges that close loops."""
+        """The units that the start point leads to, in topological order, ignoring links that close loops."""
+        # This is a depth-first search without recursion, which a deep net would overflow. Each unit on the
+        # path has an iterator over its successors. The reverse of the order of finishing is topological.
         finished: list[Unit] = []
         seen: set[Unit] = {self.start_point}
         path: list[tuple[Unit, Iterator[Unit]]] = [(self.start_point, reversed(self.start_point.links_to))]
         while path:
-            successor = next((unit for unit in path[-1][1] if unit not in seen), None)
+            current, successors = path[-1]
+            successor = next((unit for unit in successors if unit not in seen), None)
             if successor is None:
-                finished.append(path.pop()[0])
+                finished.append(current)
+                path.pop()
             else:
                 seen.add(successor)
                 path.append((successor, reversed(successor.links_to)))
@@ -205,7 +209,7 @@ class Workflow(Unit):
     def dismantle(self) -> None:
         """Free the data and the arrays of a workflow that will not be used again.
 
-        Its units refer to each other, so they would otherwise wait for Python's rare full collection.
+        Its units refer to each other, so their memory would otherwise wait for a full garbage collection.
         """
         for unit in [*self.walk(), self]:
             vars(unit).clear()
@@ -222,23 +226,29 @@ class Workflow(Unit):
 
     def _initialize_the_rest(self, kwargs: dict[str, Any]) -> None:
         """Initialize the reachable units that are not initialized yet, and warn of the unreachable ones."""
-        reached = self.units_in_dependency_order
+        reachable = self.units_in_dependency_order
         for unit in self.units:
-            if unit not in reached and unit is not self.end_point:
+            if unit not in reachable and unit is not self.end_point:
                 self.warning("No control link leads to %s, so it will not run.", unit)
-        self._initialize_units(reached, kwargs)
+        self._initialize_units(reachable, kwargs)
 
     def _initialize_units(self, wanted: Iterable[Unit], kwargs: dict[str, Any]) -> None:
-        """Initialize units in running order, retrying those that wait, until all of `wanted` are."""
+        """Initialize units in running order, and stop as soon as all of `wanted` are initialized.
+
+        A unit that lacks a linked value, or whose ``initialize`` returns True, is tried again later.
+        """
         waiting = [unit for unit in self.units_in_dependency_order if not unit.is_initialized]
-        left = set(waiting).intersection(wanted)
-        while left:
-            count = len(waiting)
+        remaining = set(waiting).intersection(wanted)
+        while remaining:
+            waiting_before = len(waiting)
             for unit in list(waiting):
-                if left and not (_awaits_link(unit) or unit.initialize(**kwargs)):
+                if not remaining:
+                    break
+                must_retry = _awaits_link(unit) or unit.initialize(**kwargs)
+                if not must_retry:
                     waiting.remove(unit)
-                    left.discard(unit)
-            if len(waiting) == count:
+                    remaining.discard(unit)
+            if len(waiting) == waiting_before:
                 raise GraphError(
                     f"{self} cannot be initialized: {'; '.join(map(_describe_wait, waiting[:3]))}."
                 )
@@ -279,7 +289,7 @@ class Workflow(Unit):
 
 
 def _awaits_link(unit: Unit) -> bool:
-    """Return whether all that `unit` lacks is linked, so that initializing another unit may supply it."""
+    """Return whether `unit` has unmet demands that are all linked, so that other units may yet meet them."""
     missing = unit.unmet_demands()
     return bool(missing) and all(name in unit.data_links for name in missing)
 

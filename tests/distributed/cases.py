@@ -1,4 +1,7 @@
-"""Small training runs, done alone by the tests and, as a script, by each process of a launch."""
+"""Small training runs for test_agreement.py, which trains each in one process and compares it with several.
+
+Under mpiexec this file is a script. Each process trains all cases, and writes its results to ``RANK.json``.
+"""
 
 import functools
 import hashlib
@@ -22,6 +25,7 @@ from veles_lite.distributable import IDistributable
 from veles_lite.distributed import Team, buckets
 from veles_lite.error import UserError
 from veles_lite.memory import Array
+from veles_lite.mutable import Bool
 from veles_lite.units import Unit
 from veles_lite.znicz.forward_base import Forward
 
@@ -57,12 +61,12 @@ TIED_NET = [
 ]
 # Minibatches of 11 give uneven shares, and the last one has a single row, so some processes get none.
 IMAGES = {"arrays": blobs((6, 6, 2), train=56, valid=13, test=12), "batch": 11, "epochs": 4}
-GENTLE = {"learning_rate": 0.02, "gradient_moment": 0.9}
+SLOW_SGD = {"learning_rate": 0.02, "gradient_moment": 0.9}
 
 
 def random_layers():
     pipeline = [{"type": "random_translate", "padding": 1}, "random_horizontal_flip"]
-    return workflow_of(RANDOM_NET, loader={"pipeline": pipeline}, gd_config=GENTLE, **IMAGES)
+    return workflow_of(RANDOM_NET, loader={"pipeline": pipeline}, gd_config=SLOW_SGD, **IMAGES)
 
 
 def branched():
@@ -73,25 +77,25 @@ def branched():
 
 
 def head_first():
-    """The body's features are kept for three epochs, though each process computes only some."""
+    """The frozen layers' outputs are cached for three epochs, though each process computes only its share."""
     return workflow_of(
-        RANDOM_NET, frozen_epochs=3, updater_config={"clip_norm": 1}, gd_config=GENTLE, **IMAGES
+        RANDOM_NET, frozen_epochs=3, updater_config={"clip_norm": 1}, gd_config=SLOW_SGD, **IMAGES
     )
 
 
 def fused():
-    """Other layers take the batch norms' sums, which still have to cover all processes' shares."""
+    """The batch norms' sums are fused into other layers' kernels, and must still cover all processes."""
     return workflow_of(INVERTED_NET, keep="needed", gd_config={"learning_rate": 0.005}, **IMAGES)
 
 
 def sequences():
     """The shares hold different numbers of real steps, over which batch norm takes its statistics."""
-    settings = {"batch": 11, "epochs": 7, "loader": {"layout": "NTC"}, "gd_config": GENTLE}
+    settings = {"batch": 11, "epochs": 7, "loader": {"layout": "NTC"}, "gd_config": SLOW_SGD}
     return workflow_of(rhythms.LAYERS, rhythms.rhythms(train=23), **settings)
 
 
 def weighted(task):
-    """The weights of all shares divide the mean."""
+    """A weighted loss must be divided by the total weight of the samples in all processes."""
     return workflow_for(task, batch=7, epochs=3, updater_config={"accumulate_steps": 2}, moving_average=0.8)
 
 
@@ -100,7 +104,7 @@ def tied():
 
 
 class Centre(Unit):
-    """Follows the mean sample. Its sum is of its own share unless a subclass declares it."""
+    """Keeps a decaying sum of the samples. It sees only its process's share, so its replicas drift apart."""
 
     def __init__(self, workflow):
         super().__init__(workflow)
@@ -113,6 +117,8 @@ class Centre(Unit):
 
 @implementer(IDistributable)
 class SharedCentre(Centre):
+    """A `Centre` that has its total summed over all processes, so its replicas stay identical."""
+
     STATE = ("centre",)
 
     def arrays_to_sum(self):
@@ -125,7 +131,7 @@ def with_unit(cls):
     return workflow
 
 
-def scaled_by_its_norm():
+def normalised_gradient():
     """A unit that changes a gradient before the update has to see the whole minibatch's."""
     workflow = workflow_of(epochs=7)
 
@@ -140,9 +146,14 @@ def scaled_by_its_norm():
 def gated():
     """The first layer's gradient unit runs at every other step, and its last gradient is used between."""
     workflow = workflow_of(epochs=7)
-    rests = type(workflow.decision.gd_skip)()
-    workflow.gds[0].gate_skip = workflow.decision.gd_skip | rests
-    workflow.link_after_step(Probe(workflow, lambda: rests.__ilshift__(not rests) and None))
+    is_resting = Bool()
+    workflow.gds[0].gate_skip = workflow.decision.gd_skip | is_resting
+
+    def toggle():
+        nonlocal is_resting
+        is_resting <<= not is_resting
+
+    workflow.link_after_step(Probe(workflow, toggle))
     return workflow
 
 
@@ -159,9 +170,9 @@ def hand_linked():
     return workflow
 
 
-#: For each name: what builds the workflow, the precision, and the keywords of its device.
 NUMPY, OCL = {"backend": "numpy"}, {"backend": "ocl", "profile": "cpu"}
-AGREEING = {
+#: For each name: the function that builds the workflow, the precision, and the keywords of its device.
+CASES = {
     "fused_ocl_64": (fused, "float64", OCL),
     "random_numpy_32": (random_layers, "float32", NUMPY),
     "random_numpy_64": (random_layers, "float64", NUMPY),
@@ -175,7 +186,7 @@ AGREEING = {
     "hand_linked_numpy": (hand_linked, "float64", NUMPY),
     "hand_linked_ocl": (hand_linked, "float32", OCL),
     "declared_unit": (functools.partial(with_unit, SharedCentre), "float64", NUMPY),
-    "gradient_changed": (scaled_by_its_norm, "float64", NUMPY),
+    "gradient_changed": (normalised_gradient, "float64", NUMPY),
     **{
         f"{task}_{device['backend']}": (functools.partial(weighted, task), "float64", device)
         for task, device in [
@@ -194,14 +205,14 @@ AGREEING = {
 
 
 def train(team, build, precision, device):
-    usual, root.common.engine.precision_type = root.common.engine.precision_type, precision
+    previous, root.common.engine.precision_type = root.common.engine.precision_type, precision
     prng.seed(3)
     try:
         workflow = build()
         team.initialize(workflow, team.select_device(**device))
         workflow.run()
     finally:
-        root.common.engine.precision_type = usual
+        root.common.engine.precision_type = previous
     evaluator = next(unit for unit in workflow if hasattr(unit, "step_losses"))
     states = [unit.get_state() for unit in workflow if isinstance(unit, Forward | Centre)]
     values = np.concatenate(
@@ -216,7 +227,7 @@ def train(team, build, precision, device):
     }
 
 
-def refusal(team, build, seed=3):
+def run_until_refused(team, build, seed=3):
     prng.seed(seed)
     workflow = build()
     try:
@@ -228,15 +239,24 @@ def refusal(team, build, seed=3):
 
 
 def order_of_events(team):
-    """When sums start, among the runs of the gradient units, in one step on NumPy."""
+    """Record one step on NumPy: each gradient unit's name as it runs, and each sum's size as it starts."""
     workflow, events = workflow_of(epochs=1, batch=40), []
     team.initialize(workflow, team.select_device("numpy"))
     team.initialize(workflow, team.select_device("numpy"))  # The second time replaces what the first linked.
     copied = pickle.loads(pickle.dumps(workflow))
+    start_sum = team.peers.start_sum
+
+    def record_run(gd):
+        events.append(gd.name)
+        gd.numpy_run()
+
+    def record_sum(values):
+        events.append(values.size)
+        return start_sum(values)
+
     for gd in workflow.gds:
-        gd._backend_run_ = functools.partial(lambda gd: (events.append(gd.name), gd.numpy_run()), gd)
-    start = team.peers.start_sum
-    team.peers.start_sum = lambda values: (events.append(values.size), start(values))[1]
+        gd._backend_run_ = functools.partial(record_run, gd)
+    team.peers.start_sum = record_sum
     workflow.run()
     del team.peers.start_sum
     copied.initialize(device=team.select_device("numpy"))
@@ -247,18 +267,18 @@ def order_of_events(team):
 def main(folder):
     buckets.BUCKET_BYTES = 64  # These nets are tiny, and several sums should be under way at once.
     with Team() as team:
-        found = {name: train(team, *case) for name, case in AGREEING.items()}
+        found = {name: train(team, *case) for name, case in CASES.items()}
         found["order"] = order_of_events(team)
-        found["silent_unit"] = refusal(team, functools.partial(with_unit, Centre))
-        found["own_seeds"] = refusal(team, workflow_of, seed=team.rank)
-        found["own_data"] = refusal(team, lambda: workflow_of(arrays=blobs(train=40 + team.rank)))
+        found["silent_unit"] = run_until_refused(team, functools.partial(with_unit, Centre))
+        found["own_seeds"] = run_until_refused(team, workflow_of, seed=team.rank)
+        found["own_data"] = run_until_refused(team, lambda: workflow_of(arrays=blobs(train=40 + team.rank)))
         found["host"] = {
             "cores": sorted(os.sched_getaffinity(0)),
             "workers": team.select_device("ocl").cores,
             "blas": [library["num_threads"] for library in threadpool_info()],
         }
         Path(folder, f"{team.rank}.json").write_text(json.dumps(found))
-        team._workflows.clear()  # The silent unit's has diverged.
+        team._workflows.clear()  # One workflow has diverged on purpose, so the final comparison is skipped.
 
 
 if __name__ == "__main__":

@@ -11,12 +11,13 @@ MPIEXEC = shutil.which("mpiexec", path=Path(sys.executable).parent) or "mpiexec"
 TIMEOUT = 300
 
 
-def launch(ranks, *words, folder=PROJECT, around=(), within=(), **variables):
-    """The finished launch. If it hangs, mpiexec is asked to stop its processes, and the test fails.
+def launch(ranks, *arguments, folder=PROJECT, launcher_prefix=(), process_prefix=(), **variables):
+    """Run Python in `ranks` processes, and return the result. A launch that hangs is stopped, and raises.
 
-    `around` is a command that runs mpiexec, and `within` one that runs each process.
+    `launcher_prefix` is put before the command mpiexec, and `process_prefix` before that of each process.
     """
-    command = [*around, MPIEXEC, "-n", str(ranks), *within, sys.executable, *map(str, words)]
+    launcher = [*launcher_prefix, MPIEXEC, "-n", str(ranks)]
+    command = [*launcher, *process_prefix, sys.executable, *map(str, arguments)]
     environment = os.environ | {"PYTHONPATH": str(PROJECT)} | variables
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen(command, cwd=folder, env=environment, text=True, **pipes) as process:

@@ -15,12 +15,12 @@ TOLERANCES = {"float32": 1e-3, "float64": 1e-8}
 
 
 @functools.cache
-def alone(name):
+def train_alone(name):
     with Team() as team:
-        return cases.train(team, *cases.AGREEING[name])
+        return cases.train(team, *cases.CASES[name])
 
 
-def figures(results):
+def numbers_in(results):
     test = {key: results[key] for key in ("test_loss", "test_accuracy", "best_epoch", "threshold")}
     rows = [*results["epochs"], *(epoch["validation_metrics"] or {} for epoch in results["epochs"])]
     items = (item for row in (*rows, test, results["test_metrics"]) for item in row.items())
@@ -29,29 +29,29 @@ def figures(results):
 
 @pytest.fixture(scope="module", params=[2, 3])
 def ranks(request, tmp_path_factory):
-    """What each process found."""
-    for name in cases.AGREEING:  # This also fills the kernel cache, once for all processes.
-        alone(name)
+    """Train all cases under mpiexec, and return the results of each process."""
+    for name in cases.CASES:  # This also fills the kernel cache, once for all processes.
+        train_alone(name)
     folder = tmp_path_factory.mktemp("ranks")
     done = launch(request.param, "-m", "tests.distributed.cases", folder)
     assert done.returncode == 0, done.stdout + done.stderr
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(request.param)]
 
 
-@pytest.mark.parametrize("name", cases.AGREEING)
+@pytest.mark.parametrize("name", cases.CASES)
 def test_all_follow_the_single_process_and_end_identical(ranks, name):
-    wanted, first, tolerance = alone(name), ranks[0][name], TOLERANCES[cases.AGREEING[name][1]]
-    assert len(wanted["losses"]) >= 20
-    np.testing.assert_allclose(first["losses"], wanted["losses"], rtol=tolerance)
-    np.testing.assert_allclose(first["values"], wanted["values"], rtol=tolerance, atol=tolerance / 10)
-    assert figures(first["results"]) == pytest.approx(figures(wanted["results"]), rel=tolerance)
+    expected, first, tolerance = train_alone(name), ranks[0][name], TOLERANCES[cases.CASES[name][1]]
+    assert len(expected["losses"]) >= 20
+    np.testing.assert_allclose(first["losses"], expected["losses"], rtol=tolerance)
+    np.testing.assert_allclose(first["values"], expected["values"], rtol=tolerance, atol=tolerance / 10)
+    assert numbers_in(first["results"]) == pytest.approx(numbers_in(expected["results"]), rel=tolerance)
     for other in ranks[1:]:
         assert (other[name]["digest"], other[name]["losses"]) == (first["digest"], first["losses"])
 
 
 def test_a_sum_starts_before_the_backward_pass_has_ended(ranks):
     assert ranks[0]["order"]["events"] == ["gd_softmax_2", 8 * 3 + 3, "gd_all2all_tanh_1", 6 * 8 + 8]
-    assert ranks[0]["random_ocl_32"]["buckets"] > 1 and alone("random_ocl_32")["buckets"] == 0
+    assert ranks[0]["random_ocl_32"]["buckets"] > 1 and train_alone("random_ocl_32")["buckets"] == 0
 
 
 def test_a_copy_of_the_workflow_trains_on_its_own(ranks):

@@ -1,4 +1,4 @@
-"""``mpiexec -n N python -m veles_lite``: one voice, one folder, and one end."""
+"""Under ``mpiexec -n N python -m veles_lite``, one process prints and writes, and all end together."""
 
 import json
 import os
@@ -16,22 +16,22 @@ from veles_lite import datasets
 from veles_lite.cli import main
 
 WORKFLOW = Path(__file__).with_name("troubled.py")
-#: Far below "for ever", and enough for a machine that is busy with other things.
-PROMPTLY = 90
+#: A launch that lasts this long after a failure counts as hanging. It leaves time for a busy machine.
+DEADLINE_SECONDS = 90
 RUN = "import runpy; runpy.run_module('veles_lite', run_name='__main__')"
 
 
-def train(ranks, folder, *words, **variables):
-    return launch(ranks, "-m", "veles_lite", WORKFLOW, "-a", "numpy", *words, folder=folder, **variables)
+def train(ranks, folder, *arguments, **variables):
+    return launch(ranks, "-m", "veles_lite", WORKFLOW, "-a", "numpy", *arguments, folder=folder, **variables)
 
 
-def fail(ranks, folder, trouble, *words):
-    """The output and exit code of a launch in which rank 1 makes `trouble`. No process is left over."""
-    done = train(ranks, folder, f"root.troubled.trouble={trouble!r}", "--out", "run", *words)
-    assert time.time() - float((folder / "troubled_at").read_text()) < PROMPTLY
+def train_with_trouble(ranks, folder, trouble, *arguments):
+    """Run a launch in which rank 1 makes `trouble`, check that all processes end, and return the result."""
+    done = train(ranks, folder, f"root.troubled.trouble={trouble!r}", "--out", "run", *arguments)
+    assert time.time() - float((folder / "troubled_at").read_text()) < DEADLINE_SECONDS
     pids = list(folder.glob("*.pid"))
     assert len(pids) == ranks
-    deadline = time.time() + PROMPTLY
+    deadline = time.time() + DEADLINE_SECONDS
     while any(is_running(file.stem) for file in pids):
         assert time.time() < deadline
         time.sleep(0.05)
@@ -46,23 +46,23 @@ def is_running(pid):
 
 
 @pytest.fixture
-def figures_alone(tmp_path_factory, monkeypatch):
+def single_process_losses(tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path_factory.mktemp("alone"))
     assert main([str(WORKFLOW), "-a", "numpy", "--out", "run", "-v", "error"]) == 0
-    return figures(Path("run"))
+    return losses_in(Path("run"))
 
 
-def figures(folder):
+def losses_in(folder):
     results = json.loads((folder / "results.json").read_text())
     losses = [epoch[f"{part}_loss"] for epoch in results["epochs"] for part in ("train", "validation")]
     return [*losses, results["test_loss"]]
 
 
-def test_a_killed_run_resumes_with_more_processes_and_the_first_alone_speaks(tmp_path, figures_alone):
-    assert fail(2, tmp_path, "kill").returncode != 0
+def test_a_killed_run_resumes_with_more_processes_and_only_rank_0_prints(tmp_path, single_process_losses):
+    assert train_with_trouble(2, tmp_path, "kill").returncode != 0
     done = train(3, tmp_path, "root.troubled.trouble=None", "-w", "run")
     assert done.returncode == 0, done.stderr
-    assert figures(tmp_path / "run") == pytest.approx(figures_alone, rel=1e-8)
+    assert losses_in(tmp_path / "run") == pytest.approx(single_process_losses, rel=1e-8)
     for line in (
         "A word from",
         "Device:",
@@ -75,16 +75,16 @@ def test_a_killed_run_resumes_with_more_processes_and_the_first_alone_speaks(tmp
     assert [path.name for path in tmp_path.iterdir() if path.is_dir()] == ["run"]
 
 
-def test_a_signal_to_one_saves_the_run_and_it_resumes_alone(tmp_path, figures_alone, monkeypatch):
-    done = fail(3, tmp_path, "terminate")
+def test_a_signal_to_one_saves_the_run_and_it_resumes_alone(tmp_path, single_process_losses, monkeypatch):
+    done = train_with_trouble(3, tmp_path, "terminate")
     assert done.returncode == 143 and done.stderr.count("Resume with:\n  mpiexec -n 3") == 1, done.stderr
     monkeypatch.chdir(tmp_path)
     assert main([str(WORKFLOW), "root.troubled.trouble=None", "-a", "numpy", "-w", "run"]) == 0
-    assert figures(tmp_path / "run") == pytest.approx(figures_alone, rel=1e-8)
+    assert losses_in(tmp_path / "run") == pytest.approx(single_process_losses, rel=1e-8)
 
 
 def test_a_crash_ends_all_even_one_that_hangs(tmp_path):
-    done = fail(3, tmp_path, "raise", "root.troubled.hang=True")
+    done = train_with_trouble(3, tmp_path, "raise", "root.troubled.hang=True")
     assert done.returncode == 1 and done.stderr.count("Traceback") == 1, done.stderr
     assert "ZeroDivisionError" in done.stderr and "process of rank 1" in done.stderr
 
@@ -94,13 +94,13 @@ def test_a_crash_ends_all_even_one_that_hangs(tmp_path):
     [("refuse", "This host lacks something"), ("stop", "rank 0 and 1 are out of step")],
 )
 def test_one_process_s_mistake_is_told_once(tmp_path, trouble, message):
-    done = fail(2, tmp_path, trouble)
+    done = train_with_trouble(2, tmp_path, trouble)
     assert done.returncode == 2 and done.stderr.count("error: ") == 1, done.stderr
     assert message in done.stderr and "Traceback" not in done.stderr
 
 
 @pytest.mark.parametrize(
-    ("words", "message"),
+    ("arguments", "message"),
     [
         (["nowhere.py"], "nowhere.py"),
         ([WORKFLOW, "--epoch", "2"], "--epochs"),
@@ -108,8 +108,8 @@ def test_one_process_s_mistake_is_told_once(tmp_path, trouble, message):
         ([WORKFLOW, "-a", "numpy", "root.troubled.rate=1e308"], "The loss turned"),
     ],
 )
-def test_a_mistake_of_all_is_told_once(tmp_path, words, message):
-    done = launch(2, "-m", "veles_lite", *words, folder=tmp_path)
+def test_a_mistake_of_all_is_told_once(tmp_path, arguments, message):
+    done = launch(2, "-m", "veles_lite", *arguments, folder=tmp_path)
     assert done.returncode == 2 and done.stderr.count("error: ") == 1, done.stderr
     assert message in done.stderr and "Traceback" not in done.stderr and "rank" not in done.stderr
 
@@ -118,8 +118,8 @@ def test_a_host_downloads_once(tmp_path, server):  # noqa: F811
     stand_in = (
         f"import pickle, veles_lite.datasets as d; d.MNIST = pickle.loads({pickle.dumps(datasets.MNIST)!r})"
     )
-    words = ("mnist", "--download", "-a", "numpy", "--dry-run", "exec")
-    done = launch(2, "-c", f"{stand_in}; {RUN}", *words, folder=tmp_path)
+    arguments = ("mnist", "--download", "-a", "numpy", "--dry-run", "exec")
+    done = launch(2, "-c", f"{stand_in}; {RUN}", *arguments, folder=tmp_path)
     assert done.returncode == 0 and "36 training" in done.stderr, done.stderr
     assert len(server.requests) == len(CONTENTS)
 

@@ -1,4 +1,4 @@
-"""What needs no second process: finding the launcher, sharing a host, buckets, and refused graphs."""
+"""The parts of distributed training that one process can test: the launcher, cores, buckets and wiring."""
 
 from types import SimpleNamespace
 
@@ -7,10 +7,12 @@ import pytest
 
 from tests.training.nets import workflow_of
 from tests.training.test_hand_linked import by_hand
+from veles_lite.backends import NumpyDevice
 from veles_lite.distributable import IDistributable, TriviallyDistributable
-from veles_lite.distributed.buckets import BUCKET_BYTES, fill_buckets
+from veles_lite.distributed.buckets import BUCKET_BYTES, Summand, fill_buckets
 from veles_lite.distributed.launcher import launch
-from veles_lite.distributed.placement import Seat, device_spec, share_of
+from veles_lite.distributed.placement import Binding, core_share_of, device_spec
+from veles_lite.distributed.replicas import replicated_arrays
 from veles_lite.distributed.wiring import prepare
 from veles_lite.dummy import DummyWorkflow
 from veles_lite.error import GraphError
@@ -25,7 +27,7 @@ SRUN = "SLURM_STEP_NUM_TASKS=8 SLURM_PROCID=5 SLURM_LOCALID=1"
 
 
 @pytest.mark.parametrize(
-    ("variables", "place"),
+    ("variables", "expected"),
     [
         ("", (1, 0, 0)),
         ("PMI_SIZE=4 PMI_RANK=3 MPI_LOCALRANKID=1", (4, 3, 1)),
@@ -37,13 +39,14 @@ SRUN = "SLURM_STEP_NUM_TASKS=8 SLURM_PROCID=5 SLURM_LOCALID=1"
         ("PMI_SIZE=many PMI_RANK=", (1, 0, 0)),
     ],
 )
-def test_the_launcher_is_found_in_the_environment(variables, place, monkeypatch):
+def test_the_launcher_is_found_in_the_environment(variables, expected, monkeypatch):
     monkeypatch.setattr("os.environ", dict(word.split("=") for word in variables.split()))
-    assert launch() == place
+    assert launch() == expected
 
 
-def shares(*seats):
-    return [share_of([Seat(host, tuple(cores)) for host, cores in seats], rank) for rank in range(len(seats))]
+def shares(*hosts_and_cores):
+    bindings = [Binding(host, tuple(cores)) for host, cores in hosts_and_cores]
+    return [core_share_of(bindings, rank) for rank in range(len(bindings))]
 
 
 def test_each_host_s_cores_are_split_evenly():
@@ -66,7 +69,7 @@ def test_more_processes_than_cores_get_one_thread_each():
 def test_processes_take_the_working_gpus_of_one_model_in_turn(monkeypatch):
     def found(spec, name, kind="GPU", fault=None):
         return SimpleNamespace(
-            spec=spec, name=name, kind=kind, runtime="", is_imitation=False, fault=lambda: fault
+            spec=spec, name=name, kind=kind, runtime="", is_emulated=False, fault=lambda: fault
         )
 
     cards = [found("0:0", "big"), found("0:1", "big", fault="broken"), found("0:2", "big")]
@@ -79,11 +82,29 @@ def test_processes_take_the_working_gpus_of_one_model_in_turn(monkeypatch):
 
 
 def test_a_bucket_closes_when_full_or_at_another_type_and_keeps_a_layer_whole():
-    def item(unit, share, dtype=np.float32):
-        return unit, Array(np.zeros(int(share * BUCKET_BYTES / 4), dtype))
+    def summand(unit, share, dtype=np.float32):
+        return Summand(unit, Array(np.zeros(int(share * BUCKET_BYTES / 4), dtype)))
 
-    items = [item("a", 0.5), item("b", 0.6), item("b", 0.01), item("c", 0.1), item("d", 0.1, np.float64)]
-    assert ["".join(unit for unit, _ in bucket) for bucket in fill_buckets(items)] == ["abb", "c", "d"]
+    summands = [
+        summand("a", 0.5),
+        summand("b", 0.6),
+        summand("b", 0.01),
+        summand("c", 0.1),
+        summand("d", 0.1, np.float64),
+    ]
+    assert ["".join(unit for unit, _ in bucket) for bucket in fill_buckets(summands)] == ["abb", "c", "d"]
+
+
+def test_an_array_as_long_as_the_batch_is_compared_only_if_it_is_declared():
+    class Learner(TrivialUnit):
+        STATE = ("declared",)
+
+    workflow = workflow_of(batch=16)
+    learner = workflow.link_after_step(Learner(workflow))
+    learner.declared, learner.per_sample, learner.guessed = np.zeros(16), np.zeros(16), np.zeros(5)
+    workflow.initialize(device=NumpyDevice())
+    compared = [name for unit, name, _ in replicated_arrays(workflow) if unit is learner]
+    assert compared == ["declared", "guessed"]
 
 
 def test_pooling_exchanges_nothing():

@@ -1,4 +1,4 @@
-"""A workflow file that knows nothing of MPI, but for the trouble that one process can be told to make."""
+"""An ordinary workflow file, in which ``root.troubled.trouble`` makes rank 1 misbehave at the 17th step."""
 
 import os
 import signal

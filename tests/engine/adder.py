@@ -35,7 +35,7 @@ class Adder(AcceleratedUnit):
 
 
 def adder(device, source, **settings):
-    """An initialized Adder that reads the Array or ndarray `source`."""
+    """Return an initialized Adder that reads the Array or ndarray `source`."""
     unit = Adder(**settings)
     unit.input = source if isinstance(source, Array) else Array(source)
     assert not unit.initialize(device=device)

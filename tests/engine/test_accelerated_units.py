@@ -1,3 +1,5 @@
+"""Units with kernels: choosing the backend, finding and building kernel files, and mistakes with them."""
+
 import os
 import pickle
 import re
@@ -72,13 +74,13 @@ def test_the_backend_interface_is_verified(cpu):
             self.ran = True
 
     @implementer(INumpyUnit, IOpenCLUnit)
-    class Boastful(HostOnly):
+    class LacksOclRun(HostOnly):
         def ocl_init(self): ...
 
     with pytest.raises(NotImplementedError, match="HostOnly has no OpenCL form"):
         HostOnly(None).initialize(device=cpu)
     with pytest.raises(NotImplementedError, match="ocl_run"):
-        Boastful(None).initialize(device=cpu)
+        LacksOclRun(None).initialize(device=cpu)
     unit = HostOnly(None, force_numpy=True)
     unit.initialize(device=cpu)
     unit.run()
@@ -141,10 +143,10 @@ def test_mistakes_with_kernels(cpu):
 def test_small_shapes_share_a_build_and_specialised_ones_agree(cpu):
     small, other = (adder(cpu, np.zeros(size, np.float32)) for size in (5, 9))
     root.common.engine.specialise = "always"
-    special = adder(cpu, np.zeros(5, np.float32))
-    assert small.program_.handle is other.program_.handle is not special.program_.handle
-    special.run()
-    assert special.output.mem.tolist() == [1] * 5
+    specialised = adder(cpu, np.zeros(5, np.float32))
+    assert small.program_.handle is other.program_.handle is not specialised.program_.handle
+    specialised.run()
+    assert specialised.output.mem.tolist() == [1] * 5
 
 
 def test_float64_is_refused_where_the_device_lacks_it(cpu, monkeypatch):

@@ -1,4 +1,4 @@
-"""What a unit is told when only its NumPy side is its own."""
+"""The warning and the error for a unit whose author has written only ``numpy_run``."""
 
 import numpy as np
 import pytest

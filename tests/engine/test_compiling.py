@@ -1,4 +1,4 @@
-"""Builds that skip the compiler's header, and that nobody waits for."""
+"""Builds that skip the compiler's header, and builds that run in the background."""
 
 from concurrent.futures import Future
 
@@ -31,18 +31,18 @@ def test_a_builtin_that_we_do_not_declare_takes_the_header(builtin, is_declared,
 
 def test_a_users_file_gets_the_header(tmp_path):
     (tmp_path / "mine.cl").write_text("")
-    ours, dtype = {bundled_folder("ocl") / "common" / "vector.cl": {}}, np.dtype(np.float32)
-    assert sources.is_all_ours(sources.assemble(ours, {}, dtype))
-    assert not sources.is_all_ours(sources.assemble(ours | {tmp_path / "mine.cl": {}}, {}, dtype))
+    built_in, dtype = {bundled_folder("ocl") / "common" / "vector.cl": {}}, np.dtype(np.float32)
+    assert sources.is_built_in(sources.assemble(built_in, {}, dtype))
+    assert not sources.is_built_in(sources.assemble(built_in | {tmp_path / "mine.cl": {}}, {}, dtype))
 
 
 def test_arguments_are_bound_before_the_build_has_ended():
-    device, coming, dtype = OpenCLDevice(), Future(), np.dtype(np.float32)
-    program, values = Program(device, coming, dtype, [7], "test"), Array(np.zeros(1, dtype))
+    device, future_build, dtype = OpenCLDevice(), Future(), np.dtype(np.float32)
+    program, values = Program(device, future_build, dtype, [7], "test"), Array(np.zeros(1, dtype))
     kernel, missing = program.kernel("fill").over([1], [1]).bind_last(2.0, 3.0), program.kernel("full")
     kernel.set_arg(1, 5.0)
     source = "__kernel void fill(__global float *x, float a, float b, int size) { *x = a * b + size; }"
-    coming.set_result(device.build(source).result())
+    future_build.set_result(device.build(source).result())
     kernel(values)
     assert values[0] == 22
     with pytest.raises(KernelBuildError, match="no kernel 'full'"):

@@ -1,3 +1,5 @@
+"""The configuration tree: merging, overriding, protecting and printing settings."""
+
 import copy
 import io
 import pickle

@@ -1,3 +1,5 @@
+"""Choosing a device, and surviving runtimes that are missing, broken, forked or out of disk space."""
+
 import ctypes
 import os
 import shutil
@@ -29,7 +31,7 @@ print(device.backend, unit.output.mem.sum(), device.reason)
 """
 
 
-def start(script, **environment):
+def start_python(script, **environment):
     environment = os.environ | {name: str(value) for name, value in environment.items()}
     return subprocess.Popen(
         [sys.executable, "-c", script], cwd=PROJECT, env=environment, stdout=subprocess.PIPE, text=True
@@ -44,7 +46,7 @@ def output_of(process):
 
 @pytest.fixture
 def fake_runtime(tmp_path, monkeypatch):
-    """Puts a module of the given text in the place of pyopencl, for the probe's process."""
+    """Return a function that writes a fake pyopencl module, which the probe's child process imports."""
     monkeypatch.setenv("VELES_LITE_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
@@ -53,7 +55,7 @@ def fake_runtime(tmp_path, monkeypatch):
 
 @pytest.fixture
 def fake_devices(monkeypatch):
-    """Makes platforms of one device each from ``(name, type, shares_memory, fault)``."""
+    """Return a function that fakes one platform for each ``(name, type, shares_memory, fault)``."""
 
     def install(*devices):
         def platform(name, kind, unified, fault):
@@ -62,8 +64,8 @@ def fake_devices(monkeypatch):
             return SimpleNamespace(get_devices=lambda: [handle])
 
         monkeypatch.setattr(cl, "get_platforms", lambda: [platform(*device) for device in devices])
-        monkeypatch.setattr(discovery, "_HIDDEN_CARDS", {})
-        monkeypatch.setattr(discovery, "_verdict", lambda *arguments: None)
+        monkeypatch.setattr(discovery, "_UNLISTED_GPU_SIGNS", {})
+        monkeypatch.setattr(discovery, "_cached_probe", lambda *arguments: None)
         monkeypatch.setattr(discovery.Candidate, "fault", lambda self: self.handle.fault)
 
     return install
@@ -84,17 +86,17 @@ def test_there_is_a_working_opencl_device():
         ("OpenCL 3.0 PoCL 3.1+debian", "generic", 16, b"generic"),
     ],
 )
-def test_only_a_processor_that_the_pip_pocl_does_not_know_is_renamed(build, name, floats, expected):
-    record, place = (ctypes.c_char_p * 128)(), new_processors._NAME_OFFSET // ctypes.sizeof(ctypes.c_char_p)
-    record[place] = name.encode()
+def test_a_generic_cpu_name_is_replaced_only_in_the_pocl_from_pip(build, name, floats, expected):
+    struct, index = (ctypes.c_char_p * 128)(), new_processors._NAME_OFFSET // ctypes.sizeof(ctypes.c_char_p)
+    struct[index] = name.encode()
     device = SimpleNamespace(
         platform=SimpleNamespace(version=build),
         version=f"OpenCL 3.0 PoCL HSTR: pthread-x86_64-unknown-linux-gnu-{name}",
-        int_ptr=ctypes.addressof(record),
+        int_ptr=ctypes.addressof(struct),
         native_vector_width_float=floats,
     )
-    new_processors.name_processor(device)
-    assert record[place] == expected
+    new_processors.replace_generic_cpu_name(device)
+    assert struct[index] == expected
 
 
 def test_the_pip_pocl_keeps_its_processor_s_name_where_we_look():
@@ -103,7 +105,7 @@ def test_the_pip_pocl_keeps_its_processor_s_name_where_we_look():
         pytest.skip("another runtime")
     name = ctypes.c_char_p.from_address(device.int_ptr + new_processors._NAME_OFFSET).value
     if device.version.endswith("generic"):
-        assert name in new_processors._STAND_INS.values()
+        assert name in new_processors._REPLACEMENT_NAMES.values()
     else:
         assert device.version.endswith(f"-gnu-{name.decode()}")
 
@@ -207,17 +209,17 @@ def test_work_that_falls_back_to_numpy_says_so(fake_runtime, caplog):
     assert "Computing with NumPy" in caplog.text and "a broken driver" in caplog.text
 
 
-@pytest.mark.parametrize("imitation", ["llvmpipe (LLVM 15)", "Intel(R) FPGA Emulation Device", "OpenCLOn12"])
-def test_imitations_come_last(fake_devices, imitation):
-    fake_devices((imitation, cl.device_type.GPU, False, None), ("cpu", cl.device_type.CPU, True, None))
-    assert [found.name for found in discovery.candidates()] == ["cpu", imitation]
+@pytest.mark.parametrize("emulated", ["llvmpipe (LLVM 15)", "Intel(R) FPGA Emulation Device", "OpenCLOn12"])
+def test_emulated_devices_come_last(fake_devices, emulated):
+    fake_devices((emulated, cl.device_type.GPU, False, None), ("cpu", cl.device_type.CPU, True, None))
+    assert [found.name for found in discovery.candidates()] == ["cpu", emulated]
 
 
 def test_a_card_that_opencl_does_not_list_is_named(fake_devices, monkeypatch, tmp_path):
-    advice = discovery._HIDDEN_CARDS[Path("/dev/nvidiactl")]
+    advice = discovery._UNLISTED_GPU_SIGNS[Path("/dev/nvidiactl")]
     fake_devices(("cpu", cl.device_type.CPU, True, None))
     assert discovery.choose(None)[1] == "there is no GPU"
-    monkeypatch.setattr(discovery, "_HIDDEN_CARDS", {tmp_path: advice})
+    monkeypatch.setattr(discovery, "_UNLISTED_GPU_SIGNS", {tmp_path: advice})
     assert "OCL_ICD_VENDORS=libnvidia-opencl.so.1" in discovery.choose(None)[1]
 
 
@@ -234,7 +236,7 @@ def test_a_runtime_that_hangs_is_given_up(fake_runtime, monkeypatch):
 
 def test_without_a_linker_the_process_lives_and_computes(tmp_path):
     assert shutil.which("ld")
-    process = start(
+    process = start_python(
         COMPUTE, PATH=tmp_path, POCL_CACHE_DIR=tmp_path / "pocl", VELES_LITE_CACHE=tmp_path / "own"
     )
     backend, total, reason = output_of(process).split(maxsplit=2)
@@ -244,8 +246,8 @@ def test_without_a_linker_the_process_lives_and_computes(tmp_path):
 
 def test_eight_processes_fill_one_empty_kernel_cache(tmp_path, monkeypatch):
     monkeypatch.delenv("POCL_CACHE_DIR", raising=False)
-    select_device()  # The verdict is known to all, so that they reach the build together.
-    processes = [start(COMPUTE, XDG_CACHE_HOME=tmp_path) for _ in range(8)]
+    select_device()  # With the probe's result cached, the processes reach the build at the same time.
+    processes = [start_python(COMPUTE, XDG_CACHE_HOME=tmp_path) for _ in range(8)]
     assert [output_of(process).split()[:2] for process in processes] == [["ocl", "8.0"]] * 8
     assert any(path.is_file() for path in tmp_path.rglob("*"))
 
@@ -285,7 +287,7 @@ os.wait()
 unit.run()
 print("parent", unit.output.mem.sum())
 """
-    output = output_of(start(COMPUTE + script))
+    output = output_of(start_python(COMPUTE + script))
     assert output.count("DeviceError OpenCL cannot be used in a process forked") == 4
     assert "parent 8.0" in output
 
@@ -307,9 +309,9 @@ except DeviceError as error:
 """
     if "PoCL" not in OpenCLDevice().handle.platform.version:
         pytest.skip("Only PoCL needs it.")
-    said = output_of(start(COMPUTE + script, POCL_CACHE_DIR=tmp_path))
-    assert f"the kernel cache {tmp_path} cannot be written (File too large)" in said
-    assert "set POCL_CACHE_DIR" in said
+    output = output_of(start_python(COMPUTE + script, POCL_CACHE_DIR=tmp_path))
+    assert f"the kernel cache {tmp_path} cannot be written (File too large)" in output
+    assert "set POCL_CACHE_DIR" in output
 
 
 def test_a_nearly_full_disk_is_found_before_pocl_writes(monkeypatch):
@@ -345,7 +347,7 @@ try:
 except KeyboardInterrupt:
     print("stopped")
 """
-    assert output_of(start(COMPUTE + script, VELES_LITE_ZERO_COPY=1)).endswith("stopped\n")
+    assert output_of(start_python(COMPUTE + script, VELES_LITE_ZERO_COPY=1)).endswith("stopped\n")
 
 
 def test_memory_whose_finalizer_was_interrupted_stays_for_the_kernels_that_use_it():
@@ -364,4 +366,4 @@ except KeyboardInterrupt:
     OpenCLDevice.retire = lambda *arguments: None
     print(memory())
 """
-    assert output_of(start(COMPUTE + script, VELES_LITE_ZERO_COPY=1)).endswith("[1. 1. 1. 1.]\n")
+    assert output_of(start_python(COMPUTE + script, VELES_LITE_ZERO_COPY=1)).endswith("[1. 1. 1. 1.]\n")

@@ -1,3 +1,5 @@
+"""Replacing files atomically, importing optional packages, and hints for misspelt names."""
+
 import pytest
 
 from veles_lite.error import MissingExtraError

@@ -1,3 +1,5 @@
+"""Arrays on a device: mapping, versions, streams, copies and size limits."""
+
 import copy
 import gc
 import pickle
@@ -124,8 +126,8 @@ def test_an_array_carries_its_contents_between_streams_and_backends(device):
     stream = device.stream()
     assert stream.queue is not device.queue and stream.context is device.context
     chain = [adder(device, np.zeros(20_000, np.float32))]
-    for place in (stream, device, stream, NumpyDevice(), device):
-        chain.append(adder(place, chain[-1].output))
+    for each_device in (stream, device, stream, NumpyDevice(), device):
+        chain.append(adder(each_device, chain[-1].output))
     for start in range(10):
         chain[0].input.assign(start)
         for unit in chain:
@@ -142,6 +144,7 @@ def test_memory_outlives_an_array_that_queued_kernels_still_read(device):
     output = unit.output
     unit.input.reset()
     gc.collect()
+    # If the input's memory had been freed, one of these would reuse it and spoil the output.
     litter = [np.full(20_064, np.nan, np.float32) for _ in range(20)]
     assert (output.mem == 4).all() and litter
 

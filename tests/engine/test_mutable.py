@@ -1,3 +1,5 @@
+"""Shared flags, which ``<<=`` sets in place, and linked attributes."""
+
 import itertools
 import pickle
 

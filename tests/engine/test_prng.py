@@ -1,3 +1,5 @@
+"""Counter-based random numbers, on the host and on the device."""
+
 import pickle
 
 import numpy as np
@@ -16,7 +18,7 @@ def test_the_device_draws_the_same_numbers(ocl_device, step, start):
     np.testing.assert_array_equal(unit.output.mem, prng.uniform(key, step, start, 37))
 
 
-def test_a_draw_depends_on_its_place_alone():
+def test_a_draw_does_not_depend_on_where_the_range_starts():
     key = prng.stream_key("a")
     whole = prng.uniform(key, 1, 0, 50)
     for start, count in [(0, 0), (1, 1), (7, 2), (8, 8), (13, 37)]:

@@ -1,3 +1,5 @@
+"""A single unit: its links, demands, gates, interfaces, copies and state."""
+
 import copy
 import pickle
 import subprocess
@@ -14,7 +16,7 @@ from veles_lite.mutable import Bool
 from veles_lite.units import NotInitializedError, TrivialUnit, Unit
 
 
-class Keeper(Unit):
+class Stateful(Unit):
     STATE = ("weights", "steps", "done", "history")
 
     def __init__(self, workflow, *, scale=1, **kwargs):
@@ -106,12 +108,14 @@ def test_a_gate_takes_only_a_flag_and_can_be_linked(gate):
 
 
 def test_an_unknown_keyword_is_refused_with_the_nearest_one():
-    with pytest.raises(UnknownKeywordError, match=r"Keeper takes no keyword 'scael'\. Did you mean 'scale'"):
-        Keeper(None, scael=2)
+    with pytest.raises(
+        UnknownKeywordError, match=r"Stateful takes no keyword 'scael'\. Did you mean 'scale'"
+    ):
+        Stateful(None, scael=2)
 
 
 def test_runs_are_guarded_and_counted_once_through_super():
-    class Child(Keeper):
+    class Child(Stateful):
         def run(self):
             super().run()
 
@@ -153,8 +157,8 @@ def test_interfaces_are_really_verified():
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda unit: pickle.loads(pickle.dumps(unit))])
 def test_a_copy_keeps_links_and_makes_transient_attributes_anew(clone):
     workflow = DummyWorkflow()
-    source = Keeper(workflow, name="source", scale=2)
-    reader = Keeper(workflow).link_from(source).link_attrs(source, "scale")
+    source = Stateful(workflow, name="source", scale=2)
+    reader = Stateful(workflow).link_from(source).link_attrs(source, "scale")
     reader.gate_skip = ~source.done
     reader.scratch_.append("used")
     reader.initialize()
@@ -175,7 +179,7 @@ def test_links_work_after_unpickling_in_another_process():
 
 
 def test_state_is_a_copy_and_goes_back_in_place():
-    unit = Keeper(None)
+    unit = Stateful(None)
     weights, done = unit.weights, unit.done
     state = unit.get_state()
     unit.weights.assign(1)
@@ -189,4 +193,5 @@ def test_state_is_a_copy_and_goes_back_in_place():
 
 
 def test_linked_state_is_left_to_its_owner():
-    assert set(Keeper(None).link_attrs(Keeper(None), "weights").get_state()) == {"steps", "done", "history"}
+    borrower = Stateful(None).link_attrs(Stateful(None), "weights")
+    assert set(borrower.get_state()) == {"steps", "done", "history"}

@@ -1,4 +1,4 @@
-"""Arrays that lie in another's memory."""
+"""Views: Arrays that use a part of another Array's memory."""
 
 import pickle
 
@@ -12,19 +12,18 @@ from veles_lite.memory import Array
 
 
 @pytest.fixture(params=["numpy", "shared", "copied"])
-def place(request):
-    return (
-        device_for("numpy")
-        if request.param == "numpy"
-        else device_for("cpu", zero_copy=request.param == "shared")
-    )
+def device(request):
+    """NumPy, and OpenCL with and without sharing the host's memory."""
+    if request.param == "numpy":
+        return device_for("numpy")
+    return device_for("cpu", zero_copy=request.param == "shared")
 
 
 @pytest.mark.kernels
-def test_kernels_and_the_host_see_one_memory_through_all_views(place):
+def test_kernels_and_the_host_see_one_memory_through_all_views(device):
     arena = Array(np.full(1024, 7, np.float32))
     source, target = arena.view((4, 5), 256), arena.view((512,), 256).view((4, 5), 256)
-    layer = Layer("activation_relu", place, source, {"output": target})
+    layer = Layer("activation_relu", device, source, {"output": target})
     x = np.arange(20).reshape(4, 5) - 10
     source.assign(x)
     layer.forward.run()
@@ -37,9 +36,9 @@ def test_kernels_and_the_host_see_one_memory_through_all_views(place):
     np.testing.assert_array_equal(arena.view((2, 10), 512), (-x).clip(0).reshape(2, 10))
 
 
-def test_packed_filters_follow_a_write_through_the_owner_or_another_view(place, rng):
+def test_packed_filters_follow_a_write_through_the_owner_or_another_view(device, rng):
     owner, x = Array(np.zeros(60, np.float32)), rng.standard_normal((2, 3), np.float32)
-    layer = Layer("all2all", place, x, {"weights": owner.view((20, 3))}, output_sample_shape=20)
+    layer = Layer("all2all", device, x, {"weights": owner.view((20, 3))}, output_sample_shape=20)
     for writer in (owner, owner.view((6, 10))):
         layer.run()
         writer.assign(weights := rng.standard_normal(writer.shape))

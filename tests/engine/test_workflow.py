@@ -1,3 +1,5 @@
+"""The scheduler: the order of units, gates, loops, nesting, stalls, stopping and results."""
+
 import copy
 import json
 import logging
@@ -16,7 +18,7 @@ from veles_lite.workflow import Workflow
 
 
 class Step(Unit):
-    """Notes its name in `trace`, and is `done` from its `limit`-th run on."""
+    """Appends its name to `trace` at each run, and is `done` after every `limit`-th run."""
 
     def __init__(self, workflow, name, trace, limit=1):
         super().__init__(workflow, name=name)

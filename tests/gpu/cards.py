@@ -1,4 +1,4 @@
-"""Graphics cards as their drivers describe them, and devices that tell the host code the same."""
+"""The limits of some graphics cards, and a device that imitates them so that the host code plans for them."""
 
 from typing import NamedTuple
 
@@ -6,8 +6,8 @@ from veles_lite.backends import OpenCLDevice
 
 
 class Card(NamedTuple):
-    #: The units that each run whole work-groups.
-    units: int
+    #: How many work-groups the card runs side by side.
+    compute_units: int
     argument_bytes: int
     group_size: int
     local_bytes: int
@@ -25,9 +25,9 @@ CARDS = {
 
 
 def described(card, **options):
-    """The machine's own device, in the gpu profile, with the limits of `card`."""
-    device = OpenCLDevice(profile="gpu", cores=card.units, **options)
-    device.group_slots, device.argument_bytes = card.units, card.argument_bytes
+    """Return this machine's device in the gpu profile, reporting the limits of `card`."""
+    device = OpenCLDevice(profile="gpu", cores=card.compute_units, **options)
+    device.group_slots, device.argument_bytes = card.compute_units, card.argument_bytes
     device.max_group_size = min(card.group_size, device.max_group_size)
     device.alignment = max(card.alignment, device.alignment)
     device.has_float64 &= card.has_float64

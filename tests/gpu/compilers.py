@@ -28,24 +28,24 @@ OPTIONS = options_for(
     )
 )
 
-_LANES = ("char", "uchar", "short", "ushort", "int", "uint", "long", "ulong", "float")
+_SCALAR_TYPES = ("char", "uchar", "short", "ushort", "int", "uint", "long", "ulong", "float")
 _WIDTHS, _ODD_WIDTHS = (2, 3, 4, 8, 16), (5, 6, 7, 9, 10, 11, 12, 13, 14, 15, 32)
 #: The names of types that the OpenCL C specification reserves.
 RESERVED = (
     *("quad", "ulonglong", "complex", "imaginary"),
-    *(f"{lane}{width}" for lane in ("bool", "quad", "ulonglong") for width in _WIDTHS),
-    *(f"{lane}{width}" for lane in (*_LANES, "double", "half", "quad") for width in _ODD_WIDTHS),
-    *(f"{lane}{n}x{m}" for lane in ("float", "double") for n, m in itertools.product(_WIDTHS, repeat=2)),
+    *(f"{scalar}{width}" for scalar in ("bool", "quad", "ulonglong") for width in _WIDTHS),
+    *(f"{scalar}{width}" for scalar in (*_SCALAR_TYPES, "double", "half", "quad") for width in _ODD_WIDTHS),
+    *(f"{scalar}{n}x{m}" for scalar in ("float", "double") for n, m in itertools.product(_WIDTHS, repeat=2)),
 )
 #: Apple's header takes the reserved names, and its vector types are macros.
 LIKE_APPLE = "".join(
     [f"typedef struct reserved_{name} {name};\n" for name in RESERVED]
-    + [f"typedef {t}{n} __{t}{n};\n#define {t}{n} __{t}{n}\n" for t in _LANES for n in _WIDTHS]
+    + [f"typedef {t}{n} __{t}{n};\n#define {t}{n} __{t}{n}\n" for t in _SCALAR_TYPES for n in _WIDTHS]
 )
 
 
 class Refusal(Exception):
-    """With the compiler's messages."""
+    """A compiler has rejected a program. The exception's text holds the compiler's messages."""
 
 
 def _run(command, source, **options):
@@ -62,14 +62,14 @@ def _run(command, source, **options):
 
 @functools.cache
 def nvidia(source):
-    """The PTX for an H100, and the assembler's account of it."""
+    """Compile for an H100, and return the PTX and the assembler's report on each kernel."""
     script = Path(__file__).with_name("nvidia_driver.py")
     done = _run([sys.executable, "-I", "-S", script, "-cl-nv-cstd=CL1.2", *OPTIONS], source)
     return done.stdout, done.stderr
 
 
 def intel(source, device="dg2"):
-    """For an Arc card. An Iris Xe is ``tgllp``."""
+    """Compile for an Arc card, or with the `device` ``tgllp`` for an Iris Xe."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "program.cl").write_text(source)
         command = [FOLDER / "usr/bin/ocloc", "compile", "-file", "program.cl", "-device", device]
@@ -78,7 +78,7 @@ def intel(source, device="dg2"):
 
 @functools.cache
 def amd(source):
-    """The assembly for a Radeon RX 6800, with ROCm's library of builtins."""
+    """Compile for a Radeon RX 6800, with ROCm's library of builtins, and return the assembly."""
     target = (
         "-target",
         "amdgcn-amd-amdhsa",
@@ -89,7 +89,7 @@ def amd(source):
 
 
 def strict(source, *options):
-    """Allows no extension of the language, none of Apple's names, and no double in a float build."""
+    """Check the syntax, allowing no extension, none of Apple's names, and no double in a float build."""
     doubles = ",+cl_khr_fp64" if "#define sizeof_dtype 8\n" in source else ""
     command = [CLANG, "-x", "cl", STANDARD, "-target", "spir64", "-Xclang", f"-cl-ext=-all{doubles}"]
     checks = "-fsyntax-only", "-pedantic-errors", "-Werror=implicit-function-declaration"
@@ -97,7 +97,7 @@ def strict(source, *options):
 
 
 def refusals(compiler, sources):
-    """By source, the messages for those that `compiler` refuses. All cores compile."""
+    """Compile `sources` on all cores, and return the messages for each source that `compiler` rejects."""
 
     def messages(source):
         try:
@@ -107,5 +107,7 @@ def refusals(compiler, sources):
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         return {
-            source: said for source, said in zip(sources, pool.map(messages, sources), strict=True) if said
+            source: message
+            for source, message in zip(sources, pool.map(messages, sources), strict=True)
+            if message
         }

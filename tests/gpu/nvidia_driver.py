@@ -1,4 +1,4 @@
-"""A script that does with a program what NVIDIA's driver does, through the driver's own two libraries.
+"""A script that compiles a program as NVIDIA's driver does, through two of its libraries. It needs no card.
 
 It takes the source on stdin and the compiler's options as arguments. It writes the PTX to stdout, and to
 stderr the errors, or else what the assembler says of each kernel.
@@ -11,7 +11,7 @@ from ctypes import byref, c_char_p, c_size_t, c_void_p
 ARCHITECTURE = "sm_90"
 
 
-def compiled(source, options):
+def compile_to_ptx(source, options):
     log, ptx = c_char_p(), c_char_p()
     options = " ".join([f"-cl-nv-arch {ARCHITECTURE} -nv-m64", *options]).encode()
     compile_program = ctypes.CDLL("libnvidia-nvvm.so.4").NvCliCompileProgram
@@ -22,7 +22,7 @@ def compiled(source, options):
     return ptx.value
 
 
-def assembled(ptx):
+def assemble(ptx):
     library, handle = ctypes.CDLL("libnvidia-ptxjitcompiler.so.1"), c_void_p()
 
     def log(kind):
@@ -41,6 +41,6 @@ def assembled(ptx):
 
 
 if __name__ == "__main__":
-    ptx = compiled(sys.stdin.buffer.read(), sys.argv[1:])
-    sys.stderr.write(assembled(ptx))
+    ptx = compile_to_ptx(sys.stdin.buffer.read(), sys.argv[1:])
+    sys.stderr.write(assemble(ptx))
     sys.stdout.buffer.write(ptx)

@@ -14,16 +14,16 @@ from veles_lite.memory import Array
 from veles_lite.support.files import bundled_folder
 
 KERNEL_FILES = {path.name: path.read_text() for path in sorted(bundled_folder("ocl").rglob("*.cl"))}
-#: Each device builds it before any other.
+#: The probe is built in a child process, where `collect` does not see it, so it is added by hand.
 _PROBE = '#line 1 "probe.cl"\n' + KERNEL_FILES["probe.cl"]
 _KERNEL = re.compile(r"^(?:__kernel\b[^{;]*?\bvoid\s+|(?:HOT|WALKING)_KERNEL\()(\w+)", re.MULTILINE)
 
 
 class Operand(NamedTuple):
-    """A buffer among a launch's arguments: its bytes within its `whole`, which is itself or its parent."""
+    """A buffer argument: the bytes `start` to `end` of `parent`, which may be the buffer itself."""
 
     buffer: int
-    whole: int
+    parent: int
     start: int
     end: int
     is_written: bool
@@ -52,22 +52,22 @@ class Collection:
 
     @property
     def kernels(self):
-        """Each name with each file of its programs, one of which defines it."""
+        """The pairs of a file and a kernel's name that occur in one program. The file may not define it."""
         programs = self.programs.items()
         return {(file, name) for source, names in programs for file in files_of(source) for name in names}
 
     def sample(self):
-        """A few programs that hold each kernel once for each precision."""
+        """Return a few programs that between them hold each kernel in each precision."""
         seen, chosen = set(), []
         for source, kernels in sorted(self.programs.items(), key=lambda item: -len(item[1])):
-            if news := {(name, precision_of(source)) for name in kernels} - seen:
-                seen |= news
+            if new_kernels := {(name, precision_of(source)) for name in kernels} - seen:
+                seen |= new_kernels
                 chosen.append(source)
         return chosen
 
 
 def kernel_definitions():
-    """The file and the name of each."""
+    """Return the file and the name of each kernel in ``ocl/``."""
     return [(file, name) for file, text in KERNEL_FILES.items() for name in _KERNEL.findall(text)]
 
 
@@ -82,26 +82,30 @@ def precision_of(source):
 
 
 def collect(device, workloads):
-    """The machine's own runtime builds the programs, which tells their arguments. No kernel runs."""
-    found, built, build = Collection(), {}, device.build
+    """Run `workloads`, and return their programs and launches. The programs are built, but no kernel runs."""
+    collection, built, build = Collection(), {}, device.build
 
-    def noting(source):
+    def recording_build(source):
         built[source] = build(source)
         return built[source]
 
     with pytest.MonkeyPatch.context() as patch, np.errstate(all="ignore"):
         patch.setattr(cl, "enqueue_nd_range_kernel", lambda queue, *_: cl.enqueue_marker(queue))
-        patch.setattr(device, "build", noting)
-        patch.setattr(device, "on_launch", lambda kernel, event: found.launches.append(launch_of(kernel)))
+        patch.setattr(device, "build", recording_build)
+        patch.setattr(
+            device, "on_launch", lambda kernel, event: collection.launches.append(launch_of(kernel))
+        )
         for workload in workloads:
             engine = copy.deepcopy(root.common.engine.__content__)
             try:
                 workload(device)
             finally:
                 root.common.engine.update(engine)
-    found.programs = {source: program.result().kernel_names.split(";") for source, program in built.items()}
-    found.programs[_PROBE] = ["squares"]
-    return found
+    collection.programs = {
+        source: program.result().kernel_names.split(";") for source, program in built.items()
+    }
+    collection.programs[_PROBE] = ["squares"]
+    return collection
 
 
 def launch_of(kernel):
@@ -124,7 +128,7 @@ def launch_of(kernel):
 
 
 def _argument_bytes(values, dtype):
-    """As a driver lays them out: each at a multiple of its size, up to that of a pointer."""
+    """Return the bytes that kernel arguments take. Each is aligned to its own size, up to 8 bytes."""
     end = 0
     for value in values:
         if isinstance(value, bytes | np.generic | np.ndarray):
@@ -136,5 +140,5 @@ def _argument_bytes(values, dtype):
 
 
 def _operand(buffer, is_written):
-    whole = buffer.get_info(cl.mem_info.ASSOCIATED_MEMOBJECT) or buffer
-    return Operand(buffer.int_ptr, whole.int_ptr, buffer.offset, buffer.offset + buffer.size, is_written)
+    parent = buffer.get_info(cl.mem_info.ASSOCIATED_MEMOBJECT) or buffer
+    return Operand(buffer.int_ptr, parent.int_ptr, buffer.offset, buffer.offset + buffer.size, is_written)

@@ -11,11 +11,11 @@ _HEAVIEST = 20
 _ROW = "{:<22}{:>7}{:>9}{:>11}{:>8}{:>8}{:>9}{:>14}{:>14}"
 
 
-class Code(NamedTuple):
+class KernelStats(NamedTuple):
     """One compiled kernel. Loads and stores are those of global memory, counted as they stand in the code."""
 
     registers: int
-    #: The bytes of arrays that fell out of registers.
+    #: The bytes of private arrays that the compiler could not keep in registers.
     stack: int
     spills: int
     doubles: int
@@ -31,12 +31,12 @@ def bodies_of(source):
 
 
 def kernels_of(source):
-    """The `Code` of each kernel, by name."""
-    (_, account), found = compilers.nvidia(source), {}
+    """The `KernelStats` of each kernel, by name."""
+    (_, report), found = compilers.nvidia(source), {}
     for name, body in bodies_of(source).items():
         figures = re.search(
             rf"properties for {name}\n.*?(\d+) bytes stack frame, (\d+) bytes spill.*?Used (\d+) reg",
-            account,
+            report,
             re.DOTALL,
         )
         stack, spills, registers = map(int, figures.groups())
@@ -44,7 +44,9 @@ def kernels_of(source):
         accesses = re.findall(r"\b(?:ld|st)\.global\S*", body)
         vectors = sum(".v2." in access or ".v4." in access for access in accesses)
         doubles, divisions = (len(re.findall(x, body)) for x in (r"\w\.f64\b", r"\b(?:div|rem)\.[su]64\b"))
-        found[name] = Code(registers, stack, spills, doubles, vectors, len(accesses) - vectors, divisions)
+        found[name] = KernelStats(
+            registers, stack, spills, doubles, vectors, len(accesses) - vectors, divisions
+        )
     return found
 
 
@@ -54,8 +56,11 @@ def main():
     traffic = collections.defaultdict(collections.Counter)
     for launch in programs.collect(cards.described(cards.CARDS["nvidia"]), workloads.REAL).launches:
         traffic[launch.kernel][launch.source] += sum(each.end - each.start for each in launch.operands)
-    total = sum(own.total() for own in traffic.values())
-    print("By their arrays' bytes in real nets. Accesses are the heaviest build's, and all else the worst's.")
+    total = sum(by_source.total() for by_source in traffic.values())
+    print(
+        "Kernels are sorted by the bytes of their arrays in real nets. Loads and stores are counted in each\n"
+        "kernel's heaviest build. The other columns show the worst value among its builds."
+    )
     print(
         _ROW.format(
             "Kernel",
@@ -71,10 +76,12 @@ def main():
     )
     for name in sorted(traffic, key=lambda name: -traffic[name].total())[:_HEAVIEST]:
         with ThreadPoolExecutor() as pool:
-            codes = [each[name] for each in pool.map(kernels_of, dict(traffic[name].most_common()))]
-        worst, share = Code(*map(max, zip(*codes, strict=True))), f"{traffic[name].total() / total:.1%}"
-        accesses = f"{codes[0].vector_accesses}/{codes[0].scalar_accesses}"
-        print(_ROW.format(name, share, len(codes), *worst[:4], accesses, worst.long_divisions))
+            stats = [each[name] for each in pool.map(kernels_of, dict(traffic[name].most_common()))]
+        worst = KernelStats(*map(max, zip(*stats, strict=True)))
+        share = f"{traffic[name].total() / total:.1%}"
+        accesses = f"{stats[0].vector_accesses}/{stats[0].scalar_accesses}"
+        resources = worst.registers, worst.stack, worst.spills, worst.doubles
+        print(_ROW.format(name, share, len(stats), *resources, accesses, worst.long_divisions))
 
 
 if __name__ == "__main__":

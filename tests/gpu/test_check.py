@@ -1,4 +1,4 @@
-"""``veles-lite devices --check``."""
+"""``veles-lite devices --check`` passes a correct device, and finds faults that are put into kernels."""
 
 import re
 
@@ -10,8 +10,8 @@ from veles_lite.cli import main
 
 
 @pytest.fixture
-def checked(capsys, monkeypatch):
-    """Checks the named families alone, with `fault` replaced in the kernels' text."""
+def run_check(capsys, monkeypatch):
+    """Return a function that checks the named families. Its `fault` is an (old, new) edit of the kernels."""
 
     def run(*names, fault=("", "")):
         nets, trainings, build = families.NETS, families.trainings(), OpenCLDevice.build
@@ -25,12 +25,12 @@ def checked(capsys, monkeypatch):
     return run
 
 
-def test_no_notes_cut_the_table(checked, caplog):
-    assert checked("features of a frozen body")[0] == 0 and not caplog.text
+def test_no_log_message_interrupts_the_table(run_check, caplog):
+    assert run_check("features of a frozen body")[0] == 0 and not caplog.text
 
 
-def test_a_sound_device_passes_with_its_figures(checked):
-    code, report = checked("dense", "pooling")
+def test_a_sound_device_passes_with_its_figures(run_check):
+    code, report = run_check("dense", "pooling")
     assert code == 0 and "WRONG" not in report
     assert re.search(r"^dense +\d\.\de-0\d +[\d.]+ +[\d.]+ +[\d.]+$", report, re.MULTILINE)
     assert OpenCLDevice().handle.driver_version in report and re.search(r"A launch takes \d+ micro", report)
@@ -45,8 +45,8 @@ def test_a_sound_device_passes_with_its_figures(checked):
         ("loader, softmax loss, update", ("x - rate * direction", "x - rate * direction * 1.01f"), "WRONG"),
     ],
 )
-def test_a_faulty_kernel_is_found(checked, family, fault, verdict):
-    code, report = checked("dropout", family, fault=fault)
+def test_a_faulty_kernel_is_found(run_check, family, fault, verdict):
+    code, report = run_check("dropout", family, fault=fault)
     rows = {line[:30].strip(): line for line in report.splitlines()}
     assert code == 1 and rows[family].endswith(verdict) and rows["dropout"][-1].isdigit()
     assert f"WRONG on this device: {family}." in report

@@ -20,7 +20,7 @@ pytestmark = [
 ]
 
 
-def product(kind, rows, columns, depth):
+def product_source(kind, rows, columns, depth):
     defines = product_gpu.defines(
         getattr(index_maps, kind)(LAYER), Choice("direct", 1, rows, columns, depth, side=16)
     )
@@ -29,17 +29,18 @@ def product(kind, rows, columns, depth):
 
 
 def main_loop(text):
-    """From the loop's one barrier to the last store of the next slice."""
+    """Return the compiled main loop, from its only barrier to its last store into local memory."""
     _, loop = re.split(r"s_barrier|bar\.sync", text)
     return loop[: list(re.finditer(r"ds_write|st\.shared", loop))[-1].end()]
 
 
 def test_amd(kind, rows, columns, depth):
-    text = compilers.amd(product(kind, rows, columns, depth))
+    text = compilers.amd(product_source(kind, rows, columns, depth))
     loop = main_loop(text)
     fetching = loop[loop.index("global_load") : loop.index("v_fma")]
     assert fetching.count("global_load_dwordx4") == (rows + columns) * depth // 64
-    # The rest are the two entries of the table, and nothing waits for any of them until the slice is done.
+    # The only other loads are two entries of the offset table. No instruction waits for a load (vmcnt)
+    # before the multiplications begin.
     assert loop.count("global_load") <= fetching.count("global_load_dwordx4") + 2
     assert "vmcnt" not in fetching and "ds_read_b128" in loop
     assert int(re.search(r"\.vgpr_count: +(\d+)", text)[1]) <= MOST_REGISTERS
@@ -49,7 +50,7 @@ def test_amd(kind, rows, columns, depth):
 
 
 def test_nvidia(kind, rows, columns, depth):
-    text, _ = compilers.nvidia(source := product(kind, rows, columns, depth))
+    text, _ = compilers.nvidia(source := product_source(kind, rows, columns, depth))
     loop = main_loop(text)
     loads = re.findall(r"ld\.global(?:\.nc)?(\.v4)?\.f32", loop)
     assert loads == [".v4"] * ((rows + columns) * depth // 64)

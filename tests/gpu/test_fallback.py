@@ -33,9 +33,12 @@ SAMPLES = images()["x_test"]
 
 
 class Machine:
-    """The compilers of the devices `faulty` refuse each program after their first `sound` ones."""
+    """The devices in `faulty` build their first `good_builds` programs, and reject all later ones."""
 
-    faulty, sound, builds = (CARD,), 0, 0
+    faulty = (CARD,)
+    good_builds = 0
+    #: How many programs the faulty devices have been given.
+    builds = 0
 
 
 @pytest.fixture
@@ -44,10 +47,10 @@ def machine(monkeypatch, tmp_path):
     machine, build, fault = Machine(), OpenCLDevice.build, discovery.Candidate.fault
     machine.cpu = real.spec
 
-    def building(device, source):
+    def faulty_build(device, source):
         if device.spec in machine.faulty:
             machine.builds += 1
-            if machine.builds > machine.sound:
+            if machine.builds > machine.good_builds:
                 source += "\nno_such_type x;"
         return build(device, source)
 
@@ -55,8 +58,8 @@ def machine(monkeypatch, tmp_path):
         discovery, "candidates", lambda: [dataclasses.replace(real, spec=CARD, kind="GPU"), real]
     )
     monkeypatch.setattr(discovery.Candidate, "fault", lambda self: fault(real))
-    monkeypatch.setattr(discovery, "passed_over", {})
-    monkeypatch.setattr(OpenCLDevice, "build", building)
+    monkeypatch.setattr(discovery, "excluded", {})
+    monkeypatch.setattr(OpenCLDevice, "build", faulty_build)
     monkeypatch.setenv("VELES_LITE_CACHE", str(tmp_path / "cache"))
     _named_device.cache_clear()
     yield machine
@@ -74,8 +77,8 @@ def assert_refused(done):
 
 
 @pytest.mark.parametrize(("keep", "successor"), [("all", "cpu"), ("needed", "cpu"), ("needed", "numpy")])
-def test_training_is_that_of_the_next_device_whichever_build_fails(machine, keep, successor):
-    machine.sound = 10**6
+def test_whichever_build_fails_the_weights_are_those_of_the_next_device(machine, keep, successor):
+    machine.good_builds = 10**6
     new_run(keep=keep).initialize()
     count = machine.builds
     prng.seed(0)
@@ -83,9 +86,9 @@ def test_training_is_that_of_the_next_device_whichever_build_fails(machine, keep
         trained(new_run(keep=keep), select_device("ocl", machine.cpu) if successor == "cpu" else None)
     )
     assert count > 15
-    for machine.sound in (0, count // 3, 2 * count // 3, count - 1):
+    for machine.good_builds in (0, count // 3, 2 * count // 3, count - 1):
         machine.faulty, machine.builds = (CARD,) if successor == "cpu" else (CARD, machine.cpu), 0
-        discovery.passed_over.clear()
+        discovery.excluded.clear()
         prng.seed(0)
         workflow = trained(new_run(keep=keep), select_device())
         assert getattr(workflow.device, "spec", None) == (machine.cpu if successor == "cpu" else None)
@@ -96,14 +99,14 @@ def test_training_is_that_of_the_next_device_whichever_build_fails(machine, keep
 
 
 def test_an_updater_builds_its_sums_before_the_first_step(machine):
-    machine.sound = 10**6
+    machine.good_builds = 10**6
     (workflow := new_run(epochs=1, updater_config={"clip_norm": 1, "accumulate_steps": 2})).initialize()
     count = machine.builds
     workflow.run()
     assert machine.builds == count and workflow.device.spec == CARD
 
 
-def test_the_command_goes_on_and_leaves_the_log(machine, cli):  # noqa: F811
+def test_the_command_falls_back_and_saves_the_log(machine, cli):  # noqa: F811
     done = cli("tiny.py")
     assert done.results["backend"] == "ocl" and done.results["test_accuracy"] > 0.9
     (warning,) = re.findall(r".* is passed over: its compiler refuses our kernels.*", done.err)
@@ -117,7 +120,7 @@ def test_a_device_that_was_asked_for_is_not_replaced(machine, cli):  # noqa: F81
     assert_refused(cli("tiny.py", "-d", CARD))
     with pytest.raises(KernelBuildError, match="no_such_type") as raised:
         new_run().initialize(device=OpenCLDevice())
-    assert not discovery.passed_over and str(pickle.loads(pickle.dumps(raised.value))) == str(raised.value)
+    assert not discovery.excluded and str(pickle.loads(pickle.dumps(raised.value))) == str(raised.value)
 
 
 def test_failed_work_leaves_no_errors_to_later_work(machine):
@@ -142,16 +145,16 @@ def test_one_warning_serves_the_whole_process(machine, caplog):
     assert caplog.text.count("is passed over") == 1 and machine.builds < 60
 
 
-def predicting(device):
+def predict(device):
     prng.seed(0)
     return veles_lite.load_model(trained(new_run(epochs=1)), device=device).predict(SAMPLES)
 
 
-def running(device):
+def run_net(device):
     return Net.from_layers(LAYERS[:-1], (6, 6, 2)).run(SAMPLES.astype("f4") / 255, device=device)
 
 
-def differentiating(device):
+def compute_gradients(device):
     net, errors = (
         Net.from_layers([LAYERS[0], LAYERS[-1] | {"output_sample_shape": 3}], (6, 6, 2)),
         np.eye(10, 3),
@@ -159,25 +162,25 @@ def differentiating(device):
     return net.gradients(SAMPLES.astype("f4") / 255, err_output=errors, device=device)["conv/weights"]
 
 
-def pooling(device):
+def pool(device):
     return functional.max_pool2d(SAMPLES.astype("f4"), 2, device=device)
 
 
-def estimating(device):
+def fit_estimator(device):
     rows = SAMPLES.reshape(10, -1).astype("f4")
     model = Classifier(epochs=1, random_state=0, device=device).fit(rows, np.arange(10) % 2)
     return model.predict_proba(rows)
 
 
-def loading(device):
+def load_batch(device):
     loader = ArrayLoader(None, arrays=images(), minibatch_size=8, pipeline=["random_horizontal_flip"])
     loader.initialize(device=backends.device_from(device))
     return np.array(next(iter(loader))[0])
 
 
 @pytest.mark.parametrize("background", [True, False], ids=["built in the background", "built at once"])
-@pytest.mark.parametrize("call", [predicting, running, differentiating, pooling, estimating, loading])
-def test_every_way_in_goes_on(machine, call, background, caplog, monkeypatch):
+@pytest.mark.parametrize("call", [predict, run_net, compute_gradients, pool, fit_estimator, load_batch])
+def test_every_entry_point_falls_back(machine, call, background, caplog, monkeypatch):
     if not background:  # As all drivers but PoCL 3.
         monkeypatch.setattr(Compiler, "builds_in_background", lambda self, source: False)
     found = call(None)
@@ -187,7 +190,7 @@ def test_every_way_in_goes_on(machine, call, background, caplog, monkeypatch):
 
 
 def test_a_compiler_that_fails_as_the_kernel_is_made(machine, monkeypatch):
-    """Apple's does, since its last stage runs only then."""
+    """Apple's compiler can fail that late, since its last stage runs only when a kernel is created."""
     card, make = select_device(), cl.Kernel
     machine.faulty = ()
     monkeypatch.setattr(Compiler, "builds_in_background", lambda self, source: False)
@@ -205,7 +208,7 @@ def test_a_users_own_kernel_is_the_users_mistake(machine):
     unit.input = Array(np.ones(4, np.float32))
     with pytest.raises(KernelBuildError, match="no_such_type"):
         workflow.initialize()
-    assert not discovery.passed_over
+    assert not discovery.excluded
 
 
 def test_a_process_of_a_team_does_not_go_on_alone(machine):

@@ -1,4 +1,4 @@
-"""``make gpu``."""
+"""``make gpu``: its time limits, its results file, and parts that crash or hang."""
 
 import os
 
@@ -10,6 +10,7 @@ from tests.support import device_for
 
 
 def python(code):
+    """Return a command that runs `code` once. The commands of a part are modules for ``python -m``."""
     return "timeit", "--number=1", "--repeat=1", code
 
 
@@ -17,9 +18,8 @@ def python(code):
 def run(monkeypatch, tmp_path):
     def run(parts, *words):
         monkeypatch.setattr(gpu, "parts", lambda batch: parts)
-        return gpu.main(["--out", str(tmp_path / "results.txt"), *words]), (
-            tmp_path / "results.txt"
-        ).read_text()
+        results = tmp_path / "results.txt"
+        return gpu.main(["--out", str(results), *words]), results.read_text()
 
     return run
 

@@ -11,7 +11,7 @@ from veles_lite.znicz.bases.filters import PassRunner
 from veles_lite.znicz.blocks import resnet18
 from veles_lite.znicz.standard_workflow import StandardWorkflow
 
-UNITS = CARDS["nvidia"].units
+COMPUTE_UNITS = CARDS["nvidia"].compute_units
 
 
 @pytest.fixture(scope="module")
@@ -35,12 +35,15 @@ def step():
         patch.setattr(cl, "enqueue_nd_range_kernel", lambda queue, *_: cl.enqueue_marker(queue))
         workflow.initialize(device=device)
         workflow.run()
-    _, start, end = (place for place, kernel in enumerate(launched) if kernel.name == "gather")
+    # Each of the three steps begins with the loader's gather. The second step is the one that is returned.
+    _, start, end = (index for index, kernel in enumerate(launched) if kernel.name == "gather")
     return workflow, launched[start:end]
 
 
 def test_a_step_takes_few_launches(step):
-    counts = collections.Counter(kernel.name for kernel in step[1])
+    _, launched = step
+    counts = collections.Counter(kernel.name for kernel in launched)
+    # Each of the 21 layers with weights has three products, except that the first needs no err_input.
     assert counts["product_gpu"] == 21 + 20 + 21
     assert counts["update"] == counts["find_nan"] == 1
     assert counts.total() <= 180, counts
@@ -58,4 +61,4 @@ def test_products_with_enough_work_fill_the_card_with_large_tiles(step):
         ]
         for choice in unit.kernel_choices.values():
             assert choice["side"] ** 2 * choice["rows"] * choice["columns"] >= 32 * 32, unit.name
-        assert min(groups) >= 0.7 * UNITS, unit.name
+        assert min(groups) >= 0.7 * COMPUTE_UNITS, unit.name

@@ -1,4 +1,4 @@
-"""What cards, containers and other systems need, tried on stand-ins."""
+"""Behaviour that only a graphics card, Windows or a cluster would trigger, tested with stand-ins."""
 
 import json
 import os
@@ -16,7 +16,7 @@ from tests.snapshots.support import new_run, trained
 from tests.support import device_for
 from veles_lite import prng
 from veles_lite.backends import OpenCLDevice
-from veles_lite.distributed.placement import Seat, advice_on_binding
+from veles_lite.distributed.placement import Binding, advice_on_binding
 from veles_lite.memory import Array
 from veles_lite.opencl import compiling
 from veles_lite.profiler import Profiler
@@ -26,17 +26,17 @@ SIMPLE = [{"type": "softmax"}]
 
 
 @pytest.mark.parametrize("host_steps", [[], ["random_horizontal_flip", "to_device"]])
-def test_uploads_overlap_on_a_queue_of_their_own_and_teach_the_same(monkeypatch, host_steps):
+def test_uploads_use_a_second_queue_and_give_the_same_weights(monkeypatch, host_steps):
     device, queues, copy = device_for("gpu", zero_copy=False), set(), cl.enqueue_copy
 
-    def noting(queue, target, source, **options):
+    def recording_copy(queue, target, source, **options):
         if getattr(source, "shape", ())[1:] == (6, 6, 2) and source.dtype == np.uint8:
             queues.add(queue)
         return copy(queue, target, source, **options)
 
     loader = {"streaming": True, "minibatch_size": 5, "pipeline": host_steps}
     expected = trained(new_run(SIMPLE, loader=loader), device_for("gpu")).forwards[0].weights.mem
-    monkeypatch.setattr(cl, "enqueue_copy", noting)
+    monkeypatch.setattr(cl, "enqueue_copy", recording_copy)
     prng.seed(0)
     np.testing.assert_array_equal(
         trained(new_run(SIMPLE, loader=loader), device).forwards[0].weights, expected
@@ -44,7 +44,7 @@ def test_uploads_overlap_on_a_queue_of_their_own_and_teach_the_same(monkeypatch,
     assert queues and device.queue not in queues
 
 
-def test_an_integrated_gpu_is_lent_whole_pages_and_cache_lines():
+def test_an_integrated_gpu_gets_host_memory_aligned_to_pages_and_cache_lines():
     device = OpenCLDevice(zero_copy=True)
     device.kind = "GPU"
     array = Array(np.arange(21, dtype="f4").reshape(3, 7))
@@ -105,12 +105,12 @@ def test_ticks_that_are_not_nanoseconds_are_scaled(tmp_path):
 def test_windows_waits_for_a_scanner_and_quotes_for_its_shell(monkeypatch, tmp_path):
     replace, refusals = Path.replace, [PermissionError()] * 2
 
-    def held(source, target):
+    def replace_unless_locked(source, target):
         if refusals:
             raise refusals.pop()
         return replace(source, target)
 
-    monkeypatch.setattr(Path, "replace", held)
+    monkeypatch.setattr(Path, "replace", replace_unless_locked)
     assert text.for_shell("run", Path("my net.py")) == "run 'my net.py'"
     with monkeypatch.context() as patch:
         patch.setattr(sys, "platform", "win32")
@@ -120,7 +120,7 @@ def test_windows_waits_for_a_scanner_and_quotes_for_its_shell(monkeypatch, tmp_p
 
 
 def test_ranks_that_are_bound_to_one_core_each_are_told():
-    bound = [Seat("a", (0, 1)), Seat("a", (2, 3)), Seat("b", (0, 1))]
+    bound = [Binding("a", (0, 1)), Binding("a", (2, 3)), Binding("b", (0, 1))]
     assert "2 of the processes to 4 of their host's 64 cores" in advice_on_binding(bound, 64)
     assert advice_on_binding(bound, 4) is None
-    assert advice_on_binding([Seat("a", tuple(range(16)))] * 2, 64) is None
+    assert advice_on_binding([Binding("a", tuple(range(16)))] * 2, 64) is None

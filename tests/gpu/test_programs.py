@@ -1,4 +1,4 @@
-"""The programs and launches that the host code makes for each vendor's card, and that vendor's verdict."""
+"""Each vendor's compiler accepts the programs for its card, and the launches stay within its limits."""
 
 import functools
 import itertools
@@ -30,12 +30,12 @@ def collected(card, sweep="usual"):
 
 @functools.cache
 def collected_for_a_cpu():
-    return collect(OpenCLDevice(profile="cpu"), [workloads.what_only_a_cpu_has, workloads.rarer_layers])
+    return collect(OpenCLDevice(profile="cpu"), [workloads.cpu_only_kernels, workloads.rarer_layers])
 
 
 def assert_build(compiler, sources):
     refused = compilers.refusals(compiler, sources)
-    first = [f"{files_of(source)}: {said}" for source, said in refused.items()][:3]
+    first = [f"{files_of(source)}: {message}" for source, message in refused.items()][:3]
     assert sources and not refused, f"{len(refused)} of {len(sources)} are refused:\n" + "\n".join(first)
 
 
@@ -76,7 +76,7 @@ def test_launches_keep_within_the_limits(card, sweep):
 def test_no_kernel_writes_a_buffer_that_overlaps_another_of_its_own(sweep):
     for launch in collected("apple", sweep).launches:
         for one, other in itertools.product((x for x in launch.operands if x.is_written), launch.operands):
-            is_apart = one.whole != other.whole or one.end <= other.start or other.end <= one.start
+            is_apart = one.parent != other.parent or one.end <= other.start or other.end <= one.start
             assert is_apart or one.buffer == other.buffer, (launch.owner, launch.kernel)
 
 
@@ -107,11 +107,11 @@ def test_both_profiles_are_standard_opencl_c(options, sweep):
 def test_nvidias_code_stays_in_registers_and_in_its_precision(sweep):
     found = collected("nvidia", sweep)
     for source in found.sample() if sweep == "usual" else found.programs:
-        codes = readout.kernels_of(source)
-        assert sorted(codes) == sorted(found.programs[source])
-        for name, code in codes.items():
-            assert (code.stack, code.spills, code.long_divisions) == (0, 0, 0), (name, code)
-            assert bool(code.doubles) <= (precision_of(source) == "float64"), (name, code)
+        by_kernel = readout.kernels_of(source)
+        assert sorted(by_kernel) == sorted(found.programs[source])
+        for name, stats in by_kernel.items():
+            assert (stats.stack, stats.spills, stats.long_divisions) == (0, 0, 0), (name, stats)
+            assert bool(stats.doubles) <= (precision_of(source) == "float64"), (name, stats)
 
 
 @pytest.mark.parametrize("kernel", ["walk_forward", "walk_backward", "global_avg_pooling", "move_values"])
@@ -155,5 +155,5 @@ def test_the_readout_sees_what_it_looks_for():
         for (int i = 0; i < 40; i++) held[places[i]] = x[i];
         x[0] = held[places[40] / places[41]] * 0.1;
     }"""
-    code = readout.kernels_of(source)["k"]
-    assert code.stack == 160 and code.doubles and code.long_divisions and code.scalar_accesses
+    stats = readout.kernels_of(source)["k"]
+    assert stats.stack == 160 and stats.doubles and stats.long_divisions and stats.scalar_accesses

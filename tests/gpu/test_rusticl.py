@@ -11,8 +11,8 @@ PROJECT = Path(__file__).parents[2]
 MESA = {"RUSTICL_ENABLE": "llvmpipe", "LP_CL": "1"}
 
 
-def python(*words):
-    command = [sys.executable, "-m", *words]
+def python(*options):
+    command = [sys.executable, "-m", *options]
     return subprocess.run(
         command, cwd=PROJECT, env=os.environ | MESA, capture_output=True, text=True, timeout=3000
     )
@@ -24,10 +24,10 @@ def test_the_kernel_tests_pass():
     listed = python("veles_lite", "devices").stdout
     assert "rusticl" in listed and "rusticl" not in listed.splitlines()[-1], "It is there, and not preferred."
     spec = next(line.split()[1] for line in listed.splitlines() if "rusticl" in line)
-    asking = f"from veles_lite.backends import OpenCLDevice; print(OpenCLDevice({spec!r}).profile)"
+    script = f"from veles_lite.backends import OpenCLDevice; print(OpenCLDevice({spec!r}).profile)"
     assert (
-        subprocess.check_output([sys.executable, "-c", asking], env=os.environ | MESA, text=True) == "gpu\n"
+        subprocess.check_output([sys.executable, "-c", script], env=os.environ | MESA, text=True) == "gpu\n"
     )
-    words = "-q", "--tb=short", "-p", "no:cacheprovider", "-p", "tests.one_runtime", "--runtime", "rusticl"
-    done = python("pytest", *words, "-m", "kernels", "-k", "gpu")
+    options = "-q", "--tb=short", "-p", "no:cacheprovider", "-p", "tests.one_runtime", "--runtime", "rusticl"
+    done = python("pytest", *options, "-m", "kernels", "-k", "gpu")
     assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-2000:]

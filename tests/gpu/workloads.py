@@ -25,7 +25,7 @@ ADAM = {"optimizer": "adam", "weights_decay": 1e-4}
 
 
 def train(device, layers, x, y=None, loader=(), **settings):
-    """Two steps and a validation, and then a prediction."""
+    """Run two training steps, a validation and a prediction."""
     arrays = {"x_train": x, "y_train": np.arange(len(x)) % 4 if y is None else y}
     arrays |= {"x_valid": x[:4], "y_valid": arrays["y_train"][:4]}
     workflow = StandardWorkflow(
@@ -56,7 +56,7 @@ def sequences(count, longest, *channels):
     return [np.ones((1 + n * (longest - 1) // (count - 1), *channels), np.float32) for n in range(count)]
 
 
-def the_device_check(device):
+def device_check(device):
     for shape, layers in families.NETS.values():
         both_passes(device, shape, layers)
     for settings in families.trainings().values():
@@ -114,7 +114,7 @@ def rarer_layers(device):
     functional.max_pool2d(images, 2, return_indices=True, device=device)
 
 
-def what_only_a_cpu_has(device):
+def cpu_only_kernels(device):
     """Winograd's methods, depthwise layers by lines, a formula that takes sums, and the fused loader."""
     window = {"type": "conv", "n_kernels": 16, "kx": 3, "ky": 3}
     layers = [
@@ -129,31 +129,31 @@ def what_only_a_cpu_has(device):
     train(device, layers, photos(16, 16), loader={"pipeline": ["random_horizontal_flip"]})
 
 
-def the_benchmarks_yardsticks(device):
-    """Their kernel file is not in ``ocl``, so it is built as a user's is."""
+def benchmark_probes(device):
+    """The kernels that measure a device's peak lie outside ``ocl``, so they are built like a user's."""
     (unit := machine.probe(device)).run()
     unit.copier(1 << 16)()
 
 
-def halves(device):
+def float16_convolutions(device):
     window = {"type": "conv", "n_kernels": 32, "kx": 3, "ky": 3, "padding": 1, "input_precision": "float16"}
     both_passes(device, (8, 16, 16, 32), [window, window | {"groups": 32}])
 
 
-def doubles(device):
+def float64_training(device):
     if device.has_float64:
         root.common.engine.precision_type = "double"
         train(device, blocks.small_net((16, 16, 3)), photos(16, 16), gd_config=ADAM)
 
 
-def the_check_in_doubles(device):
+def device_check_in_float64(device):
     for shape, layers in families.NETS.values() if device.has_float64 else ():
         both_passes(device, shape, layers, np.float64)
 
 
 def with_sizes_compiled_in(device, choice):
     root.common.engine.specialise = choice
-    for workload in (the_device_check, tasks, signals, rarer_layers):
+    for workload in (device_check, tasks, signals, rarer_layers):
         workload(device)
 
 
@@ -174,11 +174,20 @@ def real_net(device, name):
 
 
 #: Between them they reach every kernel of the gpu profile.
-USUAL = (the_device_check, resnet18, tasks, signals, rarer_layers, the_benchmarks_yardsticks, halves, doubles)
+USUAL = (
+    device_check,
+    resnet18,
+    tasks,
+    signals,
+    rarer_layers,
+    benchmark_probes,
+    float16_convolutions,
+    float64_training,
+)
 REAL = (resnet18, lstm, *(functools.partial(real_net, name=name) for name in REAL_NETS))
 ALL = (
     *dict.fromkeys((*USUAL, *REAL)),
-    the_check_in_doubles,
+    device_check_in_float64,
     *(functools.partial(with_sizes_compiled_in, choice=choice) for choice in ("always", "never")),
     *(functools.partial(benchmark_net, name=name) for name in NETS),
 )

@@ -1,3 +1,5 @@
+"""Drawings of a workflow, with and without Graphviz."""
+
 import json
 import subprocess
 from xml.etree import ElementTree
@@ -42,7 +44,9 @@ def test_graphviz_reads_every_link():
     control, data = set(), set()
     for edge in graph["edges"]:
         ends = (names[edge["tail"]], names[edge["head"]])
-        (data if edge.get("style") == "dashed" else control).add(ends[:: -1 if edge.get("dir") else 1])
+        if edge.get("dir") == "back":
+            ends = ends[::-1]
+        (data if edge.get("style") == "dashed" else control).add(ends)
     assert control == {(source.name, unit.name) for unit in workflow for source in unit.links_from}
     assert data == {(link.source.name, unit.name) for unit in workflow for link in unit.data_links.values()}
     assert "minibatch_data → input" in text and "skipped if decision.gd_skip" in text

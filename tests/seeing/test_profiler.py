@@ -1,3 +1,5 @@
+"""The profiler's table and trace. In a trace, the track 1 is the host and the track 2 the device."""
+
 import json
 from itertools import pairwise
 
@@ -26,10 +28,12 @@ def test_device_times_are_those_of_the_events(tmp_path, monkeypatch):
     with Profiler(workflow) as profiler:
         workflow.run()
     assert device.on_launch is listen and "run" not in vars(layer)
-    (sums,) = (unit for unit in profiler.units if unit.name == layer.name)
-    seconds = sum(event.profile.end - event.profile.start for counts, event in launches if counts) / 1e9
-    assert (sums.runs, sums.flops) == (8, 8 * 2 * 16 * 6 * 8)
-    assert sums.device_seconds == pytest.approx(seconds) and seconds > 0
+    (totals,) = (unit for unit in profiler.units if unit.name == layer.name)
+    seconds = (
+        sum(event.profile.end - event.profile.start for is_counted, event in launches if is_counted) / 1e9
+    )
+    assert (totals.runs, totals.flops) == (8, 8 * 2 * 16 * 6 * 8)
+    assert totals.device_seconds == pytest.approx(seconds) and seconds > 0
     heading, *rows = (line.split() for line in profiler.table().splitlines()[:-2])
     assert heading[:5] == ["Unit", "Runs", "Device", "ms", "Share"]
     assert sum(float(cell[:-1]) for row in rows for cell in row if cell[-1] == "%") == pytest.approx(

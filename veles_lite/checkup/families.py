@@ -1,6 +1,7 @@
 """Small nets and training runs that, between them, launch every family of kernels.
 
-Only smooth functions follow a sum. At a kink such as ReLU's, rounding alone could change a gradient.
+The nets apply only smooth activations to a sum. At a kink such as ReLU's, a rounding difference in the input
+could change the gradient, and a correct device would seem to be wrong.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ import numpy as np
 Layers = list[dict[str, Any]]
 
 _IMAGES, _TOKENS, _SMALL = (16, 32, 32, 64), (16, 128, 256), (3, 9, 8, 6)
-_STEPS = (32, 64, 32)
+_SEQUENCES = (32, 64, 32)
 
 
 def _window(kind: str, size: int, **settings: Any) -> dict[str, Any]:
@@ -33,8 +34,11 @@ NETS: dict[str, tuple[tuple[int, ...], Layers]] = {
     "convolution, no padding": ((64, 12, 12, 32), [_window("conv", 5, n_kernels=64)]),
     "depthwise": (_IMAGES, [_conv(3, groups=64)]),
     "matrix products": ((16, 4, 128, 128), [{"type": "matmul", "inputs": ["input", "input"]}]),
-    "LSTM": (_STEPS, [{"type": "lstm", "output_sample_shape": 128}]),
-    "GRU": (_STEPS, [{"type": "gru", "output_sample_shape": 64, "bidirectional": True, "returns": "all"}]),
+    "LSTM": (_SEQUENCES, [{"type": "lstm", "output_sample_shape": 128}]),
+    "GRU": (
+        _SEQUENCES,
+        [{"type": "gru", "output_sample_shape": 64, "bidirectional": True, "returns": "all"}],
+    ),
     "batch norm": (_IMAGES, [{"type": "batch_norm", "activation": "silu"}]),
     "layer norm": (_TOKENS, [{"type": "layer_norm"}]),
     "group norm": (_IMAGES, [{"type": "group_norm", "groups": 8}]),
@@ -58,24 +62,24 @@ def trainings() -> dict[str, dict[str, Any]]:
     """Return the settings of workflows, whose weights are compared after three epochs."""
     rng = np.random.default_rng(0)
     images = rng.integers(0, 256, (20, 8, 8, 3), np.uint8)
-    scaled = {"type": "normalize", "mean": 128, "std": 64}
+    normalize = {"type": "normalize", "mean": 128, "std": 64}
 
-    def loader(answers: np.ndarray, *pipeline: Any, **settings: Any) -> dict[str, Any]:
-        arrays = {"x_train": images, "y_train": answers}
+    def loader(labels: np.ndarray, *pipeline: Any, **settings: Any) -> dict[str, Any]:
+        arrays = {"x_train": images, "y_train": labels}
         return {
             "arrays": arrays,
             "minibatch_size": 8,
             "validation_ratio": 0,
-            "pipeline": [*pipeline, scaled],
+            "pipeline": [*pipeline, normalize],
             **settings,
         }
 
     tokens = {"x_train": [rng.integers(0, 5, 3 + n) for n in range(20)], "y_train": np.arange(20) % 4}
-    moves = {"type": "random_translate", "padding": 1}, "random_horizontal_flip"
+    augmentations = {"type": "random_translate", "padding": 1}, "random_horizontal_flip"
     return {
         "loader, softmax loss, update": {
             "layers": [{"type": "softmax"}],
-            "loader_config": loader(np.arange(20) % 4, *moves, {"type": "cutout", "crop_size": 2}),
+            "loader_config": loader(np.arange(20) % 4, *augmentations, {"type": "cutout", "crop_size": 2}),
             "gd_config": {"gradient_moment": 0.9, "factor_ortho": 0.1},
             "updater_config": {"clip_norm": 1, "accumulate_steps": 2},
             "moving_average": 0.5,

@@ -30,7 +30,7 @@ _ROW = "{:<30}{:>9}{:>10}{:>9}{:>8}  {}"
 _ERROR_LINES = 12
 
 
-class Finding(NamedTuple):
+class Measurement(NamedTuple):
     """The largest error of a family's results, and the cost of both passes if they were timed."""
 
     error: float
@@ -73,32 +73,34 @@ def check(device: OpenCLDevice, show: Callable[[str], None]) -> bool:
     return True
 
 
-def _show_trial(name: str, trial: Callable[[], Finding], show: Callable[[str], None]) -> bool:
+def _show_trial(name: str, trial: Callable[[], Measurement], show: Callable[[str], None]) -> bool:
     """Run `trial`, show its row, and return whether its results are right."""
     try:
-        found = trial()
+        measured = trial()
     except (DeviceError, cl.Error) as error:
         show(_ROW.format(name, "", "", "", "", "FAILS"))
         for line in str(error).splitlines()[:_ERROR_LINES]:
             show(f"    {line}")
         return False
     rates = (
-        f"{amount / found.seconds / 1e9:.1f}" if amount else "" for amount in (found.flops, found.bytes_moved)
+        f"{amount / measured.seconds / 1e9:.1f}" if amount else ""
+        for amount in (measured.flops, measured.bytes_moved)
     )
-    milliseconds = f"{found.seconds * 1e3:.3f}" if found.seconds else ""
-    show(_ROW.format(name, f"{found.error:.1e}", milliseconds, *rates, "" if found.is_right else "WRONG"))
-    return found.is_right
+    milliseconds = f"{measured.seconds * 1e3:.3f}" if measured.seconds else ""
+    verdict = "" if measured.is_right else "WRONG"
+    show(_ROW.format(name, f"{measured.error:.1e}", milliseconds, *rates, verdict))
+    return measured.is_right
 
 
-def _trials(device: OpenCLDevice) -> Iterator[tuple[str, Callable[[], Finding]]]:
+def _trials(device: OpenCLDevice) -> Iterator[tuple[str, Callable[[], Measurement]]]:
     for name, (shape, layers) in families.NETS.items():
-        yield name, partial(_try_net, device, shape, layers)
+        yield name, partial(_measure_net, device, shape, layers)
     for name, settings in families.trainings().items():
-        yield name, partial(_try_training, device, settings)
+        yield name, partial(_measure_training, device, settings)
 
 
 def _launch_seconds(device: OpenCLDevice) -> tuple[float, float]:
-    """Return the time of a kernel with next to no work: as one of many, and with a wait for it."""
+    """Return the time to launch a tiny kernel: first among many that are queued, then with a wait for it."""
     net = Net.from_layers([{"type": "activation_gelu"}], (64,))
     mode = Mode(1, training=True, backward=True, of_inputs=True)
     (unit,) = build_executable(Parameters(net, device), mode).units.values()
@@ -108,17 +110,17 @@ def _launch_seconds(device: OpenCLDevice) -> tuple[float, float]:
         device.sync()
 
     run_and_wait()
-    return _seconds(unit.run, device), _seconds(run_and_wait, device)
+    return _seconds_per_call(unit.run, device), _seconds_per_call(run_and_wait, device)
 
 
-def _try_net(device: OpenCLDevice, shape: tuple[int, ...], layers: families.Layers) -> Finding:
+def _measure_net(device: OpenCLDevice, shape: tuple[int, ...], layers: families.Layers) -> Measurement:
     rng = np.random.default_rng(0)
     net, x = Net.from_layers(layers, {"input": shape[1:]}), rng.standard_normal(shape, np.float32)
     errors = rng.standard_normal((len(x), *net.value_of(net.outputs[0]).sample_shape), np.float32)
     results = []
-    for each in (NumpyDevice(), device):
+    for backend_device in (NumpyDevice(), device):
         mode = Mode(len(x), training=True, backward=True, of_inputs=True)
-        executable = build_executable(Parameters(net, each), mode)
+        executable = build_executable(Parameters(net, backend_device), mode)
         gradients = {name: values.copy() for name, values in executable.gradients([x], [errors]).items()}
         results.append(gradients | {"output": np.array(executable.outputs[0])})
     assert executable.gradient_units is not None
@@ -130,31 +132,32 @@ def _try_net(device: OpenCLDevice, shape: tuple[int, ...], layers: families.Laye
         for unit in (*executable.units.values(), *executable.backward_units):
             unit.run()
 
-    return Finding(_error(*results), _seconds(both_passes, device), int(flops), int(moved))
+    return Measurement(
+        _relative_error(*results), _seconds_per_call(both_passes, device), int(flops), int(moved)
+    )
 
 
-def _try_training(device: OpenCLDevice, settings: Mapping[str, Any]) -> Finding:
+def _measure_training(device: OpenCLDevice, settings: Mapping[str, Any]) -> Measurement:
     """Compare how a short training run changes the weights on `device` and on NumPy."""
 
-    def changes(each: Device) -> dict[str, np.ndarray]:
+    def changes(backend_device: Device) -> dict[str, np.ndarray]:
         prng.seed(0)
         workflow = StandardWorkflow(loader_name="arrays", decision_config={"max_epochs": 3}, **settings)
-        workflow.initialize(device=each)
+        workflow.initialize(device=backend_device)
         before = {layer: np.array(layer.weights) for layer in workflow.forwards if layer.weights}
         workflow.run()
         return {layer.name: layer.weights.mem - old for layer, old in before.items()}
 
-    return Finding(_error(changes(NumpyDevice()), changes(device)))
+    return Measurement(_relative_error(changes(NumpyDevice()), changes(device)))
 
 
-def _error(expected: Mapping[str, np.ndarray], found: Mapping[str, np.ndarray]) -> float:
+def _relative_error(expected: Mapping[str, np.ndarray], actual: Mapping[str, np.ndarray]) -> float:
     """Return the largest error relative to its array's largest value, or NaN if any result holds one."""
-    return float(
-        np.max([np.abs(found[key] - values).max() / np.abs(values).max() for key, values in expected.items()])
-    )
+    errors = [np.abs(actual[key] - values).max() / np.abs(values).max() for key, values in expected.items()]
+    return float(np.max(errors))
 
 
-def _seconds(work: Callable[[], object], device: Device) -> float:
+def _seconds_per_call(work: Callable[[], object], device: Device) -> float:
     """Return the time that one call of `work` takes."""
 
     def timed(repeats: int) -> float:

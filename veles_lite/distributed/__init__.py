@@ -9,7 +9,7 @@ __all__ = ["Team"]
 
 
 def __getattr__(name: str) -> Any:
-    # Every command asks `_launcher` who speaks, and should not wait for NumPy to be imported.
+    # Team is imported lazily. Every command imports `launcher`, and should not wait for NumPy to load.
     if name != "Team":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from veles_lite.distributed.team import Team

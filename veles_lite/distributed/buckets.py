@@ -1,19 +1,20 @@
 """Sums gradients over all processes, a bucket at a time, while the backward pass goes on.
 
-Mapping an Array would wait for the device's whole queue. So a bucket only queues copies into its own host
-buffer, and the host goes on to queue the rest of the pass. The last bucket then has time to drive MPI: it
-starts each sum as that bucket's copies arrive, while the device works on the layers below.
+A bucket is a unit that is linked in after some gradient units. Mapping their Arrays would wait for the
+device's whole queue, so a bucket only queues copies into its own host buffer, and the host goes on to queue
+the rest of the pass. By the last bucket the host has nothing left to queue. It starts each bucket's sum as
+soon as its copies have arrived, while the device still works on the gradients of the earlier layers.
 """
 
 from __future__ import annotations
 
 import time
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from veles_lite.distributed.mpi import Collective
+from veles_lite.distributed.mpi import Collective, MPIPeers
 from veles_lite.memory import Array
 from veles_lite.units import Unit
 from veles_lite.workflow import Workflow
@@ -22,118 +23,130 @@ from veles_lite.znicz.training.evaluator_base import EvaluatorBase
 #: A bucket closes once it holds this much. Smaller messages would pay more for latency than for bytes.
 BUCKET_BYTES = 1 << 20
 #: MPI makes progress only inside its calls, so a process that waits for the device calls it this often.
-_SECONDS_BETWEEN_PUSHES = 2e-4
-
-#: An array to be summed, with the unit that writes it.
-Item = tuple[Unit, Array]
+_SECONDS_BETWEEN_MPI_POLLS = 2e-4
 
 
-def fill_buckets(items: Sequence[Item]) -> list[list[Item]]:
-    """Group `items`, in their order, into buckets of one dtype and of about `BUCKET_BYTES` each."""
-    buckets: list[list[Item]] = []
-    for unit, array in items:
-        held = [other for _, other in buckets[-1]] if buckets else []
-        is_full = sum(other.nbytes for other in held) >= BUCKET_BYTES and buckets[-1][-1][0] is not unit
-        if not held or is_full or held[0].dtype != array.dtype:
+class Summand(NamedTuple):
+    """An Array that is to be summed over all processes, and the unit that writes it."""
+
+    writer: Unit
+    array: Array
+
+
+def fill_buckets(summands: Sequence[Summand]) -> list[list[Summand]]:
+    """Group `summands`, in their order, into buckets of one dtype and of about `BUCKET_BYTES` each."""
+    buckets: list[list[Summand]] = []
+    for summand in summands:
+        if not buckets or not _fits(summand, buckets[-1]):
             buckets.append([])
-        buckets[-1].append((unit, array))
+        buckets[-1].append(summand)
     return buckets
+
+
+def _fits(summand: Summand, bucket: list[Summand]) -> bool:
+    """Whether `summand` may join `bucket`. A full bucket still takes the other Arrays of its last writer."""
+    if summand.array.dtype != bucket[0].array.dtype:
+        return False
+    return summand.writer is bucket[-1].writer or sum(each.array.nbytes for each in bucket) < BUCKET_BYTES
 
 
 class Bucket(Unit):
     """A unit that starts to sum, over all processes, the arrays that other units have just written.
 
-    `series` lists the buckets that are under way together. When the last one has run, all sums are in place.
+    `series` is a list that consecutive buckets share, and each adds itself to it. Their sums may overlap in
+    time. Once the last bucket of a series has run, the Arrays of all of them hold their sums.
     """
 
     view_group = "TRAINER"
 
     def __init__(
-        self, workflow: Workflow | None, *, items: Sequence[Item], series: list[Bucket], **kwargs: Any
+        self, workflow: Workflow | None, *, summands: Sequence[Summand], series: list[Bucket], **kwargs: Any
     ) -> None:
         super().__init__(workflow, **kwargs)
-        self.items, self.series = list(items), series
+        self.summands, self.series = list(summands), series
         series.append(self)
-        #: The evaluators that exchange their scores after the sums, when all processes are in step anyway.
+        #: The evaluators that exchange their scores after the sums, when the processes are in step anyway.
         self.evaluators: list[EvaluatorBase] = []
 
     def init_unpickled(self) -> None:
         super().init_unpickled()
-        #: The Arrays whose sums are due, each with its part of the buffer.
-        self._due_: list[tuple[Array, np.ndarray]] = []
+        #: The Arrays that are being summed in this step, each with its part of the host buffer.
+        self._pending_: list[tuple[Array, np.ndarray]] = []
         # These are the events of the copies to the host and back. Dropping an event waits for its copy, so
         # they are kept until the copies have surely ended.
-        self._arrivals_: list[Any] = []
-        self._returns_: list[Any] = []
+        self._download_events_: list[Any] = []
+        self._upload_events_: list[Any] = []
         self._sum_: Collective | None = None
 
     def initialize(self, **kwargs: Any) -> bool | None:
-        if not all(unit.is_initialized for unit, _ in self.items):
-            return True
-        sizes = [array.size for _, array in self.items]
-        self._buffer_ = np.zeros(sum(sizes), self.items[0][1].dtype)
+        if not all(writer.is_initialized for writer, _ in self.summands):
+            return True  # The workflow calls again later.
+        sizes = [array.size for _, array in self.summands]
+        self._buffer_ = np.zeros(sum(sizes), self.summands[0].array.dtype)
         self._parts_ = np.split(self._buffer_, np.cumsum(sizes)[:-1])
-        self._seen_ = [unit.run_calls for unit, _ in self.items]
+        self._last_run_calls_ = [writer.run_calls for writer, _ in self.summands]
         return None
 
     def run(self) -> None:
         if self.peers.size == 1:
             return
-        self._fetch()
-        pending = [bucket for bucket in self.series if bucket._due_]
+        self._start_download()
+        pending = [bucket for bucket in self.series if bucket._pending_]
         if self is self.series[-1]:
-            self._finish(pending)
+            self._finish_series(pending)
             for evaluator in self.evaluators:
                 evaluator.fetch_records()
             return
         for bucket in pending:
             if bucket._sum_ is not None:
-                self._mpi.is_done(bucket._sum_)
-            elif bucket.has_arrived():
+                self._mpi.is_done(bucket._sum_)  # The call lets MPI make progress.
+            elif bucket.is_downloaded():
                 bucket.start_sum()
-            else:  # Sums must start in the same order everywhere.
+            else:  # Later buckets must wait, since sums have to start in the same order in all processes.
                 break
 
     @property
-    def _mpi(self) -> Any:
-        return self.peers
+    def _mpi(self) -> MPIPeers:
+        return self.peers  # type: ignore[return-value]
 
-    def _fetch(self) -> None:
-        """Copy, or queue copies of, the Arrays of those units that no gate has skipped."""
-        calls = [unit.run_calls for unit, _ in self.items]
-        rows = zip(self.items, self._parts_, calls, self._seen_, strict=True)
-        self._due_ = [(array, part) for (_, array), part, now, before in rows if now != before]
-        self._seen_, self._sum_ = calls, None
-        if len(self._due_) < len(self.items):
-            self._returns_ = []
+    def _start_download(self) -> None:
+        """Start to copy into the host buffer the Arrays whose writers have run since the last step."""
+        # A writer that a gate has skipped still holds the last sum, which must not be summed again.
+        calls = [writer.run_calls for writer, _ in self.summands]
+        rows = zip(self.summands, self._parts_, calls, self._last_run_calls_, strict=True)
+        self._pending_ = [(array, part) for (_, array), part, now, before in rows if now != before]
+        self._last_run_calls_, self._sum_ = calls, None
+        if len(self._pending_) < len(self.summands):
+            self._upload_events_ = []  # This waits for the uploads, which read the buffer.
             self._buffer_[:] = 0
-        self._arrivals_ = _copy(self._due_, to_host=True)
+        self._download_events_ = _queue_copies(self._pending_, to_host=True)
 
-    def has_arrived(self) -> bool:
+    def is_downloaded(self) -> bool:
         """Whether all copies into this bucket's host buffer have ended."""
-        return all(event.command_execution_status <= 0 for event in self._arrivals_)
+        return all(event.command_execution_status <= 0 for event in self._download_events_)
 
     def start_sum(self) -> None:
         """Wait for the copies into the host buffer, and start to sum it over all processes."""
-        for event in self._arrivals_:
+        for event in self._download_events_:
             event.wait()
         self._sum_ = self._mpi.start_sum(self._buffer_)
 
-    def _finish(self, pending: list[Bucket]) -> None:
+    def _finish_series(self, pending: list[Bucket]) -> None:
         """Start the remaining sums in order, wait for all, and queue the copies back to the device."""
-        under_way: list[Collective | None] = []
+        started_sums: list[Collective] = []
         for bucket in pending:
             if bucket._sum_ is None:
-                while not all(map(self._mpi.is_done, under_way)) and not bucket.has_arrived():
-                    time.sleep(_SECONDS_BETWEEN_PUSHES)
+                while not all(map(self._mpi.is_done, started_sums)) and not bucket.is_downloaded():
+                    time.sleep(_SECONDS_BETWEEN_MPI_POLLS)
                 bucket.start_sum()
-            under_way.append(bucket._sum_)
-        for bucket in pending:
-            self._mpi.wait(bucket._sum_)
-            bucket._returns_, bucket._due_ = _copy(bucket._due_, to_host=False), []
+            assert bucket._sum_ is not None
+            started_sums.append(bucket._sum_)
+        for bucket, started_sum in zip(pending, started_sums, strict=True):
+            self._mpi.wait(started_sum)
+            bucket._upload_events_, bucket._pending_ = _queue_copies(bucket._pending_, to_host=False), []
 
 
-def _copy(pairs: list[tuple[Array, np.ndarray]], to_host: bool) -> list[Any]:
+def _queue_copies(pairs: list[tuple[Array, np.ndarray]], to_host: bool) -> list[Any]:
     """Copy between Arrays and their parts of a host buffer, and return the events of the queued copies."""
     events, queues = [], set()
     for array, part in pairs:
@@ -141,8 +154,8 @@ def _copy(pairs: list[tuple[Array, np.ndarray]], to_host: bool) -> list[Any]:
             import pyopencl as cl
 
             array.unmap()
-            ends = (part, array.devmem) if to_host else (array.devmem, part)
-            events.append(cl.enqueue_copy(array.device.queue, *ends, is_blocking=False))
+            target, source = (part, array.devmem) if to_host else (array.devmem, part)
+            events.append(cl.enqueue_copy(array.device.queue, target, source, is_blocking=False))
             queues.add(array.device.queue)
         elif to_host:
             part[:] = array.plain

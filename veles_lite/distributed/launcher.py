@@ -17,11 +17,11 @@ _VARIABLES = (
     ("PMI_SIZE", "PMI_RANK", ("MPI_LOCALRANKID", "SLURM_LOCALID")),
     ("SLURM_STEP_NUM_TASKS", "SLURM_PROCID", ("SLURM_LOCALID",)),
 )
-_SECONDS_FOR_THE_FIRST_TO_SPEAK = 1.0
+_SECONDS_FOR_THE_REPORT = 1.0
 
 
 class Launch(NamedTuple):
-    """The number of processes that were started together, and this one's place among them."""
+    """The number of processes that were started together, and this one's rank among all and on its host."""
 
     size: int = 1
     rank: int = 0
@@ -29,12 +29,12 @@ class Launch(NamedTuple):
 
 
 def launch() -> Launch:
-    """Return this process's place among those that were started with it."""
+    """Return what the launcher's variables say of this process. Without a launcher it is rank 0 of 1."""
     if os.environ.get("VELES_LITE_MPI") != "0":
         for size_name, rank_name, local_names in _VARIABLES:
-            size, rank = _number(size_name), _number(rank_name)
+            size, rank = _integer_variable(size_name), _integer_variable(rank_name)
             if size and rank is not None:
-                known = (number for number in map(_number, local_names) if number is not None)
+                known = (number for number in map(_integer_variable, local_names) if number is not None)
                 return Launch(size, rank, next(known, rank))
     return Launch()
 
@@ -54,7 +54,7 @@ def silence() -> Iterator[None]:
 def one_voice() -> Iterator[None]:
     """Let only the first process of each host report a mistake within the block. The others just exit.
 
-    It is for the time before the processes have met, when they cannot agree on who reports.
+    Use it before MPI has started, when the processes cannot yet agree on which of them reports.
     """
     if launch().rank_on_host == 0:
         yield
@@ -63,10 +63,11 @@ def one_voice() -> Iterator[None]:
         with silence():
             yield
     except (UserError, SystemExit) as error:
-        time.sleep(_SECONDS_FOR_THE_FIRST_TO_SPEAK)  # Some launchers stop all as soon as one has failed.
+        # Some launchers stop all processes as soon as one has failed, which could cut off the report.
+        time.sleep(_SECONDS_FOR_THE_REPORT)
         raise SystemExit(getattr(error, "code", 2)) from None
 
 
-def _number(name: str) -> int | None:
+def _integer_variable(name: str) -> int | None:
     text = os.environ.get(name, "")
     return int(text) if text.isdecimal() else None

@@ -1,4 +1,9 @@
-"""Sums and gathers over MPI, with waits that neither keep a core busy nor outlast a process that has left."""
+"""Sums and gathers over MPI.
+
+A blocking MPI call keeps a core busy, and hangs if another process never makes the matching call. So every
+operation here is a non-blocking collective that is polled. While it polls, a process also reads the others'
+messages, which tell it if one has exited or is waiting for a different collective.
+"""
 
 from __future__ import annotations
 
@@ -20,43 +25,45 @@ from veles_lite.distributed.launcher import Launch
 from veles_lite.error import ConfigError, GraphError, MissingExtraError
 from veles_lite.support.extras import import_extra
 
-#: A wait spins for this long. Then it sleeps in naps, which grow with the time that it has waited.
+#: A wait spins for this long. Then it sleeps between polls, for longer the longer it has waited.
 _SPIN_SECONDS = 0.02
-_SHORTEST_NAP, _LONGEST_NAP = 5e-5, 5e-3
+_SHORTEST_SLEEP, _LONGEST_SLEEP = 5e-5, 5e-3
 #: Before an abort, the launcher needs time to pass our output on, and the others to notice a cut link.
 _SECONDS_TO_RELAY_OUTPUT, _SECONDS_FOR_ALL_TO_NOTICE = 0.3, 3.0
 #: After waiting this long, a process tells the others what it waits for.
-_SECONDS_BEFORE_TELLING = 1.0
-# Collectives match in the order of their start, whatever they are. With a communicator for each kind, those
-# in the background may start at any time, and processes that are out of step cannot mix up their data.
+_SECONDS_BEFORE_REPORTING_A_STALL = 1.0
+# MPI matches the collectives of a communicator only by their order. Each kind has a communicator of its own,
+# called its channel here. So background sums may start at any time, and processes that are out of step cannot
+# mix up their data.
 _CHANNELS = _SUM, _GATHER, _BACKGROUND, _CHECK = range(4)
 _yield_core = getattr(os, "sched_yield", lambda: None)
 
 
 class PeerFailed(BaseException):
-    """Another process has failed, and will say why. It is no `Exception`, since nothing can go on."""
+    """Another process has failed, and will say why. ``except Exception`` must not catch this."""
 
 
-class Farewell(NamedTuple):
-    """The message that a process sends to the others as it leaves."""
+class ExitNotice(NamedTuple):
+    """The message that a process sends to the others as it exits."""
 
     #: The exit code that the process asks for, or None if it only follows another's failure.
     code: int | None
-    #: How many collectives the process has started on each communicator.
+    #: How many collectives the process has started on each channel.
     started: tuple[int, ...]
     has_open_collectives: bool
 
 
 class Stall(NamedTuple):
-    """The message of a process that has waited long: the collective that it waits for, and how far it is."""
+    """The message of a process that has waited long, which names the collective that it waits for."""
 
     channel: int
     number: int
+    #: How many collectives the process has started on each channel.
     started: tuple[int, ...]
 
 
 class Collective(NamedTuple):
-    """A collective operation that has been started, with its number on its communicator."""
+    """A collective operation that has been started. It is the `number`-th on its channel, counted from 1."""
 
     request: Any
     channel: int
@@ -64,7 +71,7 @@ class Collective(NamedTuple):
 
 
 class MPIPeers(Peers):
-    """All processes of the launch. A blocking MPI call would spin, so every wait here polls."""
+    """All processes that the launcher has started, connected by MPI."""
 
     def __init__(self, launch: Launch) -> None:
         self._mpi = _start_mpi()
@@ -82,10 +89,10 @@ class MPIPeers(Peers):
         self._channels, self._messages = [world.Dup() for _ in _CHANNELS], world.Dup()
         self._started = [0 for _ in _CHANNELS]
         # A request keeps its buffers alive, which MPI needs even after an error has ended the wait.
-        self._under_way: dict[tuple[int, int], Any] = {}
-        self._farewells: dict[int, Farewell] = {}
+        self._open_requests: dict[tuple[int, int], Any] = {}
+        self._exit_notices: dict[int, ExitNotice] = {}
         self._stalls: dict[int, Stall] = {}
-        self._told: Stall | None = None
+        self._reported_stall: Stall | None = None
         self._sent: list[Any] = []
         self._heartbeat = Heartbeat(self._mpi)
 
@@ -96,47 +103,51 @@ class MPIPeers(Peers):
         return self._gather(_GATHER, value)
 
     def gather_to_check(self, value: Any) -> list[Any]:
-        """Gather as `gather` does, but on a communicator of its own, which no unit uses."""
+        """Gather as `gather` does, but on the channel that is reserved for comparing parameters."""
         return self._gather(_CHECK, value)
 
     def start_sum(self, values: np.ndarray) -> Collective:
-        """Begin to sum `values` in place. MPI requires that all processes get the same bits."""
+        """Begin to sum `values` in place. The result is expected to have the same bits in all processes."""
         return self._start(_BACKGROUND, "Iallreduce", self._mpi.IN_PLACE, values)
 
     def is_done(self, collective: Collective) -> bool:
-        """Whether `collective` has ended. Asking moves all of them on, as MPI works only in its calls."""
+        """Whether `collective` has ended. The call also advances all others, as MPI works only in calls."""
         if done := collective.request.Test():
-            self._under_way.pop((collective.channel, collective.number), None)
+            self._open_requests.pop((collective.channel, collective.number), None)
         return done
 
     def wait(self, collective: Collective) -> None:
         """Wait for `collective`, or raise if some process will never take part in it."""
         self._poll(
-            lambda: self.is_done(collective), lambda waited: self._require_partners(collective, waited)
+            lambda: self.is_done(collective), lambda waited: self._raise_if_never_done(collective, waited)
         )
 
-    def leave(self, code: int | None, patience: Callable[[int], float]) -> dict[int, Farewell]:
-        """Tell the others that this process leaves with `code`, and return their farewells by rank.
+    def leave(self, code: int | None, timeout_for: Callable[[int], float]) -> dict[int, ExitNotice]:
+        """Tell the others that this process exits with `code`, and return all exit notices by rank.
 
-        Once a process has failed, the wait for the others lasts ``patience(its code)`` seconds at most.
+        Once a process has failed, the wait for the others lasts ``timeout_for(its code)`` seconds at most.
         """
-        self._farewells[self.rank] = Farewell(code, tuple(self._started), bool(self._under_way))
-        self._tell(self._farewells[self.rank])
+        self._exit_notices[self.rank] = ExitNotice(code, tuple(self._started), bool(self._open_requests))
+        self._send_to_others(self._exit_notices[self.rank])
         deadline = math.inf
+
+        def check_contact(waited: float) -> None:
+            if code == 0:  # After a failure, the deadline ends the wait.
+                self._heartbeat.require_contact()
 
         def is_over() -> bool:
             nonlocal deadline
             self._read_messages()
-            for failure in filter(None, (farewell.code for farewell in self._farewells.values())):
-                deadline = min(deadline, time.monotonic() + patience(failure))
-            have_all = len(self._farewells) == self.size and self._mpi.Request.Testall(self._sent)
-            return have_all or time.monotonic() > deadline
+            for failure in filter(None, (notice.code for notice in self._exit_notices.values())):
+                deadline = min(deadline, time.monotonic() + timeout_for(failure))
+            has_all_notices = len(self._exit_notices) == self.size and self._mpi.Request.Testall(self._sent)
+            return has_all_notices or time.monotonic() > deadline
 
         try:
-            self._poll(is_over, lambda waited: None if code != 0 else self._heartbeat.require())
+            self._poll(is_over, check_contact)
         finally:
             self._heartbeat.stop()
-        return dict(sorted(self._farewells.items()))
+        return dict(sorted(self._exit_notices.items()))
 
     def end_all_at_exit(self, code: int) -> None:
         """Have the launcher stop every process, once this one has printed its error and exits."""
@@ -151,58 +162,62 @@ class MPIPeers(Peers):
         atexit.register(abort)
 
     def _gather(self, channel: int, value: Any) -> list[Any]:
-        own, sizes = pickle.dumps(value, pickle.HIGHEST_PROTOCOL), np.empty(self.size, np.int64)
-        self.wait(self._start(channel, "Iallgather", np.array([len(own)], np.int64), sizes))
+        """Exchange the sizes of the pickled values first, and then the pickles themselves."""
+        pickled, sizes = pickle.dumps(value, pickle.HIGHEST_PROTOCOL), np.empty(self.size, np.int64)
+        self.wait(self._start(channel, "Iallgather", np.array([len(pickled)], np.int64), sizes))
         joined, ends = bytearray(sizes.sum()), sizes.cumsum()
-        self.wait(self._start(channel, "Iallgatherv", own, [joined, sizes.tolist(), self._mpi.BYTE]))
+        self.wait(self._start(channel, "Iallgatherv", pickled, [joined, sizes.tolist(), self._mpi.BYTE]))
         view = memoryview(joined)
         return [pickle.loads(view[end - size : end]) for size, end in zip(sizes, ends, strict=True)]
 
     def _start(self, channel: int, operation: str, *buffers: Any) -> Collective:
         request = getattr(self._channels[channel], operation)(*buffers)
         number = self._started[channel] = self._started[channel] + 1
-        self._under_way[channel, number] = request, buffers
+        self._open_requests[channel, number] = request, buffers
         return Collective(request, channel, number)
 
-    def _poll(self, is_over: Callable[[], bool], before_nap: Callable[[float], None]) -> None:
-        """Wait until ``is_over()``. `before_nap` is given the seconds so far, and may raise."""
+    def _poll(self, is_over: Callable[[], bool], before_sleep: Callable[[float], None]) -> None:
+        """Wait until ``is_over()``. `before_sleep` is given the seconds so far, and may raise."""
         began = time.perf_counter()
         while not is_over():
             waited = time.perf_counter() - began
-            if waited < (_SHORTEST_NAP if self.is_crowded else _SPIN_SECONDS):
+            if waited < (_SHORTEST_SLEEP if self.is_crowded else _SPIN_SECONDS):
                 _yield_core()
             else:
-                before_nap(waited)
-                time.sleep(min(max(waited / 50, _SHORTEST_NAP), _LONGEST_NAP))
+                before_sleep(waited)
+                time.sleep(min(max(waited / 50, _SHORTEST_SLEEP), _LONGEST_SLEEP))
 
-    def _tell(self, news: Farewell | Stall) -> None:
+    def _send_to_others(self, message_body: ExitNotice | Stall) -> None:
         self._sent = [request for request in self._sent if not request.Test()]
-        self._sent += [self._messages.isend(news, rank) for rank in range(self.size) if rank != self.rank]
+        self._sent += [
+            self._messages.isend(message_body, rank) for rank in range(self.size) if rank != self.rank
+        ]
 
     def _read_messages(self) -> None:
         status = self._mpi.Status()
         while (message := self._messages.improbe(status=status)) is not None:
-            if isinstance(news := message.recv(), Farewell):
-                self._farewells[status.source] = news
+            if isinstance(message_body := message.recv(), ExitNotice):
+                self._exit_notices[status.source] = message_body
             else:
-                self._stalls[status.source] = news
+                self._stalls[status.source] = message_body
 
-    def _require_partners(self, collective: Collective, waited: float) -> None:
-        """Raise if a process will never join: it has left, waits elsewhere, or cannot be reached."""
+    def _raise_if_never_done(self, collective: Collective, waited: float) -> None:
+        """Raise if another process will never join `collective`: it has exited, is stuck, or is cut off."""
         self._read_messages()
         own = Stall(collective.channel, collective.number, tuple(self._started))
-        if waited > _SECONDS_BEFORE_TELLING and own != self._told:
-            self._told = own
-            self._tell(own)
-        for rank, farewell in self._farewells.items():
-            if farewell.started[own.channel] < own.number:
-                if farewell.code != 0:
+        if waited > _SECONDS_BEFORE_REPORTING_A_STALL and own != self._reported_stall:
+            self._reported_stall = own
+            self._send_to_others(own)
+        for rank, notice in self._exit_notices.items():
+            if notice.started[own.channel] < own.number:
+                if notice.code != 0:
                     raise PeerFailed(f"The process of rank {rank} has failed.")
                 raise self._out_of_step(rank)
         for rank, other in self._stalls.items():
+            # This is a deadlock: each of the two waits for a collective that the other has not started.
             if other.started[own.channel] < own.number and own.started[other.channel] < other.number:
                 raise self._out_of_step(rank)
-        self._heartbeat.require()
+        self._heartbeat.require_contact()
 
     def _out_of_step(self, rank: int) -> GraphError:
         low, high = sorted((self.rank, rank))

@@ -6,23 +6,23 @@ import contextlib
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from veles_lite.error import DeviceNotFoundError
 from veles_lite.opencl import discovery, pinning
 
-#: The variables that limit PoCL's threads: the one up to PoCL 3, and the one since.
+#: The variables that limit PoCL's threads. PoCL 3 reads the first, and later versions the second.
 _POCL_THREADS = ("POCL_MAX_PTHREAD_COUNT", "POCL_CPU_MAX_CU_COUNT")
 
 
-class Seat(NamedTuple):
+class Binding(NamedTuple):
     """The host on which the launcher has put a process, and the cores that it may use there."""
 
     host: str
     cores: tuple[int, ...]
 
 
-class Share(NamedTuple):
+class CoreShare(NamedTuple):
     """The cores that one process takes, and how many threads it runs on them."""
 
     rank_on_host: int
@@ -37,35 +37,36 @@ def allowed_cores() -> tuple[int, ...]:
     if not hasattr(os, "sched_getaffinity"):
         return tuple(range(os.cpu_count() or 1))
 
-    def place(core: int) -> tuple[int, ...]:
+    def location(core: int) -> tuple[int, ...]:
         folder = Path(f"/sys/devices/system/cpu/cpu{core}/topology")
         with contextlib.suppress(OSError, ValueError):
             return *(int((folder / name).read_text()) for name in ("physical_package_id", "core_id")), core
         return 0, 0, core
 
-    return tuple(sorted(os.sched_getaffinity(0), key=place))
+    return tuple(sorted(os.sched_getaffinity(0), key=location))
 
 
-def share_of(seats: Sequence[Seat], rank: int) -> Share:
-    """Return the share of the process `rank`.
+def core_share_of(bindings: Sequence[Binding], rank: int) -> CoreShare:
+    """Return the cores that the process `rank` takes, given the `bindings` of all processes.
 
     Processes that were given the same cores split them evenly, since the slowest sets the pace.
     """
-    own, before = seats[rank], seats[:rank]
-    rank_on_host = sum(seat.host == own.host for seat in before)
-    each, place = len(own.cores) // seats.count(own), before.count(own)
-    if each == 0:  # Left unpinned, they take turns on all cores.
-        return Share(rank_on_host, own.cores, 1, True)
-    return Share(rank_on_host, own.cores[place * each : (place + 1) * each], each, False)
+    binding, lower_ranks = bindings[rank], bindings[:rank]
+    rank_on_host = sum(other.host == binding.host for other in lower_ranks)
+    count = len(binding.cores) // bindings.count(binding)
+    if count == 0:  # There are more processes than cores, so they take turns on all of them.
+        return CoreShare(rank_on_host, binding.cores, threads=1, is_crowded=True)
+    start = lower_ranks.count(binding) * count
+    return CoreShare(rank_on_host, binding.cores[start : start + count], threads=count, is_crowded=False)
 
 
-def advice_on_binding(seats: Sequence[Seat], cores_of_host: int) -> str | None:
+def advice_on_binding(bindings: Sequence[Binding], cores_of_host: int) -> str | None:
     """Return advice if the launcher has left most of the host's cores unused, or else None.
 
     Slurm and Open MPI give a process one core, or its two threads, unless they are asked for more.
     """
-    neighbours = [seat for seat in seats if seat.host == seats[0].host]
-    used = len({core for seat in neighbours for core in seat.cores})
+    neighbours = [binding for binding in bindings if binding.host == bindings[0].host]
+    used = len({core for binding in neighbours for core in binding.cores})
     if used > 2 * len(neighbours) or 2 * used >= cores_of_host:
         return None
     return (
@@ -74,8 +75,8 @@ def advice_on_binding(seats: Sequence[Seat], cores_of_host: int) -> str | None:
     )
 
 
-def take(share: Share) -> None:
-    """Confine the process to its cores. PoCL reads its number of threads as it starts, so do it before."""
+def restrict_process_to(share: CoreShare) -> None:
+    """Confine the process to its cores, and limit its threads. Call this before PoCL is loaded."""
     from threadpoolctl import ThreadpoolController
 
     if hasattr(os, "sched_setaffinity"):
@@ -91,20 +92,18 @@ def take(share: Share) -> None:
 
 def device_spec(spec: str | None, rank_on_host: int) -> str | None:
     """Return this process's device among those that `spec` lists, or else among the host's GPUs, if any."""
-    specs = _gpus() if spec is None else [part.strip() for part in spec.split(",")]
+    specs = _working_gpus() if spec is None else [part.strip() for part in spec.split(",")]
     return specs[rank_on_host % len(specs)] if specs else None
 
 
-def _gpus() -> list[str]:
+def _working_gpus() -> list[str]:
     """Return the working GPUs of the same model as the best one. Other models could round differently."""
     earlier_threads = pinning.thread_ids()
     try:
         found = discovery.candidates()
     except DeviceNotFoundError:
         return []
-    working: list[Any] = [
-        each for each in found if each.kind != "CPU" and not (each.is_imitation or each.fault())
-    ]
+    working = [each for each in found if each.kind != "CPU" and not (each.is_emulated or each.fault())]
     if not working:  # Listing the devices has started the CPU runtime's workers.
         pinning.pin(pinning.thread_ids() - earlier_threads)
     return [gpu.spec for gpu in working if (gpu.name, gpu.runtime) == (working[0].name, working[0].runtime)]

@@ -1,10 +1,15 @@
-"""Makes sure that all processes train the same model, and notices if they ever stop doing so."""
+"""Keeps the replicas, which are the copies of the model in the processes, identical.
+
+All processes start from the same values and apply the same summed gradients, so their parameters should agree
+bit for bit. A user's unit that learns from its own process's samples alone would break that silently. So the
+processes compare checksums from time to time, and stop if those differ.
+"""
 
 from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterator
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -23,51 +28,42 @@ from veles_lite.znicz.training.evaluator_base import EvaluatorBase
 from veles_lite.znicz.training.feature_cache import FeatureCache
 from veles_lite.znicz.updater import Updater
 
-#: A unit, the name of one of its arrays, and that array.
-Parameter = tuple[Unit, str, Array | np.ndarray]
 #: The arrays of these units are not compared: they hold a process's own samples, or follow from the weights.
 _UNCOMPARED = Loader | EvaluatorBase | FeatureCache | Updater | MovingAverage
+
+
+class ReplicatedArray(NamedTuple):
+    """An array that must be the same in all processes. It is the attribute `name` of `unit`."""
+
+    unit: Unit
+    name: str
+    array: Array | np.ndarray
 
 
 class ReplicaError(UserError):
     """The processes no longer hold the same parameters."""
 
 
-def align(workflow: Workflow) -> None:
+def synchronize(workflow: Workflow) -> None:
     """Refuse processes that were set up differently, and give all of them the starting values of rank 0."""
-    peers, parameters = workflow.peers, list(_parameters(workflow))
-    loaders = [unit for unit in workflow.walk() if isinstance(unit, Loader) and unit.is_initialized]
-    facts = {
-        "the random seed": workflow.run_seed,
-        "the numbers of test, validation and training samples": [
-            list(each.class_lengths) for each in loaders
-        ],
-        "minibatch_size": [each.max_total_minibatch_size for each in loaders],
-        "the classes": [each.class_names for each in loaders],
-        "the parameters": [(unit.name, name, held.shape, held.dtype.name) for unit, name, held in parameters],
-    }
-    first, *others = peers.gather(facts)
-    for rank, theirs in enumerate(others, 1):
-        what = next((what for what in first if theirs[what] != first[what]), None)
-        if what is not None:
-            raise ConfigError(
-                f"The processes differ in {what}: rank 0 has {first[what]!s:.200}, and rank {rank} "
-                f"{theirs[what]!s:.200}. Give all the same workflow, settings and data."
-            )
-    for _, _, held in _differing(workflow, parameters):
-        values = peers.gather(np.array(held) if peers.rank == 0 else None)[0]
-        if isinstance(held, Array):
-            held.assign(values)
+    peers, replicated = workflow.peers, list(replicated_arrays(workflow))
+    _require_same_setup(workflow, replicated)
+    for _, _, array in _differing_arrays(workflow, replicated):
+        values = peers.gather(np.array(array) if peers.rank == 0 else None)[0]
+        if isinstance(array, Array):
+            array.assign(values)
         else:
-            held[...] = values
+            array[...] = values
 
 
 def require_identical(workflow: Workflow) -> None:
     """Raise `ReplicaError` in all processes unless their parameters agree bit for bit."""
-    if not (differing := _differing(workflow, list(_parameters(workflow)))):
+    if not (differing := _differing_arrays(workflow, list(replicated_arrays(workflow)))):
         return
-    # One faulty unit soon spoils the others. The likely cause is one that declares nothing of itself.
-    unit, name, _ = min(differing, key=lambda parameter: traits_of(parameter[0]).static)
+    # One faulty unit soon makes the other units' arrays differ too. The likely cause is a unit without the
+    # trait `static`, which most built-in layers have, so the error names such a unit if there is one.
+    suspects = [each for each in differing if not traits_of(each.unit).static] or differing
+    unit, name, _ = suspects[0]
     devices = sorted(set(workflow.peers.gather(getattr(getattr(unit, "device", None), "name", ""))))
     remedy = (
         f"They run on different devices ({', '.join(devices)}), which may round differently: use one kind."
@@ -80,60 +76,101 @@ def require_identical(workflow: Workflow) -> None:
 
 
 class ReplicaCheck(Unit):
-    """A unit that compares the processes' parameters after steps 1, 2, 4, ... and after each epoch."""
+    """A unit that compares the processes' parameters after steps 1, 2, 4, ... and after each epoch.
 
-    def __init__(self, workflow: Workflow | None, *, whole: Workflow, loader: Loader, **kwargs: Any) -> None:
+    It runs right after the loader, so it sees the result of the previous step. It checks all units of
+    `outermost`, which may contain its own workflow.
+    """
+
+    def __init__(
+        self, workflow: Workflow | None, *, outermost: Workflow, loader: Loader, **kwargs: Any
+    ) -> None:
         super().__init__(workflow, **kwargs)
-        self.whole, self.loader, self._follows_training = whole, loader, False
+        self.outermost, self.loader = outermost, loader
+        self._previous_step_ended_training = False
 
     def run(self) -> None:
-        steps = self.run_calls
-        is_power_of_two = steps.bit_count() == 1
-        if self.peers.size > 1 and (self._follows_training or is_power_of_two):
-            require_identical(self.whole)
-        self._follows_training = bool(self.loader.train_ended)
+        finished_steps = self.run_calls
+        is_power_of_two = finished_steps.bit_count() == 1
+        if self.peers.size > 1 and (self._previous_step_ended_training or is_power_of_two):
+            require_identical(self.outermost)
+        self._previous_step_ended_training = bool(self.loader.train_ended)
 
 
-def _differing(workflow: Workflow, parameters: list[Parameter]) -> list[Parameter]:
-    """Return those of `parameters` whose checksums are not the same in all processes."""
-    keyed = {f"{place}/{name}": (unit, name, held) for place, (unit, name, held) in enumerate(parameters)}
-    own = {key: hashlib.sha256(np.ascontiguousarray(each[2]).data).digest() for key, each in keyed.items()}
-    digests = cast(MPIPeers, workflow.peers).gather_to_check(own)
-    keys = {key for theirs in digests for key in theirs if len({other.get(key) for other in digests}) > 1}
-    if keys and any(theirs.keys() != own.keys() for theirs in digests):
-        names = ", ".join(sorted({key.partition("/")[2] for key in keys}))
-        raise ReplicaError(f"The processes no longer hold the same arrays ({names}), so the run has stopped.")
-    return [parameter for key, parameter in keyed.items() if key in keys]
-
-
-def _parameters(workflow: Workflow) -> Iterator[Parameter]:
-    """Yield each unit's parameters and stored state.
-
-    In a unit that declares nothing about itself, any array that looks as if it were learned counts too.
-    """
+def replicated_arrays(workflow: Workflow) -> Iterator[ReplicatedArray]:
+    """Yield the arrays of `workflow` that are compared. One that several units share is yielded once."""
     units = [unit for unit in workflow.walk() if unit.is_initialized]
-    rows = {len(unit.minibatch_data) for unit in units if isinstance(unit, Loader)}
+    batch_sizes = {len(unit.minibatch_data) for unit in units if isinstance(unit, Loader)}
     seen: set[int] = set()
     for unit in units:
-        is_static = traits_of(unit).static
-        if isinstance(unit, _UNCOMPARED) or (is_static and isinstance(unit, GradientDescentBase)):
-            continue
-        names = [*getattr(unit, "PARAMETERS", Forward.PARAMETERS), *unit.state_names()]
-        says_what_it_sums = IDistributable.providedBy(unit) and not isinstance(
-            unit, Forward | GradientDescentBase
-        )
-        if not (is_static or says_what_it_sums):
-            names += [name for name, held in vars(unit).items() if _may_be_learned(name, held, rows)]
-        for name in names:
-            held = getattr(unit, name, None)
-            if isinstance(held, Array | np.ndarray) and held.size and id(held) not in seen:
-                seen.add(id(held))
-                yield unit, name, held
+        for name in _replicated_names(unit, batch_sizes):
+            array = getattr(unit, name, None)
+            if isinstance(array, Array | np.ndarray) and array.size and id(array) not in seen:
+                seen.add(id(array))
+                yield ReplicatedArray(unit, name, array)
 
 
-def _may_be_learned(name: str, held: object, rows: set[int]) -> bool:
-    """Whether `held` is an array of floats that is neither scratch space nor one row per sample."""
-    if not isinstance(held, Array | np.ndarray) or not held.size or held.dtype.kind != "f":
+def _replicated_names(unit: Unit, batch_sizes: set[int]) -> list[str]:
+    """Return the names of the unit's attributes that are compared if they hold arrays."""
+    is_static = traits_of(unit).static
+    if isinstance(unit, _UNCOMPARED) or (is_static and isinstance(unit, GradientDescentBase)):
+        return []
+    declared = [*getattr(unit, "PARAMETERS", Forward.PARAMETERS), *unit.state_names()]
+    # A unit is trusted to have declared all that it learns if it is static, or if its author has made it
+    # IDistributable. A layer's units may merely inherit that interface, so it does not count for them.
+    is_layer = isinstance(unit, Forward | GradientDescentBase)
+    if is_static or (IDistributable.providedBy(unit) and not is_layer):
+        return declared
+    return declared + [name for name, value in vars(unit).items() if _looks_learned(name, value, batch_sizes)]
+
+
+def _looks_learned(name: str, value: object, batch_sizes: set[int]) -> bool:
+    """Guess whether an undeclared attribute holds learned values: floats that are not scratch or per sample.
+
+    An array with a row for each sample differs between the processes by design, and only its length tells it
+    apart. So a learned array that happens to be as long as the batch is missed, unless it is in ``STATE``.
+    """
+    if not isinstance(value, Array | np.ndarray) or not value.size or value.dtype.kind != "f":
         return False
-    is_scratch = name.endswith("_") or name.startswith("gradient") or getattr(held, "shallow_pickle", False)
-    return not is_scratch and not (held.ndim and len(held) in rows)
+    is_scratch = name.endswith("_") or name.startswith("gradient") or getattr(value, "shallow_pickle", False)
+    is_per_sample = value.ndim > 0 and len(value) in batch_sizes
+    return not is_scratch and not is_per_sample
+
+
+def _require_same_setup(workflow: Workflow, replicated: list[ReplicatedArray]) -> None:
+    """Raise `ConfigError` in all processes if any differs from rank 0 in its seed, data or net."""
+    loaders = [unit for unit in workflow.walk() if isinstance(unit, Loader) and unit.is_initialized]
+    setup = {
+        "the random seed": workflow.run_seed,
+        "the numbers of test, validation and training samples": [
+            list(each.class_lengths) for each in loaders
+        ],
+        "minibatch_size": [each.max_total_minibatch_size for each in loaders],
+        "the classes": [each.class_names for each in loaders],
+        "the parameters": [
+            (unit.name, name, array.shape, array.dtype.name) for unit, name, array in replicated
+        ],
+    }
+    first, *others = workflow.peers.gather(setup)
+    for rank, other in enumerate(others, 1):
+        for subject in setup:
+            if other[subject] != first[subject]:
+                raise ConfigError(
+                    f"The processes differ in {subject}: rank 0 has {first[subject]!s:.200}, and rank {rank} "
+                    f"{other[subject]!s:.200}. Give all the same workflow, settings and data."
+                )
+
+
+def _differing_arrays(workflow: Workflow, replicated: list[ReplicatedArray]) -> list[ReplicatedArray]:
+    """Return those of the `replicated` arrays whose checksums are not the same in all processes."""
+    by_key = {(index, each.name): each for index, each in enumerate(replicated)}
+    checksums = {
+        key: hashlib.sha256(np.ascontiguousarray(each.array).data).digest() for key, each in by_key.items()
+    }
+    by_rank = cast(MPIPeers, workflow.peers).gather_to_check(checksums)
+    all_keys = set().union(*by_rank)
+    differing = {key for key in all_keys if len({of_rank.get(key) for of_rank in by_rank}) > 1}
+    if any(of_rank.keys() != all_keys for of_rank in by_rank):
+        names = ", ".join(sorted({name for _, name in differing}))
+        raise ReplicaError(f"The processes no longer hold the same arrays ({names}), so the run has stopped.")
+    return [each for key, each in by_key.items() if key in differing]

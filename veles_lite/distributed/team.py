@@ -1,4 +1,4 @@
-"""The processes of one launch: how they meet, share a host, and end together."""
+"""The `Team` connects the processes of one launch, divides each host's cores, and ends them together."""
 
 from __future__ import annotations
 
@@ -22,8 +22,9 @@ if TYPE_CHECKING:
     from veles_lite.workflow import Workflow
 
 #: The exit codes after a user's mistake, and after Ctrl-C.
-_MISTAKE, _INTERRUPTED = 2, 128 + signal.SIGINT
+_USER_ERROR, _INTERRUPTED = 2, 128 + signal.SIGINT
 _SIGNALLED = (_INTERRUPTED, 128 + signal.SIGTERM)
+#: How long the processes wait for each other's exit before the launcher is told to stop them.
 _SECONDS_AFTER_FAILURE = 5.0
 _SECONDS_AFTER_SIGNAL = 60.0  # The first process may be writing a snapshot and a report.
 
@@ -39,7 +40,7 @@ class Team:
         #: The processes of the team, over which one can ``sum`` and ``gather``.
         self.peers = Peers()
         #: The cores of its host that this process has taken, or None in a team of one.
-        self.share: placement.Share | None = None
+        self.share: placement.CoreShare | None = None
         self._workflows: list[Workflow] = []
 
     @property
@@ -53,10 +54,10 @@ class Team:
         return self.peers.size
 
     def __enter__(self) -> Self:
-        if (place := launch()).size == 1:
+        if (launched := launch()).size == 1:
             return self
         with one_voice():
-            self.peers = peers = MPIPeers(place)
+            self.peers = peers = MPIPeers(launched)
         try:
             self._take_cores(peers)
         except BaseException as error:
@@ -70,8 +71,8 @@ class Team:
         try:
             if error is None:
                 self.require_identical()
-        except BaseException as late:
-            self._leave(peers, late)
+        except BaseException as check_error:
+            self._leave(peers, check_error)
             raise
         self._leave(peers, error)
 
@@ -125,22 +126,25 @@ class Team:
                     "OpenCL has started already, so the processes can no longer share out the cores. "
                     "Enter the Team before making a device, and take the device from team.select_device()."
                 )
-            seats = peers.gather(placement.Seat(peers.host, placement.allowed_cores()))
-            _share_of_process = placement.share_of(seats, peers.rank)
-            placement.take(_share_of_process)
+            bindings = peers.gather(placement.Binding(peers.host, placement.allowed_cores()))
+            _share_of_process = placement.core_share_of(bindings, peers.rank)
+            placement.restrict_process_to(_share_of_process)
             forbid_fallback()
-            if peers.rank == 0 and (advice := placement.advice_on_binding(seats, os.cpu_count() or 1)):
+            if peers.rank == 0 and (advice := placement.advice_on_binding(bindings, os.cpu_count() or 1)):
                 logging.getLogger("veles_lite").warning(advice)
         self.share, peers.is_crowded = _share_of_process, _share_of_process.is_crowded
 
     def _leave(self, peers: MPIPeers, error: BaseException | None) -> None:
-        """Part from the other processes, and raise `SystemExit` if one of them is to report a failure."""
+        """Exchange exit notices. Of the processes that have failed, the lowest rank reports its error.
+
+        If that is another process, raise `SystemExit`, so that this one ends quietly.
+        """
         try:
-            farewells = peers.leave(_exit_code(error), _patience)
+            notices = peers.leave(_exit_code(error), _exit_timeout)
         except ContactLost:
-            peers.end_all_at_exit(_MISTAKE)
+            peers.end_all_at_exit(_USER_ERROR)
             raise
-        failed = {rank: farewell.code for rank, farewell in farewells.items() if farewell.code}
+        failed = {rank: notice.code for rank, notice in notices.items() if notice.code}
         if not failed:
             return
         reporter, code = next(iter(failed.items()))
@@ -148,14 +152,14 @@ class Team:
             raise SystemExit(code) from None
         if error is not None and len(failed) < peers.size and code not in _SIGNALLED:
             error.add_note(f"This happened in the process of rank {reporter}, on {peers.host}.")
-        if len(farewells) < peers.size or any(
-            farewell.has_open_collectives for farewell in farewells.values()
-        ):
+        # MPI could not shut down in good order with a process missing, or a collective unfinished.
+        has_open_collectives = any(notice.has_open_collectives for notice in notices.values())
+        if len(notices) < peers.size or has_open_collectives:
             peers.end_all_at_exit(code)
 
 
 #: A process takes its cores once, however many teams it enters.
-_share_of_process: placement.Share | None = None
+_share_of_process: placement.CoreShare | None = None
 
 
 def _exit_code(error: BaseException | None) -> int | None:
@@ -168,9 +172,9 @@ def _exit_code(error: BaseException | None) -> int | None:
         return error.code if isinstance(error.code, int) else int(error.code is not None)
     if isinstance(error, KeyboardInterrupt):
         return _INTERRUPTED
-    return _MISTAKE if is_mendable(error) or isinstance(error, UserError) else 1
+    return _USER_ERROR if is_mendable(error) or isinstance(error, UserError) else 1
 
 
-def _patience(code: int) -> float:
+def _exit_timeout(code: int) -> float:
     """Return how many seconds to wait for the other processes after a failure with this exit code."""
     return _SECONDS_AFTER_SIGNAL if code in _SIGNALLED else _SECONDS_AFTER_FAILURE

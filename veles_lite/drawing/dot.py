@@ -8,7 +8,7 @@ import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
-from veles_lite.drawing.outline import Gates, data_sources, fill_of, legible
+from veles_lite.drawing.outline import GateLabels, data_sources, fill_colour, label_text
 from veles_lite.error import ConfigError
 from veles_lite.memory import Array
 from veles_lite.support.files import replacing
@@ -24,37 +24,44 @@ _LEGEND = (
     f'<font color="#7d8896">&#8674; other linked values</font>     <font color="{_GATE}">gates</font>'
 )
 _MOST_NAMES = 3
-#: In a graph of more units than the first number, a data link is an edge only if its units are at most the
-#: second number apart. The others are written in their units, since Graphviz takes minutes to route so many
-#: long edges, and nobody could follow them.
-_SMALL_GRAPH, _NEAR = 40, 4
+#: In a larger graph, long data links are written as text in their units, and are not drawn. Graphviz takes
+#: minutes to route so many long edges, and nobody could follow them.
+_MAX_UNITS_FOR_ALL_EDGES = 40
+#: A data link is long if its units are further apart than this in the running order.
+_MAX_EDGE_SPAN = 4
 
 
 def to_dot(workflow: Workflow, with_data_links: bool, background: str) -> str:
     """Return the graph of `workflow` as DOT text."""
-    units, gates = list(workflow.walk()), Gates(workflow)
-    names = {unit: f"u{number}" for number, unit in enumerate(units)}
-    order = {unit: place for place, unit in enumerate(workflow.walk_in_order())}
-    notes = {unit: [_small(gate, _GATE) for gate in gates.of(unit)] for unit in units}
+    units, gates = list(workflow.walk()), GateLabels(workflow)
+    node_ids = {unit: f"u{number}" for number, unit in enumerate(units)}
+    order = {unit: index for index, unit in enumerate(workflow.walk_in_order())}
+    notes = {unit: [_small_text(gate, _GATE) for gate in gates.of(unit)] for unit in units}
     edges = []
     for unit in units:
-        head = _end(unit, "start_point")
-        for source in (source for source in unit.links_from if source in names):
-            edges.append(_edge(_end(source, "end_point"), head, names, order, "penwidth=1.8, weight=50"))
-        for source, linked in data_sources(unit).items() if with_data_links else ():
-            tail = _end(source, "end_point")
-            if source in names and (len(units) <= _SMALL_GRAPH or abs(order[tail] - order[head]) <= _NEAR):
-                edges.append(_edge(tail, head, names, order, _data_style(unit, source, linked)))
+        head = _edge_end(unit, "start_point")
+        for source in (source for source in unit.links_from if source in node_ids):
+            edges.append(
+                _edge(_edge_end(source, "end_point"), head, node_ids, order, "penwidth=1.8, weight=50")
+            )
+        if not with_data_links:
+            continue
+        for source, linked in data_sources(unit).items():
+            tail = _edge_end(source, "end_point")
+            if source in node_ids and (
+                len(units) <= _MAX_UNITS_FOR_ALL_EDGES or abs(order[tail] - order[head]) <= _MAX_EDGE_SPAN
+            ):
+                edges.append(_edge(tail, head, node_ids, order, _data_style(unit, source, linked)))
             else:
-                notes[unit].append(_small(f"from {source.name}: {', '.join(_first_few(linked))}", _DATA))
+                notes[unit].append(_small_text(f"from {source.name}: {', '.join(_first_few(linked))}", _DATA))
     lines = [
         "digraph workflow {",
         f'graph [bgcolor={_quoted(background)}, fontname="Helvetica", fontsize=11, pad=0.2, ranksep=0.22, '
         f"nodesep=0.3, labelloc=t, label=<{_LEGEND}<br/> >];",
         f'node [shape=box, style="rounded,filled", color="{_INK}", fontname="Helvetica", fontsize=12];',
         f'edge [color="{_INK}", fontname="Helvetica", fontsize=9, arrowsize=0.7];',
-        *_nodes(workflow, names, notes),
-        f"{{ rank=sink; {names[workflow.end_point]}; }}",
+        *_nodes(workflow, node_ids, notes),
+        f"{{ rank=sink; {node_ids[workflow.end_point]}; }}",
     ]
     return "\n".join([*lines, *edges, "}\n"])
 
@@ -86,33 +93,33 @@ def write(text: str, path: Path) -> None:
         temporary.write_bytes(content)
 
 
-def _nodes(workflow: Workflow, names: dict[Unit, str], notes: dict[Unit, list[str]]) -> Iterator[str]:
+def _nodes(workflow: Workflow, node_ids: dict[Unit, str], notes: dict[Unit, list[str]]) -> Iterator[str]:
     """Yield the DOT statement of each unit. A nested workflow is a cluster around its own units."""
-    for unit in (unit for unit in workflow.units_in_order() if unit in names):
+    for unit in (unit for unit in workflow.units_in_order() if unit in node_ids):
         lines = [f"<b>{_escaped(unit.name)} </b>"]
         if (kind := type(unit).__name__) != unit.name:
-            lines.append(_small(kind, _INK))
+            lines.append(_small_text(kind, _INK))
         rows = "".join(f"<tr><td>{line}</td></tr>" for line in lines + notes[unit])
         label = f'<table border="0" cellspacing="0" cellpadding="1">{rows}</table>'
         if isinstance(unit, Workflow):
-            yield f'subgraph cluster_{names[unit]} {{ style=rounded; color="{_SETTING}"; label=<{label}>;'
-            yield from _nodes(unit, names, notes)
+            yield f'subgraph cluster_{node_ids[unit]} {{ style=rounded; color="{_SETTING}"; label=<{label}>;'
+            yield from _nodes(unit, node_ids, notes)
             yield "}"
         else:
             column = "" if unit is workflow.end_point else ", group=main"  # Keeps the loop straight.
-            yield f'{names[unit]} [label=<{label}>, fillcolor="{fill_of(unit)}"{column}];'
+            yield f'{node_ids[unit]} [label=<{label}>, fillcolor="{fill_colour(unit)}"{column}];'
 
 
-def _end(unit: Unit, point: str) -> Unit:
+def _edge_end(unit: Unit, point: str) -> Unit:
     """Return the unit at which an edge ends: `unit`, or for a nested workflow its start or end `point`."""
     return getattr(unit, point) if isinstance(unit, Workflow) else unit
 
 
-def _edge(tail: Unit, head: Unit, names: dict[Unit, str], order: dict[Unit, int], style: str) -> str:
+def _edge(tail: Unit, head: Unit, node_ids: dict[Unit, str], order: dict[Unit, int], style: str) -> str:
     # All edges point down the running order, so that Graphviz ranks the units by it.
     if order[tail] > order[head]:
-        return f"{names[head]} -> {names[tail]} [{style}, dir=back];"
-    return f"{names[tail]} -> {names[head]} [{style}];"
+        return f"{node_ids[head]} -> {node_ids[tail]} [{style}, dir=back];"
+    return f"{node_ids[tail]} -> {node_ids[head]} [{style}];"
 
 
 def _data_style(unit: Unit, source: Unit, linked: list[str]) -> str:
@@ -133,17 +140,17 @@ def _data_style(unit: Unit, source: Unit, linked: list[str]) -> str:
     return f'{style}, color="{_DATA}", fontcolor="{_DATA}", label=< {label}>'
 
 
-def _first_few(names: list[str]) -> list[str]:
-    left_out = len(names) - _MOST_NAMES
-    return [*names[:_MOST_NAMES], f"and {left_out} more"] if left_out > 1 else names
+def _first_few(texts: list[str]) -> list[str]:
+    left_out = len(texts) - _MOST_NAMES
+    return [*texts[:_MOST_NAMES], f"and {left_out} more"] if left_out > 1 else texts
 
 
-def _small(text: str, colour: str) -> str:
+def _small_text(text: str, colour: str) -> str:
     return f'<font point-size="9" color="{colour}">{_escaped(text)}</font>'
 
 
 def _escaped(text: str) -> str:
-    return html.escape(legible(text), quote=False).replace("\\", "\\\\")
+    return html.escape(label_text(text), quote=False).replace("\\", "\\\\")
 
 
 def _quoted(text: str) -> str:

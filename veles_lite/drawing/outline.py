@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from veles_lite.mutable import Bool
 from veles_lite.support.text import escaped
@@ -27,19 +27,19 @@ _OPERATORS = {"&": "and", "|": "or", "^": "xor"}
 _UNWRITABLE = re.compile("[\t\n\ufffe\uffff]")
 
 
-def legible(text: object) -> str:
+def label_text(text: object) -> str:
     """Return `text` with escapes for the characters that XML cannot hold, or that would garble a label."""
     return _UNWRITABLE.sub(lambda found: ascii(found[0])[1:-1], escaped(str(text)))
 
 
-def fill_of(unit: Unit) -> str:
+def fill_colour(unit: Unit) -> str:
     return _FILLS.get(unit.view_group, _FILLS["SERVICE"])
 
 
 def data_sources(unit: Unit) -> dict[Unit, list[str]]:
     """Return the names of the attributes that `unit` has linked, by the unit that they come from.
 
-    Where the two units call an attribute differently, its name is given as ``theirs → mine``.
+    Where the two units name an attribute differently, both names are given, as in ``output → input``.
     """
     sources: dict[Unit, list[str]] = defaultdict(list)
     for name, link in unit.data_links.items():
@@ -49,25 +49,27 @@ def data_sources(unit: Unit) -> dict[Unit, list[str]]:
     return sources
 
 
-class Gates:
+class GateLabels:
     """Puts gates into words, such as ``skipped if decision.gd_skip``."""
 
     def __init__(self, workflow: Workflow) -> None:
         while workflow.workflow is not None:
             workflow = workflow.workflow
+        #: The name of each flag that a unit holds in an attribute, by the flag's ``id``.
         self._names: dict[int, str] = {}
-        held = (
-            (unit, name, value) for unit in (workflow, *workflow.walk()) for name, value in vars(unit).items()
-        )
-        # A flag is named after the first attribute that holds it, and public attributes come first.
-        for unit, name, value in sorted(held, key=lambda each: each[1].startswith("_")):
-            if isinstance(value, Bool) and name not in _GATES:
-                self._names.setdefault(id(value), f"{unit.name}.{name}")
+        private_names: dict[int, str] = {}
+        for unit in (workflow, *workflow.walk()):
+            for name, value in vars(unit).items():
+                if isinstance(value, Bool) and name not in _GATES:
+                    names = private_names if name.startswith("_") else self._names
+                    names.setdefault(id(value), f"{unit.name}.{name}")
+        self._names = private_names | self._names  # A flag's public name is preferred.
         uses = Counter(id(getattr(unit, gate)) for unit in workflow.walk() for gate in _GATES)
-        self._shared = {gate for gate, count in uses.items() if count > 1}
+        #: The ``id`` of each flag that is the gate of several units, and so is likely to be set some time.
+        self._shared = {flag_id for flag_id, count in uses.items() if count > 1}
 
     def of(self, unit: Unit) -> list[str]:
-        """Return a line for each gate of `unit` that is set or may come to be."""
+        """Return a line for each gate of `unit` that is true now, or may become true."""
         lines = []
         for gate, effect in _GATES.items():
             flag = getattr(unit, gate)
@@ -77,7 +79,7 @@ class Gates:
                 lines.append(effect)
         return lines
 
-    def _condition(self, flag: Any, nested: bool = True) -> str:
+    def _condition(self, flag: Bool | bool, nested: bool = True) -> str:
         if not isinstance(flag, Bool):
             return str(flag)
         if id(flag) in self._names:

@@ -1,1 +1,1 @@
-"""The machinery behind units and Arrays: shared memory, padded sequences and the change of device."""
+"""Internals of units and Arrays: the arena, padded sequences, finding units, and the change of device."""

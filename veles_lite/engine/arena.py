@@ -1,4 +1,9 @@
-"""The arena: one memory that buffers share, each for the steps of a pass in which it is live."""
+"""The arena: the memory that a plan's buffers share.
+
+A step is one unit's run within a pass through the net. A buffer is live from the step that writes it to the
+last step that reads it, and buffers that are never live together may overlap. ``net/planner.py`` works out
+the live ranges, and this module assigns the offsets and allocates the memory.
+"""
 
 from __future__ import annotations
 
@@ -10,16 +15,16 @@ import numpy as np
 
 from veles_lite.backends import Device
 from veles_lite.error import ConfigError
-from veles_lite.memory import MAX_ELEMENTS, Array, aligned_zeros, view_step
+from veles_lite.memory import MAX_ELEMENTS, Array, aligned_zeros, view_alignment
 from veles_lite.support.arithmetic import round_up
 from veles_lite.support.process import release_free_memory
 
-#: From this size of an arena on, the memory that its buffers had before is given back to the system.
+#: For an arena of at least this size, the memory that its buffers had before is returned to the system.
 _BYTES_WORTH_RELEASING = 32 << 20
 
 
 class Request(NamedTuple):
-    """Room for `size` elements of `dtype`, which is needed in the `live` ranges of steps."""
+    """A buffer of `size` elements of `dtype`, which is needed during the `live` ranges of steps."""
 
     size: int
     dtype: np.dtype
@@ -33,35 +38,37 @@ def lay_out(requests: Sequence[Request], device: Device) -> tuple[tuple[int, ...
     and is no larger than what the device can allocate and a kernel can index.
     """
     blocks: list[int] = []
-    places: dict[int, tuple[int, int]] = {}
+    locations: dict[int, tuple[int, int]] = {}
     waiting = sorted(range(len(requests)), key=lambda index: -requests[index].size)
     while waiting:
         dtype = requests[waiting[0]].dtype
-        room = MAX_ELEMENTS
+        capacity = MAX_ELEMENTS
         if device.max_allocation is not None:
-            room = min(room, device.max_allocation // dtype.itemsize)
-        alike = {index: requests[index] for index in waiting if requests[index].dtype == dtype}
-        offsets = _first_fit(alike, room, view_step(dtype, device))
-        places |= {index: (len(blocks), offset * dtype.itemsize) for index, offset in offsets.items()}
-        blocks.append(max(offset + alike[index].size for index, offset in offsets.items()) * dtype.itemsize)
+            capacity = min(capacity, device.max_allocation // dtype.itemsize)
+        same_dtype = {index: requests[index] for index in waiting if requests[index].dtype == dtype}
+        offsets = _first_fit(same_dtype, capacity, view_alignment(dtype, device))
+        locations |= {index: (len(blocks), offset * dtype.itemsize) for index, offset in offsets.items()}
+        block_size = max(offset + requests[index].size for index, offset in offsets.items())
+        blocks.append(block_size * dtype.itemsize)
         waiting = [index for index in waiting if index not in offsets]
-    return tuple(blocks), [places[index] for index in range(len(requests))]
+    return tuple(blocks), [locations[index] for index in range(len(requests))]
 
 
-def _first_fit(requests: dict[int, Request], room: int, alignment: int) -> dict[int, int]:
-    """Return the lowest free offset of each request, in elements. Those that end beyond `room` get none."""
+def _first_fit(requests: dict[int, Request], capacity: int, alignment: int) -> dict[int, int]:
+    """Return the lowest free offset of each request, in elements. Those beyond `capacity` get none."""
     offsets: dict[int, int] = {}
-    taken: list[tuple[int, int, int]] = []  # The start, end and steps of each placed request, lowest first.
+    placed: list[tuple[int, int, int]] = []  # The start, end and steps of each placed request, lowest first.
     for index, (size, _, live) in requests.items():
         offset, steps = 0, _bit_mask(live)
-        for start, end, other_steps in taken:
+        for start, end, other_steps in placed:
             if steps & other_steps:
                 if offset + size <= start:
                     break
                 offset = max(offset, end)
-        if offset + size <= room or not offsets:
+        # The first request is placed even if it is too large, so that `lay_out` always makes progress.
+        if offset + size <= capacity or not offsets:
             offsets[index] = offset
-            bisect.insort(taken, (offset, round_up(offset + size, alignment), steps))
+            bisect.insort(placed, (offset, round_up(offset + size, alignment), steps))
     return offsets
 
 
@@ -79,7 +86,7 @@ class Arena:
     def __init__(self, order: Sequence[object], device: Device) -> None:
         #: The number of each unit's step, by the unit's ``id``.
         self.steps = {id(unit): step for step, unit in enumerate(order)}
-        #: Whether a planned unit is running. Anybody else would find another buffer's values in the arena.
+        #: Whether one of the arena's units is running. At other times a buffer may hold another's values.
         self.is_open = False
         self.blocks: dict[int, Array] = {}
         self._device = device
@@ -92,13 +99,13 @@ class Arena:
         return self.blocks[number]
 
     def release_former_memory(self) -> None:
-        """Give back what the buffers had before they moved in. Call this before the first pass."""
+        """Return to the system the memory that the buffers had before. Call this before the first pass."""
         if sum(block.nbytes for block in self.blocks.values()) >= _BYTES_WORTH_RELEASING:
             release_free_memory()
 
 
 class Lease(NamedTuple):
-    """The right of a buffer to its place in an `arena`, for the `live` ranges of steps."""
+    """Records during which `live` ranges of steps a buffer's memory in the `arena` holds its own values."""
 
     arena: Arena
     #: How an error message refers to the buffer.

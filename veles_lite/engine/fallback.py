@@ -1,4 +1,4 @@
-"""The change to the next device when the one that was chosen automatically cannot build our kernels."""
+"""Restarts work on the next device if the automatically chosen one cannot build the built-in kernels."""
 
 from __future__ import annotations
 
@@ -19,18 +19,18 @@ if TYPE_CHECKING:
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
-#: Only the outermost work starts again, so that all its parts end up on one device.
-_may_start_again = contextvars.ContextVar("may_start_again", default=True)
+#: This is false within `with_fallback`. Only the outermost call restarts, so all its parts share one device.
+_may_restart = contextvars.ContextVar("may_restart", default=True)
 
 
 class CompilerRefusal(KernelBuildError):
-    """A device's compiler refuses a program of our own files, which is no mistake of the user's."""
+    """A device's compiler rejects a program of built-in kernels, so the fault is not the user's."""
 
     device: OpenCLDevice
     source: str
 
     def __reduce__(self) -> tuple[object, ...]:
-        return KernelBuildError, self.args  # The device stays in its process.
+        return KernelBuildError, self.args  # The device cannot be pickled.
 
 
 def with_fallback(work: Callable[_P, _T]) -> Callable[_P, _T]:
@@ -38,38 +38,40 @@ def with_fallback(work: Callable[_P, _T]) -> Callable[_P, _T]:
 
     @functools.wraps(work)
     def on_first_device_that_builds(*args: _P.args, **kwargs: _P.kwargs) -> _T:
-        if not _may_start_again.get():
+        if not _may_restart.get():
             return work(*args, **kwargs)
-        token = _may_start_again.set(False)
+        token = _may_restart.set(False)
         try:
             while True:
                 try:
                     return work(*args, **kwargs)
                 except CompilerRefusal as refusal:
-                    if not _pass_over(refusal):
+                    if not _exclude_device(refusal):
                         raise
         finally:
-            _may_start_again.reset(token)
+            _may_restart.reset(token)
 
     return on_first_device_that_builds
 
 
 def forbid_fallback() -> None:
-    """Turn the fallback off, for a process that trains with others: they would not start again with it."""
-    _may_start_again.set(False)
+    """Turn the fallback off in distributed training, where the other processes would not restart too."""
+    _may_restart.set(False)
 
 
-def _pass_over(refusal: CompilerRefusal) -> bool:
+def _exclude_device(refusal: CompilerRefusal) -> bool:
     """Rule the refusing device out, and return True, unless the user asked for it or no other is left."""
     device = refusal.device
-    if device.choose_again is None or device.spec in discovery.passed_over:
+    if device.select_replacement is None or device.spec in discovery.excluded:
         return False
-    fault = f"its compiler refuses our kernels ({discovery.gist_of(str(refusal))}){_save_log(refusal)}"
-    discovery.passed_over[device.spec] = fault
+    fault = (
+        f"its compiler refuses our kernels ({discovery.main_error_line(str(refusal))}){_save_log(refusal)}"
+    )
+    discovery.excluded[device.spec] = fault
     try:
         successor = device.in_use()
     except DeviceNotFoundError:
-        del discovery.passed_over[device.spec]
+        del discovery.excluded[device.spec]
         return False
     logging.getLogger("veles_lite").warning(
         "%s is passed over: %s. Going on with %s, which may be far slower.", device.name, fault, successor

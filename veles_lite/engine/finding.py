@@ -14,7 +14,7 @@ def first(workflow: Workflow, kind: type) -> Any:
 
 
 def keyed_units(workflow: Workflow) -> dict[str, Unit]:
-    """Return all units by name. A repeated name becomes ``name#2``, and the workflow itself is ``"."``."""
+    """Return all units by a unique name. A repeated name gets ``#2``, and the workflow itself is ``"."``."""
     units: dict[str, Unit] = {".": workflow}
     for unit in workflow.walk():
         key, number = unit.name, 1

@@ -18,10 +18,12 @@ if TYPE_CHECKING:
 
 
 class Lengths:
-    """How many steps of each row are real. Steps lie along the axis 1, and the padding after them is 0.
+    """The length of each sequence in a padded batch. Time is the axis 1, and the padding holds zeros.
 
-    Only the data's `counts` change from batch to batch. A layer's lengths are looked up from those in its
-    `table`, so a step computes none, and a sequence that is too short for a net is known beforehand.
+    `counts` has the lengths at the net's input, and changes with each batch. Layers such as a strided
+    convolution shorten the sequences, so ``table[n]`` is the length here of a sequence that entered the net
+    with the length ``n``. The table is made once, so a run of the net computes no lengths, and it is known
+    beforehand which sequences are too short for the net.
     """
 
     def __init__(self, counts: Array, table: np.ndarray) -> None:
@@ -29,7 +31,7 @@ class Lengths:
 
     @classmethod
     def of_data(cls, batch: Array) -> Lengths:
-        """Return the lengths of a net's input `batch`, whose counts `Ends.measure` fills in."""
+        """Return the lengths of a net's input `batch`. Their counts are 0 until they are measured."""
         rows, steps = batch.shape[:2]
         return cls(Array(aligned_zeros(rows, precision_of(batch.dtype))), np.arange(steps + 1))
 
@@ -57,26 +59,30 @@ def count_steps(samples: np.ndarray) -> np.ndarray:
     """Return the lengths of samples whose padding is NaN, or negative if they are integers."""
     first_channel = samples.reshape(*samples.shape[:2], math.prod(samples.shape[2:]))[..., 0]
     is_real = first_channel >= 0 if samples.dtype.kind == "i" else ~np.isnan(first_channel)
-    return (is_real * np.arange(1, samples.shape[1] + 1)).max(1)
+    # A sequence ends after its last step that is not padding.
+    return np.where(is_real, np.arange(1, samples.shape[1] + 1), 0).max(1)
 
 
 class Ends:
-    """In-place operations on the ends of the sequences in Arrays like `example`, on the device of `unit`."""
+    """In-place operations on the padding and the last steps of sequences, on the device of `unit`.
+
+    They apply to any Array with the shape and the dtype of `example`.
+    """
 
     def __init__(self, unit: AcceleratedUnit, example: Array, lengths: Lengths) -> None:
         self._lengths, self._dtype = lengths, precision_of(example.dtype)
-        rows, steps = (*example.shape, 1)[:2]
+        rows, steps = len(example), example.shape[1] if example.ndim > 1 else 1
         self._shape = rows, steps, example.size // (rows * steps)
-        self._kernels: dict[Any, Kernel] = {}
+        self._kernels: dict[tuple[str, object], Kernel] = {}
         self._program = None
         if unit.device.backend == "ocl":
             sizes = dict(zip(("BATCH", "STEPS", "CHANNELS"), self._shape, strict=True))
-            own_program = unit.program_
+            previous_program = unit.program_
             self._program = unit.build_program(dtype=self._dtype, sources=["padded"], sizes=sizes)
-            unit.program_ = own_program  # The unit may yet fetch kernels from the program that it built last.
+            unit.program_ = previous_program  # The unit's own ``get_kernel`` reads this attribute.
 
     def measure(self, array: Array) -> None:
-        """Take the counts from a batch whose padding is NaN, and then clear that padding."""
+        """Measure the sequences of a batch whose padding is NaN, and then set that padding to 0."""
         if self._program is None:
             self._lengths.counts.assign(count_steps(array.mem))
         else:
@@ -108,26 +114,30 @@ class Ends:
             row[length:] = 0
 
     def prepare_scaling(self, factors: np.ndarray) -> None:
-        """Take the `factors` of `scale_last`: a row for each count, from the last step backwards."""
+        """Store the factors for `scale_last`.
+
+        ``factors[n, i]`` multiplies the step ``i`` before the last one, in a sequence whose count is ``n``.
+        """
+        rows, _, channels = self._shape
         self._factors = Array(factors.astype(self._dtype))
-        self._saved = Array(aligned_zeros((self._shape[0], factors.shape[1], self._shape[2]), self._dtype))
+        self._saved = Array(aligned_zeros((rows, factors.shape[1], channels), self._dtype))
 
     def scale_last(self, array: Array, undoes: bool = False) -> None:
-        """Multiply the last few steps by their factors, or if it `undoes` that, restore them exactly."""
-        last = self._factors.shape[1]
+        """Multiply each sequence's last few steps by their factors. With `undoes`, restore the old values."""
+        scaled_steps = self._factors.shape[1]
         if self._program is not None:
             self._kernel("scale_last_steps", undoes)(
-                array, None if undoes else self._factors, self._saved, last
+                array, None if undoes else self._factors, self._saved, scaled_steps
             )
             return
         lengths, values = self._lengths.values, self._writable(array)
-        rows, back = np.nonzero(real_steps(lengths, last))
-        steps = lengths[rows] - 1 - back
+        rows, from_end = np.nonzero(real_steps(lengths, scaled_steps))
+        steps = lengths[rows] - 1 - from_end
         if undoes:
-            values[rows, steps] = self._saved[rows, back]
+            values[rows, steps] = self._saved[rows, from_end]
         else:
-            self._saved[rows, back] = values[rows, steps]
-            values[rows, steps] *= self._factors[self._lengths.counts[rows].astype(int), back, None]
+            self._saved[rows, from_end] = values[rows, steps]
+            values[rows, steps] *= self._factors[self._lengths.counts[rows].astype(int), from_end, None]
 
     @property
     def _is_padding(self) -> np.ndarray:
@@ -137,21 +147,28 @@ class Ends:
         array.map_write()
         return array.mem.reshape(self._shape)
 
-    def _kernel(self, name: str, use: Any = None) -> Kernel:
-        """Return the kernel `name`. Each `use` has its own, so that a replay finds the same arguments."""
-        if (name, use) not in self._kernels:
+    def _kernel(self, name: str, variant: object = None) -> Kernel:
+        """Return a kernel object for `name`. Each `variant` of its arguments gets a separate one.
+
+        A `Replay` binds nothing, so it cannot launch one kernel object with two sets of arguments.
+        """
+        if (name, variant) not in self._kernels:
             assert self._program is not None
             kernel, (rows, steps, channels) = self._program.kernel(name), self._shape
             if name == "count_steps":
                 kernel.spread(rows)
             else:
                 kernel.in_groups(rows, steps * channels).bind_last(self._lengths.counts, self._lengths.table)
-            self._kernels[name, use] = kernel
-        return self._kernels[name, use]
+            self._kernels[name, variant] = kernel
+        return self._kernels[name, variant]
 
 
 def checked_lengths(given: Any, count: int, steps: Any, name_of: Callable[[int], str]) -> np.ndarray:
-    """Return a user's lengths of `count` sequences as ints. `steps` is their limit: one, or one for each."""
+    """Check the lengths that a user has given for `count` sequences, and return them as ints.
+
+    `steps` is the largest valid length: one number, or one for each sequence. `name_of` names a sample by its
+    index, for error messages.
+    """
     lengths = np.asarray(given)
     lengths = lengths[:, 0] if lengths.shape == (count, 1) else lengths
     if lengths.shape != (count,) or lengths.dtype.kind not in "uif":
@@ -160,11 +177,12 @@ def checked_lengths(given: Any, count: int, steps: Any, name_of: Callable[[int],
         )
     is_wrong = (lengths < 1) | (lengths > steps) | (lengths != np.floor(lengths))
     if is_wrong.any():
-        length, name = lengths[index := int(is_wrong.argmax())].item(), name_of(index)
-        most = np.broadcast_to(steps, count)[index]
+        index = int(is_wrong.argmax())
+        length, name = lengths[index].item(), name_of(index)
+        limit = np.broadcast_to(steps, count)[index]
         if length == 0:
             raise BadFormatError(f"The sequence of {name} is empty.")
-        fault = f"beyond the {most:,} steps of its array" if length > most else "which counts no steps"
+        fault = f"beyond the {limit:,} steps of its array" if length > limit else "which counts no steps"
         raise BadFormatError(f"The length of {name} is {length:g}, {fault}.")
     return lengths.astype(int)
 
@@ -178,9 +196,9 @@ def pad_with_nan(samples: np.ndarray, lengths: np.ndarray, name_of: Callable[[in
 
 def refuse_gaps(samples: np.ndarray, is_real: np.ndarray, name_of: Callable[[int], str]) -> None:
     """Raise `BadFormatError` if a real step holds NaN or infinity, which would be taken for padding."""
-    is_gap = is_real & ~np.isfinite(samples).all(tuple(range(2, samples.ndim)))
-    if is_gap.any():
-        index, step = np.argwhere(is_gap)[0].tolist()
+    is_not_finite = is_real & ~np.isfinite(samples).all(tuple(range(2, samples.ndim)))
+    if is_not_finite.any():
+        index, step = np.argwhere(is_not_finite)[0].tolist()
         raise BadFormatError(
             f"Step {step} of {name_of(index)} is not all finite numbers. NaN can only pad a sequence's end."
         )

@@ -1,4 +1,7 @@
-"""The two ways in which a host array and a device buffer are kept in step."""
+"""Mirrors, which keep an Array's host memory and its OpenCL buffer consistent.
+
+A `SharedMirror` serves devices that use the host's memory, and a `CopiedMirror` those with their own.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +21,11 @@ _PAGE_BYTES, _CACHE_LINE_BYTES = 4096, 64
 
 
 class Mirror:
-    """A buffer and its host array. `mapped` is the host's view while the host owns the contents."""
+    """A buffer on the device and its host array. At any time, one of the two sides owns the contents.
+
+    While the host owns them, `mapped` is a view of `host`, and `writing` says whether that view is writable.
+    While the device owns them, `mapped` is None.
+    """
 
     buffer: Any
 
@@ -62,7 +69,7 @@ class Mirror:
             self._release()
             self.mapped, self.writing = None, False
 
-    def hand_over(self, device: Device) -> bool:
+    def move_to_queue_of(self, device: Device) -> bool:
         """Move to the queue of `device`, behind the work queued so far. Return False for another context."""
         other: Any = device
         if getattr(other, "context", None) is not self.device.context:
@@ -93,22 +100,22 @@ class SharedMirror(Mirror):
     def __init__(self, device: OpenCLDevice, host: np.ndarray) -> None:
         # An integrated GPU makes a hidden copy, unless the memory begins at a page and ends at a cache line.
         if device.kind == "CPU":
-            start, end = device.alignment, 1
+            alignment, size_multiple = device.alignment, 1
         else:
-            start, end = max(device.alignment, _PAGE_BYTES), _CACHE_LINE_BYTES
-        lent = host
-        if host.ctypes.data % start or host.nbytes % end or not host.flags.writeable:
-            lent = aligned_bytes(round_up(host.nbytes, end), max(start, _CACHE_LINE_BYTES))
-            host, source = lent[: host.nbytes].view(host.dtype).reshape(host.shape), host
+            alignment, size_multiple = max(device.alignment, _PAGE_BYTES), _CACHE_LINE_BYTES
+        backing = host
+        if host.ctypes.data % alignment or host.nbytes % size_multiple or not host.flags.writeable:
+            backing = aligned_bytes(round_up(host.nbytes, size_multiple), max(alignment, _CACHE_LINE_BYTES))
+            host, source = backing[: host.nbytes].view(host.dtype).reshape(host.shape), host
             host[...] = source
         super().__init__(device, host)
         self.buffer = cl.Buffer(
-            device.context, cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR, hostbuf=lent
+            device.context, cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR, hostbuf=backing
         )
         self._mapping: Any = None
 
     def __del__(self) -> None:
-        # OpenCL keeps a buffer alive for the kernels queued on it, but not the memory that we lent it.
+        # OpenCL keeps a buffer alive for the kernels queued on it, but not the host memory under it.
         if hasattr(self, "_mapping"):
             self.device.retire(self.buffer, self._mapping)
 
@@ -142,7 +149,7 @@ class CopiedMirror(Mirror):
         if keep:
             cl.enqueue_copy(self.device.queue, self.host, self.buffer)
         elif self._upload is not None:
-            self._upload.wait()
+            self._upload.wait()  # The last upload may still be reading the memory that the host will write.
         self._upload = None
 
     def _release(self) -> None:

@@ -1,4 +1,4 @@
-"""Builds OpenCL programs from source text, and keeps them for the rest of the process."""
+"""Builds OpenCL programs from source text, and keeps the most recently used ones in memory."""
 
 import contextlib
 import functools
@@ -8,8 +8,8 @@ from collections import OrderedDict
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from veles_lite.opencl.kernel_caches import cache_lock, require_room_for_pocl
-from veles_lite.opencl.sources import is_all_ours
+from veles_lite.opencl.kernel_caches import cache_lock, require_pocl_cache_space
+from veles_lite.opencl.sources import is_built_in
 
 _PROGRAMS_KEPT = 512
 _OPTIONS = ["-cl-kernel-arg-info", "-w"]
@@ -20,10 +20,10 @@ _WITHOUT_HEADER = ["-D_OPENCL_H_", "-DOWN_BUILTINS"]
 
 
 class Compiler:
-    """Builds each source once for a context. PoCL builds on a thread of its own, while Python goes on."""
+    """Builds and caches the programs of a context. PoCL 3 builds the built-in ones on a background thread."""
 
     def __init__(self, context: Any) -> None:
-        _remember_invokers()
+        _cache_pyopencl_invokers()
         self._context, (self._device,) = context, context.devices
         self._is_pocl = "PoCL" in self._device.platform.version
         self._is_pocl_3 = "PoCL 3." in self._device.platform.version
@@ -43,12 +43,12 @@ class Compiler:
 
     def builds_in_background(self, source: str) -> bool:
         """Whether `source` is built on the compiler's thread. A user's kernel is built at once."""
-        return self._is_pocl_3 and is_all_ours(source)
+        return self._is_pocl_3 and is_built_in(source)
 
-    def require_room(self) -> None:
-        """Raise `DeviceError` if the runtime's cache has no room. Call this before the runtime compiles."""
+    def require_cache_space(self) -> None:
+        """Raise `DeviceError` if the runtime's disk cache is full. Call this before the runtime compiles."""
         if self._is_pocl:
-            require_room_for_pocl()
+            require_pocl_cache_space()
 
     def _start(self, source: str) -> Future[Any]:
         if self.builds_in_background(source):
@@ -63,17 +63,17 @@ class Compiler:
     def _build_without_header(self, source: str) -> Any:
         import pyopencl as cl
 
-        self.require_room()
+        self.require_cache_space()
         try:
             with self._cache_lock(source):
                 return cl.Program(self._context, source).build([*_OPTIONS, *_WITHOUT_HEADER])
-        except cl.RuntimeError:
+        except cl.RuntimeError:  # The source may call a builtin that only the header declares.
             return self._build(source)
 
     def _build(self, source: str) -> Any:
         import pyopencl as cl
 
-        self.require_room()
+        self.require_cache_space()
         options = options_for(self._device)
         with self._cache_lock(source), warnings.catch_warnings():
             warnings.simplefilter("ignore", cl.CompilerWarning)
@@ -81,7 +81,7 @@ class Compiler:
                 return cl.Program(self._context, source).build(options)
             except cl.RuntimeError:
                 raise
-            except Exception:  # PyOpenCL's own cache is full, closed or damaged.
+            except Exception:  # PyOpenCL's own cache is full, unwritable or damaged.
                 return cl.Program(self._context, source).build(options, cache_dir=False)
 
 
@@ -99,22 +99,26 @@ def options_for(device: Any) -> list[str]:
 
 
 @functools.cache
-def _remember_invokers() -> None:
-    """Cache the two functions that PyOpenCL reads from a database for each kernel object, which is slow."""
+def _cache_pyopencl_invokers() -> None:
+    """Make it cheap to create many kernel objects.
+
+    For each one, PyOpenCL loads two generated functions from a database, which is slow. This patches PyOpenCL
+    to keep those functions in memory.
+    """
     from pyopencl import invoker
 
-    generate, known = getattr(invoker, "generate_enqueue_and_set_args", None), {}
+    generate, generated = getattr(invoker, "generate_enqueue_and_set_args", None), {}
     if generate is None:
         return
 
     signature = inspect.signature(generate)
 
-    def remembered(*arguments: Any, **keywords: Any) -> Any:
+    def generate_once(*arguments: Any, **keywords: Any) -> Any:
         given = signature.bind(*arguments, **keywords).arguments
-        if given.get("arg_types", ()) is not None:  # Somebody else's kernel, with declared types.
+        if given.get("arg_types", ()) is not None:  # Only other packages declare their kernels' types.
             return generate(*arguments, **keywords)
-        if (key := tuple(value for name, value in given.items() if name != "devs")) not in known:
-            known[key] = generate(*arguments, **keywords)
-        return known[key]
+        if (key := tuple(value for name, value in given.items() if name != "devs")) not in generated:
+            generated[key] = generate(*arguments, **keywords)
+        return generated[key]
 
-    invoker.generate_enqueue_and_set_args = remembered
+    invoker.generate_enqueue_and_set_args = generate_once

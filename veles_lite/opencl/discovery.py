@@ -1,4 +1,8 @@
-"""Finds OpenCL devices that work, without letting a broken runtime abort the process."""
+"""Finds OpenCL devices that work.
+
+A broken runtime can abort the process that loads it, so ``probe.py`` first tries it in a child process.
+A device is named by its spec, ``"PLATFORM:DEVICE"``, which holds the two indices.
+"""
 
 import contextlib
 import hashlib
@@ -13,21 +17,20 @@ from pathlib import Path
 from typing import Any
 
 from veles_lite.error import DeviceNotFoundError
-from veles_lite.opencl.kernel_caches import cache_lock, cache_trouble
+from veles_lite.opencl.kernel_caches import cache_lock, cache_problem_clause
 from veles_lite.support.files import bundled_folder, cache_folder
 
 _PROBE_SECONDS = 120
 #: The kinds of device, in order of preference.
 _KINDS = ("GPU", "accelerator", "CPU")
 #: Words in the names of emulated devices, which are far slower than a runtime for the CPU.
-_IMITATIONS = ("llvmpipe", "FPGA Emulation", "OpenCLOn12")
+_EMULATED_DEVICE_NAMES = ("llvmpipe", "FPGA Emulation", "OpenCLOn12")
 #: Files whose presence reveals a graphics card that OpenCL does not list, each with advice for the user.
-_HIDDEN_CARDS = {
+_UNLISTED_GPU_SIGNS = {
     Path("/dev/nvidiactl"): "OpenCL does not list the NVIDIA card. In a container, set "
     "OCL_ICD_VENDORS=libnvidia-opencl.so.1 and give it the driver capability 'compute'",
-    Path(
-        "/usr/lib/wsl/lib/libcuda.so.1"
-    ): "NVIDIA has no OpenCL driver for WSL2; the card works from Windows itself",
+    Path("/usr/lib/wsl/lib/libcuda.so.1"): "NVIDIA has no OpenCL driver for WSL2, so try the card from "
+    "Windows itself",
 }
 _ADVICE = {
     "linux": "Install your GPU's OpenCL driver or, for the CPU, PoCL: 'pip install pocl-binary-distribution' "
@@ -37,7 +40,7 @@ _ADVICE = {
 }
 #: The devices that have failed a build in this process, by spec, with the cause. They are no longer chosen
 #: unless they are asked for by name.
-passed_over: dict[str, str] = {}
+excluded: dict[str, str] = {}
 
 
 @dataclass(frozen=True)
@@ -57,21 +60,21 @@ class Candidate:
         return f"{self.handle.platform.name.strip()} {self.handle.driver_version.strip()}"
 
     @property
-    def is_imitation(self) -> bool:
-        return any(word in f"{self.name} {self.handle.platform.name}" for word in _IMITATIONS)
+    def is_emulated(self) -> bool:
+        return any(word in f"{self.name} {self.handle.platform.name}" for word in _EMULATED_DEVICE_NAMES)
 
     def fault(self, retry: bool = False) -> str | None:
         """Return why the device cannot be used, or None. With `retry`, an earlier success is not trusted."""
         if self.handle.version.startswith(("OpenCL 1.0", "OpenCL 1.1")):
             return f"the kernels need OpenCL 1.2, and it has {self.handle.version.strip()}"
         arguments = [*self.spec.split(":"), str(bundled_folder("ocl") / "common" / "probe.cl")]
-        return _verdict(f"{self.spec} {self.name} {self.runtime}", arguments, retry)
+        return _cached_probe(f"{self.spec} {self.name} {self.runtime}", arguments, retry)
 
 
 def candidates(retry: bool = False) -> list[Candidate]:
     """Return all devices, the most preferred first. Raise `DeviceNotFoundError` if there is none."""
-    if fault := _verdict("platforms", [], retry):
-        raise not_found(f"OpenCL does not start: {fault}")
+    if fault := _cached_probe("platforms", [], retry):
+        raise _not_found_error(f"OpenCL does not start: {fault}")
     import pyopencl as cl
 
     found = []
@@ -82,8 +85,9 @@ def candidates(retry: bool = False) -> list[Candidate]:
                 kind = "CPU" if is_cpu else "GPU" if is_gpu else "accelerator"
                 found.append(Candidate(f"{platform_index}:{index}", kind, handle))
     if not found:
-        raise not_found(f"No OpenCL platform has a device{cache_trouble()}")
-    return sorted(found, key=lambda c: (c.is_imitation, _KINDS.index(c.kind), shares_host_memory(c.handle)))
+        raise _not_found_error(f"No OpenCL platform has a device{cache_problem_clause()}")
+    # Of two GPUs, the one with memory of its own is a graphics card, and is likely to be faster.
+    return sorted(found, key=lambda c: (c.is_emulated, _KINDS.index(c.kind), shares_host_memory(c.handle)))
 
 
 def choose(spec: str | None) -> tuple[Candidate, str]:
@@ -99,21 +103,21 @@ def choose(spec: str | None) -> tuple[Candidate, str]:
         found = named
     faults: list[str] = []
     for candidate in found:
-        if fault := (spec is None and passed_over.get(candidate.spec)) or candidate.fault():
+        if fault := (spec is None and excluded.get(candidate.spec)) or candidate.fault():
             faults.append(f"{candidate.name} ({candidate.spec}) does not work: {fault}")
         elif spec is not None:
             return candidate, "it was asked for"
-        elif candidate.is_imitation:
+        elif candidate.is_emulated:
             return candidate, "; ".join(faults) or "there is no other device"
         elif candidate.kind == "GPU":
             return candidate, "; ".join([*faults, "a GPU is preferred"])
         else:
-            hidden = [cause for sign, cause in _HIDDEN_CARDS.items() if sign.exists()]
-            return candidate, "; ".join(faults or hidden) or "there is no GPU"
-    raise not_found("; ".join(faults))
+            unlisted = [cause for sign, cause in _UNLISTED_GPU_SIGNS.items() if sign.exists()]
+            return candidate, "; ".join(faults or unlisted) or "there is no GPU"
+    raise _not_found_error("; ".join(faults))
 
 
-def not_found(cause: str) -> DeviceNotFoundError:
+def _not_found_error(cause: str) -> DeviceNotFoundError:
     """Return the error for a missing device, with advice for this operating system."""
     advice = _ADVICE.get(sys.platform, _ADVICE["linux"])
     return DeviceNotFoundError(f"{cause.rstrip('.')}. {advice} Then run 'veles-lite devices' to try again.")
@@ -134,21 +138,23 @@ def shares_host_memory(handle: Any) -> bool:
         return False
 
 
-def _verdict(subject: str, arguments: list[str], retry: bool) -> str | None:
-    """Return the fault that the probe finds, or None. Only a success is remembered, as a fault may pass."""
-    digest = hashlib.sha256(repr((subject, _installation())).encode()).hexdigest()[:24]
-    record = cache_folder() / "devices" / f"{digest}.works"
+def _cached_probe(subject: str, arguments: list[str], retry: bool) -> str | None:
+    """Return the fault that the probe finds, or None. Only a success is cached, as a fault may be brief."""
+    digest = hashlib.sha256(repr((subject, _installation_fingerprint())).encode()).hexdigest()[:24]
+    success_file = cache_folder() / "devices" / f"{digest}.works"
 
     def is_known() -> bool:
-        return not retry and os.path.exists(record)  # noqa: PTH110 - Path.exists raises in a closed folder.
+        # Unlike this function, Path.exists raises in a folder that may not be read.
+        return not retry and os.path.exists(success_file)  # noqa: PTH110
 
     if is_known():
         return None
     with cache_lock(subject):  # Another process may have probed while this one waited.
-        return None if is_known() else _probe(arguments, record)
+        return None if is_known() else _probe(arguments, success_file)
 
 
-def _probe(arguments: list[str], record: Path) -> str | None:
+def _probe(arguments: list[str], success_file: Path) -> str | None:
+    """Run ``probe.py`` and return its fault, or None. `success_file` exists afterwards if it succeeded."""
     command = [sys.executable, "-P", str(Path(__file__).with_name("probe.py")), *arguments]
     try:
         done = subprocess.run(
@@ -158,12 +164,12 @@ def _probe(arguments: list[str], record: Path) -> str | None:
         return f"no answer within {_PROBE_SECONDS} s"
     fault = _fault_of(done)
     with contextlib.suppress(OSError):  # The cache may be read-only.
-        record.parent.mkdir(parents=True, exist_ok=True)
+        success_file.parent.mkdir(parents=True, exist_ok=True)
         if fault:
-            record.unlink(missing_ok=True)
+            success_file.unlink(missing_ok=True)
         else:
-            record.touch()
-    return fault and f"{fault}{cache_trouble()}"
+            success_file.touch()
+    return fault and f"{fault}{cache_problem_clause()}"
 
 
 def _fault_of(done: subprocess.CompletedProcess[str]) -> str | None:
@@ -172,19 +178,20 @@ def _fault_of(done: subprocess.CompletedProcess[str]) -> str | None:
     if "PLATFORM_NOT_FOUND" in done.stderr:
         return "no OpenCL driver is installed"
     if done.returncode > 0:
-        return gist_of(done.stderr)
+        return main_error_line(done.stderr)
     linker = "; PoCL needs 'ld', which is not on the PATH" if not shutil.which("ld") else ""
-    return f"it crashed with signal {-done.returncode} ({gist_of(done.stderr)}){linker}"
+    return f"it crashed with signal {-done.returncode} ({main_error_line(done.stderr)}){linker}"
 
 
-def gist_of(output: str) -> str:
+def main_error_line(output: str) -> str:
     """Return the most telling line of `output`. A compiler's message says more than the exception does."""
     lines = [line.strip() for line in output.splitlines() if line.strip()]
     errors = [line for line in lines if "error:" in line.lower()]
+    # Compilers write "error:" in lower case, whereas the names of exceptions end in "Error:".
     return max(errors or lines[-1:], key=lambda line: "error:" in line, default="no message")[:300]
 
 
-def _installation() -> list[Any]:
+def _installation_fingerprint() -> list[Any]:
     """Return what decides whether OpenCL works here, as far as it can be told without loading it."""
     settings = {
         k: v for k, v in os.environ.items() if k.startswith(("OCL", "OPENCL", "POCL_", "LD_", "CUDA_VIS"))

@@ -11,18 +11,20 @@ from pathlib import Path
 from veles_lite.error import DeviceError
 
 #: A kernel's files take well under 1 MB, but a whole step's kernels may be queued before any is compiled.
-_ROOM_BYTES = 16 << 20
+_MIN_FREE_BYTES = 16 << 20
 _TRIAL_FILE_BYTES = 4 << 20
-#: Texts share this many lock files, so that the files do not pile up.
-_LOCKS = 64
+#: All source texts share this many lock files, so that the files do not pile up.
+_LOCK_FILE_COUNT = 64
 #: After this time a process goes on without the lock, since its holder may have been suspended.
-_PATIENCE_SECONDS = 30
+_LOCK_TIMEOUT_SECONDS = 30
 
 
-def _folders() -> tuple[Path, Path]:
-    """Return PoCL's cache folder, and the user's general one."""
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return Path(os.environ.get("POCL_CACHE_DIR") or usual / "pocl"), usual
+def _user_cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+
+
+def _pocl_cache_folder() -> Path:
+    return Path(os.environ.get("POCL_CACHE_DIR") or _user_cache_folder() / "pocl")
 
 
 @contextlib.contextmanager
@@ -30,27 +32,30 @@ def cache_lock(text: str) -> Iterator[None]:
     """Hold a lock for `text`. PoCL fails now and then when two processes build the same text at once."""
     import filelock
 
-    path = _folders()[0] / f"veles_lite-{zlib.crc32(text.encode()) % _LOCKS}.lock"
+    path = _pocl_cache_folder() / f"veles_lite-{zlib.crc32(text.encode()) % _LOCK_FILE_COUNT}.lock"
     with contextlib.ExitStack() as held:
         with contextlib.suppress(OSError):  # A time-out, or a folder without locks.
-            held.enter_context(filelock.FileLock(path).acquire(_PATIENCE_SECONDS, 0.005))
+            held.enter_context(filelock.FileLock(path).acquire(_LOCK_TIMEOUT_SECONDS, poll_interval=0.005))
         yield
 
 
-def require_room_for_pocl() -> None:
+def require_pocl_cache_space() -> None:
     """Raise `DeviceError` if PoCL's cache cannot be written, since PoCL would abort the whole process."""
-    folder = _folders()[0]
-    # PoCL makes its folder as it starts. If this one is missing, it uses another, as it does without a home.
-    if os.path.isdir(folder) and (trouble := _trouble_with(folder)):  # noqa: PTH112 - is_dir may raise.
-        raise DeviceError(f"Kernels cannot be compiled: {trouble}.")
+    folder = _pocl_cache_folder()
+    # PoCL creates its folder as it starts. If this one is missing, PoCL uses another, which is not checked.
+    if os.path.isdir(folder) and (problem := _problem_with(folder)):  # noqa: PTH112 - is_dir may raise.
+        raise DeviceError(f"Kernels cannot be compiled: {problem}.")
 
 
-def cache_trouble() -> str:
+def cache_problem_clause() -> str:
     """Return a clause for an error message if a cache folder cannot be used, or else an empty string."""
-    return next((f"; {trouble}" for trouble in map(_trouble_with, _folders()) if trouble), "")
+    for folder in (_pocl_cache_folder(), _user_cache_folder()):
+        if problem := _problem_with(folder):
+            return f"; {problem}"
+    return ""
 
 
-def _trouble_with(folder: Path) -> str | None:
+def _problem_with(folder: Path) -> str | None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         # Writing one byte far into a file takes no time, and still runs into a quota or a size limit.
@@ -61,8 +66,8 @@ def _trouble_with(folder: Path) -> str | None:
     except OSError as error:
         cause = f"cannot be written ({error.strerror})"
     else:
-        if disk.free >= _ROOM_BYTES or not disk.total:  # Some file systems tell no sizes.
+        if disk.free >= _MIN_FREE_BYTES or not disk.total:  # Some file systems tell no sizes.
             return None
-        cause = f"needs {_ROOM_BYTES >> 20} MB free, and has {disk.free >> 20} MB"
-    setting = "XDG_CACHE_HOME" if folder.is_relative_to(_folders()[1]) else "POCL_CACHE_DIR"
+        cause = f"needs {_MIN_FREE_BYTES >> 20} MB free, and has {disk.free >> 20} MB"
+    setting = "XDG_CACHE_HOME" if folder.is_relative_to(_user_cache_folder()) else "POCL_CACHE_DIR"
     return f"the kernel cache {folder} {cause}, so make room there or set {setting} to another folder"

@@ -1,6 +1,7 @@
 """A script that tries OpenCL, so that a runtime which crashes takes down this process alone.
 
-Without arguments it only lists the devices. With a platform and a device number it runs a kernel there.
+``discovery.py`` runs it. Without arguments it only lists the platforms. Given the indices of a platform and a
+device, and the path of ``probe.cl``, it runs that kernel on the device.
 """
 
 import runpy
@@ -16,7 +17,9 @@ def main(arguments: list[str]) -> None:
     if not arguments:
         return
     device = platforms[int(arguments[0])].get_devices()[int(arguments[1])]
-    runpy.run_path(str(Path(__file__).with_name("new_processors.py")))["name_processor"](device)
+    # Importing veles_lite might not work in this process, so the file is run by its path.
+    new_processors = runpy.run_path(str(Path(__file__).with_name("new_processors.py")))
+    new_processors["replace_generic_cpu_name"](device)
     context = cl.Context([device])
     queue = cl.CommandQueue(context)
     program = cl.Program(context, Path(arguments[2]).read_text(encoding="utf-8"))

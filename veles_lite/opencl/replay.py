@@ -14,8 +14,9 @@ if TYPE_CHECKING:
 class Replay:
     """A faster stand-in for `work`, a function that only launches kernels, and always the same ones.
 
-    Its first call may launch more, for example to pack filters, so the second call is the one recorded.
-    Nobody else may bind those kernels, or write their Arrays. A replay does not raise the Arrays' versions.
+    The first call of `work` may launch more, for example to pack filters, so the second call is recorded.
+    Later calls only queue the recorded kernels, with the arguments that those still have. So no other code
+    may bind those kernels or write their Arrays, and a replay does not raise the Arrays' versions.
     """
 
     def __init__(self, work: Callable[[], object], device: OpenCLDevice) -> None:
@@ -23,6 +24,7 @@ class Replay:
 
         self._work, self._device, self._enqueue = work, device, cl.enqueue_nd_range_kernel
         self._calls = 0
+        #: The OpenCL kernel, the global size and the local size of each launch, once they are recorded.
         self._launches: list[tuple[Any, ...]] | None = None
 
     def __call__(self) -> None:
@@ -44,7 +46,6 @@ class Replay:
             self._work()
         finally:
             del self._device.recordings[threading.get_ident()]
-        if len(set(kernels)) == len(
-            kernels
-        ):  # A kernel that was launched twice keeps only its last arguments.
+        # A kernel that was launched twice has only its last arguments, so such work is never replayed.
+        if len(set(kernels)) == len(kernels):
             self._launches = [(each.handle, each.global_size, each.local_size) for each in kernels]

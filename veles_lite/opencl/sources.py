@@ -32,17 +32,17 @@ def assemble(files: Mapping[Path, Mapping[str, Any]], defines: Mapping[str, Any]
 
     Includes are not left to the driver, whose cache would not notice a change in an included file.
     """
-    are_ours = all(_bundled_files().get(path.name) == path for path in files)
-    first: dict[Path, Any] = {find("precision.cl", []): {**defines, "ALL_BUILT_IN": are_ours}}
-    if are_ours:
-        first[find(_BUILTINS, [])] = {}
-    texts = (_remembered_texts if are_ours else _texts)(*first, *files)
-    parts = zip((*first.values(), *files.values()), texts, strict=True)
-    return "".join(f"{_define_lines(own_defines, dtype)}\n{text}\n" for own_defines, text in parts)
+    all_built_in = all(_bundled_files().get(path.name) == path for path in files)
+    prelude: dict[Path, Any] = {find("precision.cl", []): {**defines, "ALL_BUILT_IN": all_built_in}}
+    if all_built_in:
+        prelude[find(_BUILTINS, [])] = {}
+    texts = (_read_with_includes_cached if all_built_in else _read_with_includes)(*prelude, *files)
+    parts = zip((*prelude.values(), *files.values()), texts, strict=True)
+    return "".join(f"{_define_lines(file_defines, dtype)}\n{text}\n" for file_defines, text in parts)
 
 
-def is_all_ours(source: str) -> bool:
-    """Whether `source` has no user's file. Then it declares its builtins, and needs no compiler's header."""
+def is_built_in(source: str) -> bool:
+    """Whether `source` was assembled from the package's own files alone, and so includes ``builtins.cl``."""
     return f'#line 1 "{_BUILTINS}"' in source
 
 
@@ -52,7 +52,7 @@ def _bundled_files() -> dict[str, Path]:
     return {path.name: path for path in bundled_folder("ocl").rglob("*.cl")}
 
 
-def _texts(*paths: Path) -> list[str]:
+def _read_with_includes(*paths: Path) -> list[str]:
     """Return the text of each file with its includes. ``#line`` keeps the compiler's messages right."""
     included: set[Path] = set()
 
@@ -71,8 +71,8 @@ def _texts(*paths: Path) -> list[str]:
     return list(map(expand, paths))
 
 
-#: A user's files may change while the process runs, as in a notebook. Ours do not.
-_remembered_texts = functools.cache(_texts)
+#: Only built-in files are cached. A user's files may change while the process runs, as in a notebook.
+_read_with_includes_cached = functools.cache(_read_with_includes)
 
 
 def _define_lines(defines: Mapping[str, Any], dtype: np.dtype) -> str:

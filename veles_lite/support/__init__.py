@@ -1,1 +1,1 @@
-"""Small helpers that all other packages share. They import none of those."""
+"""Small helpers that the other packages share. They depend on nothing in veles_lite but its errors."""

@@ -4,10 +4,10 @@ from typing import TypeVar
 
 import numpy as np
 
-_Whole = TypeVar("_Whole", int, np.ndarray)
+_Integers = TypeVar("_Integers", int, np.ndarray)
 
 
-def ceil_div(number: _Whole, divisor: int) -> _Whole:
+def ceil_div(number: _Integers, divisor: int) -> _Integers:
     """Return ``number / divisor``, rounded up."""
     return -(-number // divisor)
 

@@ -1,4 +1,8 @@
-"""The rule by which a declaration of a class stops holding for a subclass that computes something else."""
+"""Decides whether a subclass may rely on what a base class has declared about its computation.
+
+A class may declare, for example, that its kernels can be fused. If a subclass overrides ``numpy_run``, it may
+compute something else, so that declaration must not be inherited silently.
+"""
 
 #: The methods that compute a step.
 RUN_METHODS = ("run", "numpy_run", "ocl_run")
@@ -9,17 +13,20 @@ COMPUTATION = ("__init__", "init_unpickled", "numpy_init", "ocl_init", *ALLOCATI
 
 
 def still_holds(cls: type, declaration: str, *methods: str) -> bool:
-    """Return whether `cls` has the attribute `declaration`, and no subclass has outdated it.
+    """Return whether `cls` has the attribute `declaration`, and no subclass has invalidated it.
 
-    A subclass outdates it by overriding one of `methods`, which are by default those of `COMPUTATION`, unless
-    it makes the declaration again, or confirms all those of its bases with ``inherited_traits``.
+    A subclass invalidates it by overriding one of `methods`, by default those in `COMPUTATION`. It can
+    prevent that by repeating the declaration, or by setting ``TRAITS = inherited_traits()``.
     """
     for base in cls.__mro__:
-        own = vars(base)
-        if declaration in own:
+        attributes = vars(base)
+        if declaration in attributes:
             return True
-        if getattr(own.get("TRAITS"), "changes", None) is not None:
+        uses_inherited_traits = getattr(attributes.get("TRAITS"), "changes", None) is not None
+        if uses_inherited_traits:
             return hasattr(cls, declaration)
-        if any(name in own and not hasattr(own[name], "is_generated") for name in methods or COMPUTATION):
+        # The constructors that settings.py generates only call the inherited one, so they do not count.
+        defined = (attributes[name] for name in methods or COMPUTATION if name in attributes)
+        if any(not hasattr(method, "is_generated") for method in defined):
             return False
     return False

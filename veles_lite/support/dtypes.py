@@ -1,7 +1,7 @@
 """The integer types of tokens and indices.
 
-They are as wide as the net's floats: int32 goes with float32, and int64 with float64. So any value tells the
-precision of its net, and the size of a buffer does not depend on which of the two kinds it holds.
+They are as wide as the net's floats: int32 goes with float32, and int64 with float64. So the dtype of any
+array tells the precision of its net, and a buffer has the same size whether it holds integers or floats.
 """
 
 import numpy as np

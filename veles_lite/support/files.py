@@ -1,4 +1,4 @@
-"""Where the package keeps its files, how it replaces one safely, and what can go wrong with that."""
+"""Finds the package's folders, writes files atomically, and classifies errors of the file system."""
 
 import contextlib
 import errno
@@ -16,9 +16,9 @@ PACKAGE = Path(__file__).resolve().parents[1]
 #: The file that marks a folder as that of a run.
 RUN_RECORD = "run.json"
 #: The seconds to wait between attempts to replace a file that another program holds open.
-_PAUSES = (0.05, 0.1, 0.25, 0.5, 1, 2, 4)
-_NO_ROOM = {"ENOSPC", "EDQUOT", "EFBIG"}
-_MENDABLE = {"ENOENT", "EEXIST", "EISDIR", "ENOTDIR", "EACCES", "EPERM", "EROFS", *_NO_ROOM}
+_RETRY_SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2, 4)
+_DISK_FULL_CODES = {"ENOSPC", "EDQUOT", "EFBIG"}
+_USER_FIXABLE_CODES = {"ENOENT", "EEXIST", "EISDIR", "ENOTDIR", "EACCES", "EPERM", "EROFS", *_DISK_FULL_CODES}
 
 
 def bundled_folder(name: str) -> Path:
@@ -51,7 +51,8 @@ def replacing(path: Path) -> Iterator[Path]:
 def write_json(path: Path, value: object, *, follows_link: bool = True) -> None:
     """Replace `path` with `value` as JSON. NumPy's values become plain ones.
 
-    Turn `follows_link` off for a file that the user did not name, as someone else may have linked it.
+    A symbolic link or a device is written through. Turn `follows_link` off to replace it instead, which is
+    safer for a path that the user did not name, since somebody else may have put the link there.
     """
     text = json.dumps(value, indent=2, default=lambda item: item.tolist()) + "\n"
     is_special = path.is_symlink() or (path.exists() and not path.is_file())
@@ -64,19 +65,19 @@ def write_json(path: Path, value: object, *, follows_link: bool = True) -> None:
 
 def is_mendable(error: BaseException) -> bool:
     """Return whether `error` is about a path, a permission or a full disk."""
-    return isinstance(error, OSError) and errno.errorcode.get(error.errno or 0) in _MENDABLE
+    return isinstance(error, OSError) and errno.errorcode.get(error.errno or 0) in _USER_FIXABLE_CODES
 
 
 def is_disk_full(error: BaseException | None) -> bool:
     """Return whether `error` or its cause is a write for which the disk or a quota left no room."""
-    if isinstance(error, OSError) and errno.errorcode.get(error.errno or 0) in _NO_ROOM:
+    if isinstance(error, OSError) and errno.errorcode.get(error.errno or 0) in _DISK_FULL_CODES:
         return True
     return error is not None and is_disk_full(error.__cause__)
 
 
 def _rename(source: Path, target: Path) -> None:
     """Rename a file, with retries on Windows, where a virus scanner may hold a new file for a moment."""
-    for pause in _PAUSES if sys.platform == "win32" else ():
+    for pause in _RETRY_SECONDS if sys.platform == "win32" else ():
         with contextlib.suppress(PermissionError):
             source.replace(target)
             return

@@ -10,22 +10,22 @@ import sys
 import threading
 from types import TracebackType
 
-#: The time for the finalizer to end. An interrupt that meets another finalizer is sent once more.
+#: The delay lets the finalizer end first. If the interrupt lands in another finalizer, it is sent again.
 _DELAY_SECONDS = 0.02
-#: The tracebacks of interrupted finalizers. They keep unreleased memory alive, as kernels may use it.
-_cut_short: list[TracebackType | None] = []
+#: These tracebacks keep alive the memory that a finalizer did not get to retire, as kernels may still use it.
+_interrupted_finalizers: list[TracebackType | None] = []
 
 
 @functools.cache
 def resend_lost_interrupts() -> None:
     """Send a Ctrl-C again if it arrives in a finalizer, where Python would only print it and carry on."""
-    report = sys.unraisablehook
+    previous_hook = sys.unraisablehook
 
     def resend(lost: sys.UnraisableHookArgs) -> None:
         if not issubclass(lost.exc_type, KeyboardInterrupt) or sys.is_finalizing():
-            report(lost)
+            previous_hook(lost)
             return
-        _cut_short.append(lost.exc_traceback)
+        _interrupted_finalizers.append(lost.exc_traceback)
         timer = threading.Timer(_DELAY_SECONDS, _thread.interrupt_main)
         timer.daemon = True
         timer.start()

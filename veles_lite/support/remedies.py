@@ -1,4 +1,4 @@
-"""Advice in the terms of the caller's interface.
+"""Words the advice in error messages to suit how the package was called: from Python, a command or a URL.
 
 An error or a warning names what to change, and the interface in use spells it::
 
@@ -42,7 +42,7 @@ def remedy(sentence: str, *terms: Term, otherwise: str = "") -> str:
 
     Users' text belongs in the terms, since braces in `sentence` are taken for placeholders.
     """
-    interface = _current.get(None) or _of_main_thread[-1]
+    interface = _current.get(None) or _main_thread_interfaces[-1]
     words = [interface.spell(term) for term in terms]
     return otherwise if None in words else sentence.format(*words)
 
@@ -60,13 +60,16 @@ class Interface:
         with contextlib.ExitStack() as undo:
             undo.callback(_current.reset, _current.set(self))
             if threading.current_thread() is threading.main_thread():
-                _of_main_thread.append(self)
-                undo.callback(_of_main_thread.remove, self)
+                _main_thread_interfaces.append(self)
+                undo.callback(_main_thread_interfaces.remove, self)
             yield
 
 
 class Parameters(Interface):
-    """A Python object that takes only some settings, such as an estimator. `names` maps ours to its own."""
+    """A Python object that takes only some settings, such as an estimator.
+
+    `names` maps the keyword of each of those settings to the object's name for it.
+    """
 
     def __init__(self, names: Mapping[str, str]) -> None:
         self._names = names
@@ -80,7 +83,7 @@ class Parameters(Interface):
 
 
 class Query(Parameters):
-    """The query of a URL. `names` maps our settings to its keys."""
+    """The query of a URL. `names` maps the keyword of each setting that it takes to the query's key."""
 
     def spell(self, term: Term) -> str | None:
         if term.is_code or term.name not in self._names:
@@ -93,4 +96,4 @@ class Query(Parameters):
 
 _current: contextvars.ContextVar[Interface] = contextvars.ContextVar("interface")
 #: The stack of the main thread's interfaces, for worker threads, which do not inherit its context.
-_of_main_thread = [Interface()]
+_main_thread_interfaces = [Interface()]

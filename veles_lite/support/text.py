@@ -65,11 +65,13 @@ def first_line(error: BaseException) -> str:
 
 def table(rows: Sequence[Sequence[object]], align: str) -> str:
     """Return `rows` as text in columns. `align` has ``<`` or ``>`` for each column."""
-    columns = [_column(cells, side) for cells, side in zip(zip(*rows, strict=True), align, strict=True)]
+    columns = [
+        _padded_column(cells, side) for cells, side in zip(zip(*rows, strict=True), align, strict=True)
+    ]
     return "\n".join("  ".join(row).rstrip() for row in zip(*columns, strict=True))
 
 
-def _column(cells: Sequence[object], side: str) -> list[str]:
+def _padded_column(cells: Sequence[object], side: str) -> list[str]:
     """Return the cells at one width. An overlong cell is cut, so that it does not widen every line."""
     texts = [escaped(str(cell)).replace("\n", "\\n").replace("\t", "\\t") for cell in cells]
     width = max(len(text) if len(text) <= _LONGEST_CELL else _WIDTH_OF_A_CUT_CELL for text in texts)
