@@ -1,8 +1,9 @@
-/* The gradient before a layer's fused activation, and its column sums, which are the bias's gradient.
+/* Computes a layer's deltas, which are its errors times the slope of its fused activation. It also takes
+ * their column sums, which are the bias's gradient.
  *
- * Layout: all arrays are (rows, channels); `sums` is (parts, channels). Rows from `valid_rows` on belong
- * to no sample and give zero. `deltas` is null if `errors` can serve as it is.
- * `sums` is null if there is no bias.
+ * Layout: `errors`, `outputs` and `deltas` are (rows, channels), and `sums` is (parts, channels). The rows
+ * from `valid_rows` on are the spare rows of a short batch, and give zero. `deltas` is null if it would equal
+ * `errors`, and `sums` is null if there is no bias.
  * Split: an item is one vector of channels over one part of the rows.
  * Speed: a single pass over memory serves both results; a part is small enough to stay in cache, and is
  * prefetched while the one before it is summed.

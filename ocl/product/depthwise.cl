@@ -3,9 +3,8 @@
  * Layout: images are NHWC and filters are (taps, channels), so every load runs along the channels.
  * Split: an item is one vector of channels for RUN pixels of a line. In the filters' gradient it is one for
  * RUN taps of a filter row, summed over one part of the output lines; sum_parts.cl adds the parts.
- * Speed: with nothing to sum over channels a matrix product would fill one lane; here all lanes work.
- * A run's sums stay in registers and do not wait for each other, and a stride's phases are known when
- * compiling.
+ * Speed: a matrix product for each channel would have one column, and fill one lane. Here all lanes work.
+ * A run's sums stay in registers and do not wait for each other.
  */
 #include "activation.cl"
 #include "operand.cl"
@@ -27,8 +26,10 @@
 #define UNROLL_TAPS
 #endif
 
-/* Returns the cell along one axis that the result's cell `first + i` reads for a tap, or a negative number. */
-INLINE int cell_read(const int transposed, const uint first, const int i, const int reach, const int slide) {
+/* Returns the coordinate in the source that the result's pixel `first + i` reads at a tap, along one axis.
+ * `reach` is the tap's offset less the padding. The result is negative if a stride skips that tap. */
+INLINE int source_coordinate(const int transposed, const uint first, const int i, const int reach,
+                             const int slide) {
     if (!transposed) return (first + i) * slide + reach;
     const int distance = first % slide + i - reach;
     return distance % slide ? -1 : (int)(first / slide) + distance / slide;
@@ -45,16 +46,17 @@ HOT filter_images(const int worker, const int workers, IMAGE_PARAMETERS) {
             vec sums[RUN];
             EACH_IN_RUN(i) sums[i] = bias ? LOAD(bias + channel) : (vec)0;
             for (int ky = 0; ky < KY; ky++) {
-                const int from_y = cell_read(TRANSPOSED, y, 0, ky * DILATION_Y - TOP, SLIDE_Y);
+                const int from_y = source_coordinate(TRANSPOSED, y, 0, ky * DILATION_Y - TOP, SLIDE_Y);
                 if (!IS_BELOW(from_y, from_height)) continue;
                 __global const operand *from = LINE_OF(source, n, from_y, from_height, from_length);
-                if (!TRANSPOSED && ky >= KY - SLIDE_Y) /* This line's successor is new to the cache. */
+                if (!TRANSPOSED && ky >= KY - SLIDE_Y) /* Prefetch what only the next output line reads. */
                     for (int x = first * SLIDE_X; x < (first + RUN) * SLIDE_X; x++)
                         PREFETCH(from + (SLIDE_Y * LENGTH + x) * CHANNELS);
                 UNROLL_TAPS for (int kx = 0; kx < KX; kx++) {
                     const vec filter = LOAD_OPERANDS(filters + (ky * KX + kx) * CHANNELS + channel);
                     EACH_IN_RUN(i) {
-                        const int x = cell_read(TRANSPOSED, first, i, kx * DILATION_X - LEFT, SLIDE_X);
+                        const int x = source_coordinate(TRANSPOSED, first, i, kx * DILATION_X - LEFT,
+                                                        SLIDE_X);
                         if (IS_BELOW(x, from_length)) sums[i] += LOAD_OPERANDS(from + x * CHANNELS) * filter;
                     }
                 }
@@ -80,14 +82,15 @@ HOT sum_taps(const int worker, const int workers, GRADIENT_PARAMETERS) {
             vec sums[RUN] = {0};
             for (int line = part * part_lines; line < end_line; line++) {
                 const int n = line / OUT_HEIGHT, out_y = line % OUT_HEIGHT;
-                const int y = cell_read(0, out_y, 0, ky * DILATION_Y - TOP, SLIDE_Y);
+                const int y = source_coordinate(0, out_y, 0, ky * DILATION_Y - TOP, SLIDE_Y);
                 if (!IS_BELOW(y, HEIGHT)) continue;
                 __global const operand *image_line = LINE_OF(images, n, y, HEIGHT, LENGTH);
                 __global const operand *error_line = LINE_OF(errors, n, out_y, OUT_HEIGHT, OUT_LENGTH);
                 for (int out_x = 0; out_x < OUT_LENGTH; out_x++) {
                     const vec error = LOAD_OPERANDS(error_line + out_x * CHANNELS);
                     EACH_IN_RUN(i) {
-                        const int x = cell_read(0, out_x, 0, (first + i) * DILATION_X - LEFT, SLIDE_X);
+                        const int x = source_coordinate(0, out_x, 0, (first + i) * DILATION_X - LEFT,
+                                                        SLIDE_X);
                         if (first + i < KX && IS_BELOW(x, LENGTH))
                             sums[i] += LOAD_OPERANDS(image_line + x * CHANNELS) * error;
                     }

@@ -1,17 +1,19 @@
 /* Depthwise convolution on a CPU, line by line: forward, and all gradients in one pass.
  *
- * znicz/compute/product/depthwise.py defines some macros from formulas, so that a neighbouring layer's work
- * can be fused in. PARAMETERS and ARGUMENTS list the formulas' operands. At `place` and `channel`, STAGE
- * computes `staged`: the input in the forward pass, and the errors in the backward pass. IMAGE computes
- * `images[i]` and `factors[i]`. FETCH_STAGE and FETCH_IMAGE prefetch the operands at `at`.
- * A "tally" is the sums, for each channel, of the result times each of TALLIES factors. The gradient unit of
- * the layer before needs them.
- * Layout: images are NHWC, and filters are (vectors, taps, WIDTH). In `room`, each vector of channels has a
- * ring of the last lines that were staged, RING_LENGTH long with their padding of zeros, and then SUMS sums.
+ * Layout: images are NHWC, and filters are (vectors, taps, WIDTH). In `rings`, which is local memory, each
+ * vector of channels has a ring buffer of the last RING_LINES lines. They are RING_LENGTH long, with their
+ * padding of zeros, and are followed by SUMS running sums. To stage a line is to put it into the ring.
  * Split: an item is one of BANDS bands of channels, over one part of the lines, so sums have a fixed order.
- * Speed: each value is read from memory once, and the next line is prefetched meanwhile. A run of
- * RUN pixels loads each value of the ring once for all taps of a row, checks no bounds, and stays in
- * registers.
+ * Speed: each value is read from memory once, and the next line is prefetched meanwhile. A run of RUN pixels
+ * loads each value of the ring once for all taps of a row, checks no bounds, and stays in registers.
+ *
+ * A neighbouring layer's work can be fused in, through macros that znicz/compute/product/depthwise.py
+ * generates:
+ * - PARAMETERS and ARGUMENTS list the operands of the fused formulas.
+ * - STAGE computes `staged` at `position` and `channel`: the input going forward, and the deltas going
+ * backward.
+ * - IMAGE computes the input `images[i]` and the `factors[i]` at `position`, for the backward pass.
+ * - FETCH_STAGE and FETCH_IMAGE prefetch the same operands at `upcoming`.
  */
 #include "cpu_only.cl"
 #include "activation.cl"
@@ -22,7 +24,7 @@
 #define READ __global const dtype *restrict
 #define WRITTEN __global dtype *restrict
 #define TAP(ky, kx) LOAD(filters + ((band.first + vector) * KY + (ky)) * KX * WIDTH + (kx) * WIDTH)
-#define ROOM_OF(vector) (room + (vector) * (RING_LINES * RING_LENGTH + SUMS))
+#define RING_OF(vector) (rings + (vector) * (RING_LINES * RING_LENGTH + SUMS))
 #define SUMS_IN(ring) ((ring) + RING_LINES * RING_LENGTH)
 #define RING_LINE(ring, y) ((ring) + (uint)(y) % RING_LINES * RING_LENGTH)
 
@@ -32,31 +34,35 @@ typedef struct {
 } Band;
 
 INLINE Band band_of(const int index, const int bands, const int channels) {
-    const int whole = channels / WIDTH, first = whole * index / bands;
-    const Band band = {first, (index == bands - 1 ? VECTORS(channels) : whole * (index + 1) / bands) - first};
+    const int full_vectors = channels / WIDTH, first = full_vectors * index / bands;
+    const Band band = {first,
+                       (index == bands - 1 ? VECTORS(channels) : full_vectors * (index + 1) / bands) - first};
     return band;
 }
 
-/* The vectors of a band together prefetch a line of `length` pixels, in memory order if there is one band. */
-#define IS_WHOLE (BANDS == 1)
-#define AHEAD_STEP (IS_WHOLE ? WIDTH : CHANNELS)
-#define AHEAD(line, length) ((size_t)(line) * (length) * CHANNELS + (IS_WHOLE ? channel * (length) : channel))
+/* The vectors of a band together prefetch a line of `length` pixels. If there is only one band, they divide
+ * the line in memory order. Otherwise each prefetches its own channels. */
+#define IS_ONE_BAND (BANDS == 1)
+#define AHEAD_STEP (IS_ONE_BAND ? WIDTH : CHANNELS)
+#define AHEAD(line, length) \
+    ((size_t)(line) * (length) * CHANNELS + (IS_ONE_BAND ? channel * (length) : channel))
 
 #define CLEAR_PADDING(before, length)                                                       \
     for (int vector = 0; vector <= CEIL_DIV(CHANNELS / WIDTH, BANDS); vector++)             \
         PLAIN_LOOP for (int y = 0; y < RING_LINES; y++) {                                   \
-            __local vec *line = RING_LINE(ROOM_OF(vector), y);                              \
+            __local vec *line = RING_LINE(RING_OF(vector), y);                              \
             EACH(x, before) line[x] = 0;                                                    \
             PLAIN_LOOP for (int x = (before) + (length); x < RING_LENGTH; x++) line[x] = 0; \
         }
 
 #if !BACKWARD
 
-/* Samples from `samples` on are staged as zeros. `moments` is null, or (parts, 2, CHANNELS). */
+/* Samples from `samples` on are staged as zeros. `moments` is null, or receives the result's mean and sum of
+ * squared deviations for a batch normalisation, as (parts, 2, CHANNELS). */
 #define depthwise_lines_PARAMETERS                                                           \
     PARAMETERS, READ filters, READ bias, WRITTEN result, WRITTEN moments, const int samples, \
-    __local vec *restrict room
-#define depthwise_lines_ARGUMENTS ARGUMENTS, filters, bias, result, moments, samples, room
+    __local vec *restrict rings
+#define depthwise_lines_ARGUMENTS ARGUMENTS, filters, bias, result, moments, samples, rings
 HOT_KERNEL(depthwise_lines) {
     const int lines = BATCH * OUT_HEIGHT, parts = CEIL_DIV(lines, PART_LINES);
     int is_first = 1;
@@ -67,15 +73,16 @@ HOT_KERNEL(depthwise_lines) {
         for (int line = first_line; line < MIN(first_line + PART_LINES, lines); line++, is_first = 0) {
             const int n = line / OUT_HEIGHT, out_y = line % OUT_HEIGHT, top = out_y * SLIDE_Y - TOP;
             const int first_y = MAX(top, 0), end_y = MIN(top + KY, HEIGHT);
+            /* The lines before `fresh_y` are still in the ring from the previous output line. */
             const int fresh_y = is_first || !out_y ? first_y : MAX(top + KY - SLIDE_Y, 0);
             for (int vector = 0; vector < band.count; vector++) {
                 const int channel = VECTOR_START(band.first + vector, CHANNELS);
-                __local vec *ring = ROOM_OF(vector);
+                __local vec *ring = RING_OF(vector);
                 for (int y = fresh_y; y < end_y; y++) {
                     __local vec *to = RING_LINE(ring, y) + LEFT;
-                    size_t place = (size_t)(n * HEIGHT + y) * LENGTH * CHANNELS + channel;
-                    size_t at = AHEAD(n * HEIGHT + y + SLIDE_Y, LENGTH);
-                    for (int x = 0; x < LENGTH; x++, place += CHANNELS, at += AHEAD_STEP) {
+                    size_t position = (size_t)(n * HEIGHT + y) * LENGTH * CHANNELS + channel;
+                    size_t upcoming = AHEAD(n * HEIGHT + y + SLIDE_Y, LENGTH);
+                    for (int x = 0; x < LENGTH; x++, position += CHANNELS, upcoming += AHEAD_STEP) {
                         FETCH_STAGE;
                         STAGE
                         to[x] = n < samples ? staged : (vec)0;
@@ -114,21 +121,24 @@ HOT_KERNEL(depthwise_lines) {
 
 #else
 
-/* There is a running sum for each tap, one for the bias, and at most two for a tally. */
-#define OF_BIAS TAPS
-#define OF_TALLY (TAPS + 1)
+/* There is a running sum for each tap, one for the bias, and one for each of at most two FACTORS. */
+#define BIAS_SUM TAPS
+#define FACTOR_SUMS (TAPS + 1)
 /* Loops over each cell `x` of a ring's line, with each pixel `i` of a run that meets it at the tap `kx`. */
 #define REACH(i, kx) ((i) + LEFT - (kx) + PADDING * SLIDE_X)
-#define EACH_MEETING(x, i, kx) \
+#define EACH_PAIRING(x, i, kx) \
     EACH(x, REACH(RUN - 1, 0) / SLIDE_X + 1) EACH(kx, KX) EACH(i, RUN) if (REACH(i, kx) == x * SLIDE_X)
 
-/* Any result may be null. `of_filters` is (parts, taps, CHANNELS), `of_bias` (parts, CHANNELS), and `tally`
- * (parts, TALLIES, CHANNELS). With a tally, `result` is multiplied by the first factor. One pass serves both
- * gradients, because both pair a pixel of the input with the same errors. */
-#define depthwise_lines_back_PARAMETERS                                                           \
-    PARAMETERS, READ filters, WRITTEN result, WRITTEN of_filters, WRITTEN of_bias, WRITTEN tally, \
-    const int samples, __local vec *restrict room
-#define depthwise_lines_back_ARGUMENTS ARGUMENTS, filters, result, of_filters, of_bias, tally, samples, room
+/* `result` is the input's gradient. `filter_sums` is (parts, taps, CHANNELS), and `bias_sums` (parts,
+ * CHANNELS). `factor_sums` is (parts, FACTORS, CHANNELS), with the sums of `result` times each factor, for
+ * the gradient unit of the layer before. With factors, `result` is stored times the first. Any of the four
+ * may be null. One pass serves the input's and the filters' gradient, since both pair an input pixel with the
+ * same deltas. */
+#define depthwise_lines_back_PARAMETERS                                                                    \
+    PARAMETERS, READ filters, WRITTEN result, WRITTEN filter_sums, WRITTEN bias_sums, WRITTEN factor_sums, \
+    const int samples, __local vec *restrict rings
+#define depthwise_lines_back_ARGUMENTS \
+    ARGUMENTS, filters, result, filter_sums, bias_sums, factor_sums, samples, rings
 HOT_KERNEL(depthwise_lines_back) {
     const int lines = BATCH * HEIGHT, parts = CEIL_DIV(lines, PART_LINES);
     int is_first = 1;
@@ -137,7 +147,7 @@ HOT_KERNEL(depthwise_lines_back) {
         const Band band = band_of(item / parts, BANDS, CHANNELS);
         const int part = item % parts, first_line = part * PART_LINES;
         for (int vector = 0; vector < band.count; vector++)
-            PLAIN_LOOP for (int sum = 0; sum < SUMS; sum++) SUMS_IN(ROOM_OF(vector))[sum] = 0;
+            PLAIN_LOOP for (int sum = 0; sum < SUMS; sum++) SUMS_IN(RING_OF(vector))[sum] = 0;
         for (int line = first_line; line < MIN(first_line + PART_LINES, lines); line++, is_first = 0) {
             const int n = line / HEIGHT, y = line % HEIGHT, is_spare = n >= samples;
             const int first_y = MAX(y + TOP - KY + SLIDE_Y, 0) / SLIDE_Y;
@@ -145,19 +155,19 @@ HOT_KERNEL(depthwise_lines_back) {
             const int fresh_y = is_first || !y ? first_y : CEIL_DIV(y + TOP, SLIDE_Y);
             for (int vector = 0; vector < band.count; vector++) {
                 const int channel = VECTOR_START(band.first + vector, CHANNELS);
-                __local vec *ring = ROOM_OF(vector), *totals = SUMS_IN(ring);
+                __local vec *ring = RING_OF(vector), *totals = SUMS_IN(ring);
                 for (int out_y = fresh_y; out_y < end_y; out_y++) {
                     __local vec *to = RING_LINE(ring, out_y) + PADDING;
-                    size_t place = (size_t)(n * OUT_HEIGHT + out_y) * OUT_LENGTH * CHANNELS + channel;
-                    size_t at = AHEAD(n * OUT_HEIGHT + out_y + 1, OUT_LENGTH);
+                    size_t position = (size_t)(n * OUT_HEIGHT + out_y) * OUT_LENGTH * CHANNELS + channel;
+                    size_t upcoming = AHEAD(n * OUT_HEIGHT + out_y + 1, OUT_LENGTH);
                     vec sum = 0;
-                    for (int x = 0; x < OUT_LENGTH; x++, place += CHANNELS, at += AHEAD_STEP) {
+                    for (int x = 0; x < OUT_LENGTH; x++, position += CHANNELS, upcoming += AHEAD_STEP) {
                         FETCH_STAGE;
                         STAGE
                         sum += to[x] = staged;
                     }
-                    /* Two parts may stage a line. It counts where its window begins. */
-                    if (y == MAX(out_y * SLIDE_Y - TOP, 0)) totals[OF_BIAS] += sum;
+                    /* Two parts may stage this line. Only the one where its window begins counts it. */
+                    if (y == MAX(out_y * SLIDE_Y - TOP, 0)) totals[BIAS_SUM] += sum;
                 }
                 for (int first = 0; first < LENGTH; first += RUN) {
                     const size_t ahead = AHEAD(line + 1, LENGTH) + first * AHEAD_STEP;
@@ -165,43 +175,43 @@ HOT_KERNEL(depthwise_lines_back) {
                     vec images[RUN], factors[RUN][2];
                     EACH(i, RUN) {
                         images[i] = factors[i][0] = factors[i][1] = 0;
-                        if ((of_filters || tally) && first + i < LENGTH && !is_spare) {
-                            const size_t place = start + i * CHANNELS, at = ahead + i * AHEAD_STEP;
+                        if ((filter_sums || factor_sums) && first + i < LENGTH && !is_spare) {
+                            const size_t position = start + i * CHANNELS, upcoming = ahead + i * AHEAD_STEP;
                             FETCH_IMAGE;
                             IMAGE
                         }
                     }
                     if (result) EACH(i, RUN) PREFETCH(result + ahead + i * AHEAD_STEP);
-                    if (of_filters) PLAIN_LOOP for (int out_y = first_y; out_y < end_y; out_y++) {
+                    if (filter_sums) PLAIN_LOOP for (int out_y = first_y; out_y < end_y; out_y++) {
                         __local const vec *from = RING_LINE(ring, out_y) + first / SLIDE_X;
                         vec sums[KX] = {0};
-                        EACH_MEETING(x, i, kx) sums[kx] += from[x] * images[i];
+                        EACH_PAIRING(x, i, kx) sums[kx] += from[x] * images[i];
                         EACH(kx, KX) totals[(y + TOP - out_y * SLIDE_Y) * KX + kx] += sums[kx];
                     }
                     if (!result) continue;
                     vec sums[RUN] = {0};
                     PLAIN_LOOP for (int out_y = first_y; out_y < end_y; out_y++) {
                         __local const vec *from = RING_LINE(ring, out_y) + first / SLIDE_X;
-                        EACH_MEETING(x, i, kx) sums[i] += from[x] * TAP(y + TOP - out_y * SLIDE_Y, kx);
+                        EACH_PAIRING(x, i, kx) sums[i] += from[x] * TAP(y + TOP - out_y * SLIDE_Y, kx);
                     }
                     EACH(i, RUN) if (first + i < LENGTH)
-                        STORE(result + start + i * CHANNELS, TALLIES ? sums[i] * factors[i][0] : sums[i]);
-                    EACH(k, TALLIES) {
+                        STORE(result + start + i * CHANNELS, FACTORS ? sums[i] * factors[i][0] : sums[i]);
+                    EACH(k, FACTORS) {
                         vec sum = 0;
                         EACH(i, RUN) sum += sums[i] * factors[i][k];
-                        totals[OF_TALLY + k] += sum;
+                        totals[FACTOR_SUMS + k] += sum;
                     }
                 }
             }
         }
         for (int vector = 0; vector < band.count; vector++) {
             const int channel = VECTOR_START(band.first + vector, CHANNELS);
-            __local const vec *totals = SUMS_IN(ROOM_OF(vector));
-            if (of_filters) PLAIN_LOOP for (int tap = 0; tap < TAPS; tap++)
-                STORE(of_filters + (part * TAPS + tap) * CHANNELS + channel, totals[tap]);
-            if (of_bias) STORE(of_bias + part * CHANNELS + channel, totals[OF_BIAS]);
-            if (tally) EACH(k, TALLIES)
-                STORE(tally + (TALLIES * part + k) * CHANNELS + channel, totals[OF_TALLY + k]);
+            __local const vec *totals = SUMS_IN(RING_OF(vector));
+            if (filter_sums) PLAIN_LOOP for (int tap = 0; tap < TAPS; tap++)
+                STORE(filter_sums + (part * TAPS + tap) * CHANNELS + channel, totals[tap]);
+            if (bias_sums) STORE(bias_sums + part * CHANNELS + channel, totals[BIAS_SUM]);
+            if (factor_sums) EACH(k, FACTORS)
+                STORE(factor_sums + (FACTORS * part + k) * CHANNELS + channel, totals[FACTOR_SUMS + k]);
         }
     }
 }

@@ -1,6 +1,7 @@
-/* Scales errors by the power of two that suits halves, and takes that scale out of results again.
+/* Scales errors by a power of two that brings them into the range of float16, and unscales the results again.
  *
- * Layout: flat arrays. A peak is the bits of a magnitude: they sort as magnitudes do, with NaN last.
+ * Layout: flat arrays. A peak is the largest magnitude of some floats, kept as its bits. As unsigned integers
+ * those sort as the magnitudes do, with NaN last.
  * Split: an item of `find_peaks` takes RUN values, and launches repeat until one peak is left. On a CPU the
  * values are neighbours; on a GPU they lie a stride apart, so that neighbouring items read along memory.
  * Speed: each launch is one plain pass, and the scale never leaves the device.

@@ -1,5 +1,5 @@
-/* The factors of a product: `dtype` values, or halves that widen to float as they load.
- * vload_half is core OpenCL, so halves work on devices without half arithmetic too. */
+/* Defines `operand`, the type of a product's factors: `dtype`, or float16 values that widen as they are
+ * loaded. vload_half is part of core OpenCL, so this works on devices without float16 arithmetic too. */
 #include "vector.cl"
 
 #if HALF_OPERANDS

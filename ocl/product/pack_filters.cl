@@ -21,7 +21,7 @@ HOT transpose_squares(const int worker, const int workers, PARAMETERS) {
             UNROLL for (int i = 0; i < WIDTH; i++) {
                 __global const operand *from = weights + filters[index * panel + column + i] * depth + step;
                 square[i] = LOAD_OPERANDS(from);
-                PREFETCH(from + 2 * CACHE_LINE); /* There are more rows than the processor follows itself. */
+                PREFETCH(from + 2 * CACHE_LINE); /* The hardware cannot prefetch so many rows at once. */
             }
 #if WIDTH == 1
             WRITE_OPERAND(packed + (index * depth + step) * panel + column, square[0]);

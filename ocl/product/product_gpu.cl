@@ -8,7 +8,7 @@
  * Speed: slices of DEPTH steps pass through local memory, so a global value is read once per tile. While
  * one slice is multiplied, the next is on its way to the other buffer, and so is the table's entry for the
  * one after: no load waits for another, and a slice costs one barrier. All that a work-item fetches of an
- * operand belongs to one entry. Past an edge it reads the last place again, so fetching needs no branch.
+ * operand belongs to one entry. Past an edge it reads the last value again, so fetching needs no branch.
  */
 #include "product_job.cl"
 
@@ -30,7 +30,8 @@ typedef JOIN(dtype, 4) dtype4;
 #define READ_FOUR(p) (*(__global const dtype4 *)(p))
 #endif
 
-/* How the work-items share a slice of the operand X, which is A or B. */
+/* How the work-items share a slice of the operand X, which is A or B. They form a grid of DEEP along the
+ * steps by WIDE along the lines, and each makes LOADS loads. */
 #define STEPS_IN_LOAD(X) (X##_BY_STEPS ? X##_WIDTH : 1)
 #define LINES_IN_LOAD(X) (X##_BY_STEPS ? 1 : X##_WIDTH)
 #define DEEP(X) (DEPTH / STEPS_IN_LOAD(X))
@@ -64,18 +65,18 @@ INLINE void stash(__local dtype *to, const dtype4 value, const int width, const 
 }
 
 /* A work-item's rows and columns come in runs, which load from local memory as one vector without bank
- * conflicts, and store to C coalesced. This is the place in the tile of the i-th out of `count`. */
+ * conflicts, and store to C coalesced. This is the position in the tile of the i-th out of `count`. */
 #define RUN(count) MIN(count, 4)
-#define PLACE(i, count, id) (((i) / RUN(count) * SIDE + (id)) * RUN(count) + (i) % RUN(count))
+#define POSITION(i, count, id) (((i) / RUN(count) * SIDE + (id)) * RUN(count) + (i) % RUN(count))
 
 INLINE void take_runs(dtype *to, __local const dtype *step, const int count, const int id) {
     if (count == 2) {
-        const dtype2 run = *(__local const dtype2 *)(step + PLACE(0, count, id));
+        const dtype2 run = *(__local const dtype2 *)(step + POSITION(0, count, id));
         to[0] = run.x, to[1] = run.y;
         return;
     }
     UNROLL for (int i = 0; i < 8; i += 4) if (i < count) {
-        const dtype4 run = *(__local const dtype4 *)(step + PLACE(i, count, id));
+        const dtype4 run = *(__local const dtype4 *)(step + POSITION(i, count, id));
         to[i] = run.x, to[i + 1] = run.y, to[i + 2] = run.z, to[i + 3] = run.w;
     }
 }
@@ -140,11 +141,11 @@ __kernel __attribute__((reqd_work_group_size(ITEMS, 1, 1))) void product_gpu(PRO
     }
 
     EACH(i, ROWS) {
-        const int m = tile->first_row + PLACE(i, ROWS, down);
+        const int m = tile->first_row + POSITION(i, ROWS, down);
         if (m >= tile->end_row) continue;
         const int row = tile->c_base + rows[m].y;
         UNROLL for (int j = 0; j < COLUMNS; j += WIDTH) {
-            const int n = tile->first_column + PLACE(j, COLUMNS, across);
+            const int n = tile->first_column + POSITION(j, COLUMNS, across);
             if (n >= tile->end_column) continue;
             const vec sum = SUMS_AT(i, j) + (bias ? LOAD(bias + tile->bias_base + n) : (vec)0);
             STORE(c + row + n, activate(addend ? sum + LOAD(addend + row + n) : sum));

@@ -5,7 +5,7 @@
  * The two tables of offsets are the whole geometry. A row sums only over the runs of steps that fall inside
  * the image, so the inner loop has no bounds check and no division, and padding costs no arithmetic.
  * `addend` is null, or has the layout of C and is added before the activation.
- * The host cuts the product into jobs, and `tasks` bounds the jobs of each core or work-group.
+ * The host cuts the product into jobs, and core or work-group i runs those from tasks[i] to tasks[i + 1].
  * The modules product_cpu.py and product_gpu.py of znicz/compute/product write these tables.
  */
 #include "activation.cl"

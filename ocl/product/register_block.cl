@@ -1,4 +1,4 @@
-/* The heart of every matrix product on a CPU: a block of ROWS x COLUMNS vectors that stays in registers.
+/* The inner loop of the matrix products on a CPU: a block of ROWS x COLUMNS vectors that stays in registers.
  *
  * One step loads COLUMNS vectors of B and ROWS single values of A for ROWS * COLUMNS multiply-adds, so
  * the arithmetic units, not the loads, set the pace. A panel is the columns that one block spans.
@@ -10,7 +10,8 @@
 #define EACH_ROW(i) UNROLL for (int i = 0; i < ROWS; i++)
 #define EACH_COLUMN(j) UNROLL for (int j = 0; j < COLUMNS; j++)
 
-/* Where vector j of the panel from column `first` to `end` starts. One that would pass the end starts early. */
+/* Where vector j of the panel from column `first` to `end` starts. One that would pass the end starts
+ * early. */
 #define COLUMN_START(j, first, end) MIN((first) + (j) * WIDTH, (end) - WIDTH)
 
 /* block[i][j] += a[i][a_at] * (the vector at b[j] + b_at) */

@@ -1,4 +1,4 @@
-/* Copies images into the form that a product reads: with a border of zeros, as halves, or both.
+/* Copies images into the form that a product reads: with a border of zeros, in float16, or both.
  *
  * Layout: (batch, lines, length) on both sides, where a line is an image row with all its channels.
  * Split: an item is one line of the copy on a CPU, and one value on a GPU.

@@ -2,7 +2,8 @@
  * It then adds `bias` and `addend`, which may be null, and applies the activation, as product_job.cl would.
  *
  * Layout: `parts` is (count, size), in rows of `columns`. With `transposes`, the sum is stored transposed.
- * Split: an item is one vector of the sum, whose parts a team shares. Speed: one pass, with reads along memory.
+ * Split: an item is one vector of the sum. A team of group.cl shares its parts.
+ * Speed: it is one pass, whose reads run along memory.
  */
 #include "activation.cl"
 #include "group.cl"

@@ -6,8 +6,8 @@
  * Where tiles are few, `shares` work-items take the same ones and divide the panels.
  * Speed: 3x3 filters take a quarter of the multiplications at 6 points, 5x5 filters a sixth at 8. A
  * chunk is transformed, multiplied and transformed back while it is in the core's cache.
- * Filters of many channels would outweigh the tiles once transformed. With a BAND, they are transformed
- * just before use, that many channels at a time, and never leave the cache.
+ * Once transformed, filters of many channels would be larger than the tiles. With a BAND, they are
+ * transformed just before use, that many channels at a time, and never leave the cache.
  */
 #include "cpu_only.cl"
 #include "activation.cl"
@@ -22,6 +22,7 @@
     __global const int *restrict origins, const int panels, const int tap_stride, const int channel_stride
 #define PASS_LAYOUT origins, panels, tap_stride, channel_stride
 
+/* Transforms one channel of the filters of `panel`, and writes it as a `line` of each plane. */
 INLINE void transform_channel(__global const dtype *restrict weights, __global dtype *restrict line,
                               const int panel, const int channel, LAYOUT SIZES) {
     NO_UNROLL for (int j = 0; j < COLUMNS; j++) {
@@ -78,7 +79,7 @@ HOT convolve_tiles(const int worker, const int workers, PARAMETERS SIZES) {
     __global dtype *inputs =
         scratch + worker * PLANES * (bands * INPUT_PLANE + PRODUCT_PLANE + (BAND ? FILTER_PLANE : 0));
     __global dtype *products = inputs + bands * PLANES * INPUT_PLANE;
-    __global dtype *fresh = products + PLANES * PRODUCT_PLANE;
+    __global dtype *band_filters = products + PLANES * PRODUCT_PLANE;
     const int teams = workers / shares, team = worker / shares, share = worker % shares;
     const int start = SHARE_START(CEIL_DIV(TILES, ROWS), team, teams) * ROWS;
     const int end = MIN(TILES, SHARE_START(CEIL_DIV(TILES, ROWS), team + 1, teams) * ROWS);
@@ -94,11 +95,11 @@ HOT convolve_tiles(const int worker, const int workers, PARAMETERS SIZES) {
         FOR_SHARE(panel, panels, share, shares) {
             NO_UNROLL for (int band = 0; band < bands; band++) {
                 NO_UNROLL for (int i = 0; i < BAND; i++)
-                    transform_channel(filters, fresh + i * PANEL, panel, band * BAND + i,
+                    transform_channel(filters, band_filters + i * PANEL, panel, band * BAND + i,
                                       PASS_LAYOUT PASS_SIZES);
                 multiply_planes(inputs + band * PLANES * INPUT_PLANE,
-                                BAND ? fresh : filters + panel * PLANES * FILTER_PLANE, products, band > 0,
-                                count, DEPTH, &next_input, &this_output PASS_SIZES);
+                                BAND ? band_filters : filters + panel * PLANES * FILTER_PLANE, products,
+                                band > 0, count, DEPTH, &next_input, &this_output PASS_SIZES);
             }
             collect_tiles(products, bias, addend, output, first, count, edges[panel],
                           edges[panel + 1] PASS_SIZES);

@@ -45,6 +45,7 @@ INLINE void add_up_planes(__global const dtype *errors, __global const dtype *in
     }
 }
 
+/* Transforms the sums back into the gradient of each filter's taps. */
 INLINE void collect_filters(__global const dtype *restrict sums, __global dtype *restrict gradient,
                             const int filters, const int channels SIZES) {
     for (int filter = 0; filter < filters; filter++)
@@ -79,15 +80,18 @@ HOT correlate_tiles(const int worker, const int workers, PARAMETERS SIZES) {
         for (int first = start; first < end; first += CHUNK) {
             const int count = MIN(CHUNK, end - first), next = first + count;
             const int turns = PLANES * CEIL_DIV(filters, ROWS);
-            __global dtype *own = spread + (first - start) / CHUNK * keeps_errors * PLANES * ERROR_PLANE;
+            __global dtype *chunk_errors =
+                spread + (first - start) / CHUNK * keeps_errors * PLANES * ERROR_PLANE;
             Lookahead next_input = INPUT_UNDER(images + channel, next, MIN(end, next + CHUNK), turns);
-            Lookahead next_errors = {own + ERROR_PLANE, CEIL_DIV(PLANES * ERROR_PLANE, CACHE_LINE * turns)};
+            Lookahead next_errors = {chunk_errors + ERROR_PLANE,
+                                     CEIL_DIV(PLANES * ERROR_PLANE, CACHE_LINE * turns)};
             spread_tiles(images, inputs, PANEL, first, count, channel, channels PASS_SIZES);
             if (!has_errors) {
                 next_errors = OUTPUT_UNDER(errors + filter, next, MIN(end, next + CHUNK), turns);
-                spread_errors(errors + filter, own, BAND, ERROR_PLANE, first, count, filters PASS_SIZES);
+                spread_errors(errors + filter, chunk_errors, BAND, ERROR_PLANE, first, count,
+                              filters PASS_SIZES);
             }
-            add_up_planes(own, inputs, sums, first != start, count, filters, channels, &next_input,
+            add_up_planes(chunk_errors, inputs, sums, first != start, count, filters, channels, &next_input,
                           &next_errors, has_errors ? 0 : FILTERS PASS_SIZES);
         }
         __global dtype *gradient = parts + (split * FILTERS + filter) * TAPS * TAPS * CHANNELS + channel;

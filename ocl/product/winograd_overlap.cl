@@ -1,4 +1,5 @@
-/* The input's gradient as the exact transpose of winograd.cl: each tile of errors adds a larger tile.
+/* The input's gradient as the exact transpose of winograd.cl. Each tile of errors gives a larger tile of the
+ * result. Those tiles overlap, and are added up.
  *
  * Layout: as in winograd.cl, but the filters are not flipped, and their panels run along the channels.
  * Split: one work-item per core takes whole images, so the tiles that overlap are added in a fixed order.
@@ -10,7 +11,8 @@
 
 #define ERROR_PLANE PLANE(CHUNK * FILTERS)
 
-INLINE void start_images(__global const dtype *bias, __global dtype *images, const int first,
+/* Sets the images from `first` to `end` to the bias, or to zero, before tiles are added to them. */
+INLINE void initialise_images(__global const dtype *bias, __global dtype *images, const int first,
                          const int end SIZES) {
     for (int pixel = first * HEIGHT * LENGTH; pixel < end * HEIGHT * LENGTH; pixel++)
         for (int v = 0; v < VECTORS(CHANNELS); v++) {
@@ -44,19 +46,21 @@ INLINE void add_tiles(__global const dtype *restrict products, __global dtype *r
 HOT overlap_tiles(const int worker, const int workers, PARAMETERS SIZES) {
     __global dtype *spread = scratch + worker * PLANES * (ERROR_PLANE + PRODUCT_PLANE);
     __global dtype *products = spread + PLANES * ERROR_PLANE;
-    const int each = DOWN * ACROSS, end = SHARE_START(BATCH, worker + 1, workers) * each;
-    Lookahead nothing = {errors, 0};
+    const int tiles_per_image = DOWN * ACROSS,
+              end = SHARE_START(BATCH, worker + 1, workers) * tiles_per_image;
+    Lookahead no_prefetch = {errors, 0};
 
-    for (int first = SHARE_START(BATCH, worker, workers) * each; first < end; first += CHUNK) {
+    for (int first = SHARE_START(BATCH, worker, workers) * tiles_per_image; first < end; first += CHUNK) {
         const int count = MIN(CHUNK, end - first), next = first + count;
         const int turns = PLANES * CEIL_DIV(count, ROWS) * panels;
         Lookahead next_errors = OUTPUT_UNDER(errors, next, MIN(end, next + CHUNK), turns);
-        start_images(bias, images, CEIL_DIV(first, each), CEIL_DIV(next, each) PASS_SIZES);
+        initialise_images(bias, images, CEIL_DIV(first, tiles_per_image),
+                          CEIL_DIV(next, tiles_per_image) PASS_SIZES);
         spread_errors(errors, spread, FILTERS, ERROR_PLANE, first, count, FILTERS PASS_SIZES);
         for (int panel = 0; panel < panels; panel++) {
             __global const dtype *panel_filters = filters + panel * PLANES * PLANE(FILTERS * PANEL);
             multiply_planes(spread, panel_filters, products, false, count, FILTERS, &next_errors,
-                            &nothing PASS_SIZES);
+                            &no_prefetch PASS_SIZES);
             add_tiles(products, images, first, count, edges[panel], edges[panel + 1] PASS_SIZES);
         }
     }

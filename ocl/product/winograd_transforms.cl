@@ -16,23 +16,26 @@
 #define PLANES (POINTS * POINTS)
 #define EACH(i, count) UNROLL for (int i = 0; i < (count); i++)
 
-/* Unlike 0, this vanishes from a sum at compile time. */
-#define NOTHING ((vec)(-REAL(0.0)))
+/* Adding minus zero changes no value, so unlike 0 the compiler can drop it from a sum. */
+#define MINUS_ZERO ((vec)(-REAL(0.0)))
 
+/* Transforms a line of POINTS inputs. `_constants` in znicz/compute/product/winograd.py explains the
+ * tables. */
 INLINE void spread_input(const vec *in, vec *out) {
-    const dtype powers[PAIRS][POINTS] = POWERS, whole[PAIRS + 1] = WHOLE, others[PAIRS][PAIRS] = OTHERS;
+    const dtype powers[PAIRS][POINTS] = POWERS, all_roots[PAIRS + 1] = ALL_ROOTS,
+        other_roots[PAIRS][PAIRS] = OTHER_ROOTS;
     vec zero = in[POINTS - 2], infinity = in[POINTS - 1];
     EACH(k, PAIRS) {
-        zero += whole[k] * in[2 * k];
-        infinity += whole[k] * in[2 * k + 1];
+        zero += all_roots[k] * in[2 * k];
+        infinity += all_roots[k] * in[2 * k + 1];
     }
     out[0] = zero;
     out[POINTS - 1] = infinity;
     EACH(p, PAIRS) {
         vec even = in[POINTS - 2], odd = in[POINTS - 3];
         EACH(k, PAIRS - 1) {
-            even += others[p][k] * in[2 * k + 2];
-            odd += others[p][k] * in[2 * k + 1];
+            even += other_roots[p][k] * in[2 * k + 2];
+            odd += other_roots[p][k] * in[2 * k + 1];
         }
         out[2 * p + 1] = even + powers[p][1] * odd;
         out[2 * p + 2] = even - powers[p][1] * odd;
@@ -41,16 +44,17 @@ INLINE void spread_input(const vec *in, vec *out) {
 
 /* The transpose of spread_input. */
 INLINE void collect_input(const vec *in, vec *out) {
-    const dtype powers[PAIRS][POINTS] = POWERS, whole[PAIRS + 1] = WHOLE, others[PAIRS][PAIRS] = OTHERS;
+    const dtype powers[PAIRS][POINTS] = POWERS, all_roots[PAIRS + 1] = ALL_ROOTS,
+        other_roots[PAIRS][PAIRS] = OTHER_ROOTS;
     EACH(k, PAIRS + 1) {
-        out[2 * k] = whole[k] * in[0];
-        out[2 * k + 1] = whole[k] * in[POINTS - 1];
+        out[2 * k] = all_roots[k] * in[0];
+        out[2 * k + 1] = all_roots[k] * in[POINTS - 1];
     }
     EACH(p, PAIRS) {
         const vec even = in[2 * p + 1] + in[2 * p + 2], odd = in[2 * p + 1] - in[2 * p + 2];
         EACH(k, PAIRS) {
-            out[2 * k + 2] += others[p][k] * even;
-            out[2 * k + 1] += others[p][k] * powers[p][1] * odd;
+            out[2 * k + 2] += other_roots[p][k] * even;
+            out[2 * k + 1] += other_roots[p][k] * powers[p][1] * odd;
         }
     }
 }
@@ -61,7 +65,7 @@ INLINE void evaluate(const vec *in, const int count, vec *out) {
     out[0] = in[0];
     out[POINTS - 1] = in[count - 1];
     EACH(p, PAIRS) {
-        vec sums[2] = {NOTHING, NOTHING};
+        vec sums[2] = {MINUS_ZERO, MINUS_ZERO};
         EACH(k, POINTS) if (k < count) sums[k % 2] += powers[p][k] * in[k];
         out[2 * p + 1] = sums[0] + sums[1];
         out[2 * p + 2] = sums[0] - sums[1];
@@ -71,7 +75,7 @@ INLINE void evaluate(const vec *in, const int count, vec *out) {
 /* The transpose of evaluate: from all points to `count` values. */
 INLINE void collect(const vec *in, const int count, vec *out) {
     const dtype powers[PAIRS][POINTS] = POWERS;
-    EACH(k, POINTS) if (k < count) out[k] = k == 0 ? in[0] : k == count - 1 ? in[POINTS - 1] : NOTHING;
+    EACH(k, POINTS) if (k < count) out[k] = k == 0 ? in[0] : k == count - 1 ? in[POINTS - 1] : MINUS_ZERO;
     EACH(p, PAIRS) {
         const vec sums[2] = {in[2 * p + 1] + in[2 * p + 2], in[2 * p + 1] - in[2 * p + 2]};
         EACH(k, POINTS) if (k < count) out[k] += powers[p][k] * sums[k % 2];

@@ -12,10 +12,11 @@ from veles_lite.znicz.compute.product import depthwise
 CASES = 4 * int(os.environ.get("SWEEP_EXAMPLES", 10))
 
 
-def results(device, x, errors_of, samples, settings):
+def run_both_passes(device, x, samples, settings):
+    """Return the gradient unit, and a list of the output and all gradients."""
     layer = Layer("conv", device, x, {"batch_size": samples}, bias_stddev=1, **settings)
     output = layer.run()
-    back = layer.backward(errors_of(output.shape))
+    back = layer.backward(np.random.default_rng(0).random(output.shape, np.float32))
     return back, [
         output,
         *map(np.array, (back.err_input, back.gradient_weights, back.gradient_bias)),
@@ -33,7 +34,7 @@ def results(device, x, errors_of, samples, settings):
     ],
 )
 def test_against_numpy(monkeypatch, rng, window, sliding, left, width):
-    """Only what is compiled in stays fixed, so the cases share their builds."""
+    """The parameters are compiled into the kernels. All else is drawn at random, and needs no new build."""
     monkeypatch.setattr(kernels, "_CPU_TASK_ELEMENTS", 1)
     kx, ky = window
     for _ in range(CASES):
@@ -45,12 +46,8 @@ def test_against_numpy(monkeypatch, rng, window, sliding, left, width):
         settings |= {"n_kernels": channels, "groups": channels, "activation": "tanh", "name": "layer"}
         x, samples = rng.standard_normal((batch, *size, channels), np.float32), int(rng.integers(batch) + 1)
         device = device_for("cpu", vector_width=width, cores=int(rng.choice([1, 2, 16])))
-        (unit, ours), (_, expected) = (
-            results(
-                each, x, lambda shape: np.random.default_rng(0).random(shape, np.float32), samples, settings
-            )
-            for each in (device, device_for("numpy"))
-        )
+        unit, computed = run_both_passes(device, x, samples, settings)
+        _, expected = run_both_passes(device_for("numpy"), x, samples, settings)
         assert unit._lines_ is not None
-        for actual, wanted in zip(ours, expected, strict=True):
+        for actual, wanted in zip(computed, expected, strict=True):
             assert_close(actual, wanted)

@@ -1,4 +1,4 @@
-"""With ``input_precision="float16"``, errors of any size keep the 11 bits of a half."""
+"""With ``input_precision="float16"``, errors of any size keep the 11 bits of a float16."""
 
 import numpy as np
 import pytest
@@ -15,30 +15,31 @@ LAYERS = {
 }
 
 
-def gradients(kind, device, errors_scale, shape=(2, 6, 5, 4), spoil=None):
+def gradients(kind, device, errors_scale, shape=(2, 6, 5, 4), last_error=None):
     rng, (layer_type, settings) = np.random.default_rng(0), LAYERS[kind]
     layer = Layer(
         layer_type, device, rng.standard_normal(shape, np.float32), input_precision="float16", **settings
     )
     layer.forward.weights.assign(rng.standard_normal(layer.forward.weights.shape) / 8)
     errors = rng.standard_normal(layer.run().shape, np.float32) * np.float32(errors_scale)
-    if spoil is not None:
-        errors.flat[-1] = spoil
+    if last_error is not None:
+        errors.flat[-1] = last_error
     back = layer.backward(errors)
     return np.array(back.err_input), np.array(back.gradient_weights)
 
 
 @pytest.mark.parametrize("kind", LAYERS)
 def test_the_size_of_the_errors_changes_no_digit(device, kind):
-    usual = gradients(kind, device, 1)
+    unscaled = gradients(kind, device, 1)
     for scale in (2.0**-40, 2.0**30):
-        for scaled, expected in zip(gradients(kind, device, scale), usual, strict=True):
+        for scaled, expected in zip(gradients(kind, device, scale), unscaled, strict=True):
             assert expected.any() and np.array_equal(scaled / scale, expected)
 
 
 @pytest.mark.kernels
 def test_the_back_ends_agree_wherever_the_peak_is(ocl_device):
-    case = {"errors_scale": 1e-9, "shape": (2, 24, 24, 4), "spoil": -1e-6}  # More than one run of values.
+    # The errors fill more than one work-item's run, and the largest is in the last.
+    case = {"errors_scale": 1e-9, "shape": (2, 24, 24, 4), "last_error": -1e-6}
     on_numpy = gradients("depthwise", device_for("numpy"), **case)
     for result, expected in zip(gradients("depthwise", ocl_device, **case), on_numpy, strict=True):
         assert_close(result * 1e9, expected * 1e9)
@@ -46,7 +47,7 @@ def test_the_back_ends_agree_wherever_the_peak_is(ocl_device):
 
 def test_zeros_stay_zeros_and_nan_stays_nan(device):
     assert not any(result.any() for result in gradients("dense", device, 0))
-    assert all(np.isnan(result).any() for result in gradients("dense", device, 1, spoil=np.nan))
+    assert all(np.isnan(result).any() for result in gradients("dense", device, 1, last_error=np.nan))
 
 
 def first_gradient(device, precision):
@@ -65,5 +66,5 @@ def first_gradient(device, precision):
 
 
 def test_the_first_gradient_under_global_pooling_of_large_images():
-    halves, exact = (first_gradient(device_for("numpy"), precision) for precision in ("float16", "ieee"))
-    assert np.linalg.norm(halves - exact) < 0.005 * np.linalg.norm(exact)
+    rounded, exact = (first_gradient(device_for("numpy"), precision) for precision in ("float16", "ieee"))
+    assert np.linalg.norm(rounded - exact) < 0.005 * np.linalg.norm(exact)

@@ -12,12 +12,12 @@ from veles_lite.znicz.conv import Conv
 
 pytestmark = pytest.mark.kernels
 
-FORMS = {
+LAYOUTS = {
     "tiles": {"algorithm": "direct"},
     "grouped tiles": {"algorithm": "direct", "groups": 2},
     "winograd": {"algorithm": "winograd"},
     "depthwise": {"groups": 8},
-    "halves": {"input_precision": "float16"},
+    "float16": {"input_precision": "float16"},
 }
 
 
@@ -30,16 +30,16 @@ def conv_on(weights, x, device, settings):
 
 def launches_of(conv, monkeypatch):
     launched = []
-    conv.input.assign(conv.input.mem.copy())  # The halves of an unchanged input would be kept too.
+    conv.input.assign(conv.input.mem.copy())  # Otherwise the input's float16 copy would be reused too.
     with monkeypatch.context() as patch:
         patch.setattr(conv.device, "on_launch", lambda kernel, event: launched.append(kernel.name))
         conv.run()
     return launched
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", LAYOUTS)
 def test_batch_sizes_share_one_copy_that_is_packed_once_for_each_change(form, rng, monkeypatch):
-    settings, device = FORMS[form], device_for("cpu", vector_width=4, cores=2)
+    settings, device = LAYOUTS[form], device_for("cpu", vector_width=4, cores=2)
     x = rng.standard_normal((3, 6, 6, 8), np.float32)
     weights = Array(rng.standard_normal((8, 72 // settings.get("groups", 1)), np.float32))
     large = conv_on(weights, x, device, settings)
@@ -60,7 +60,9 @@ def test_batch_sizes_share_one_copy_that_is_packed_once_for_each_change(form, rn
 
 def test_cores_share_the_packed_tiles(rng):
     x, weights = np.zeros((8, 16, 16, 8), np.float32), Array(rng.standard_normal((8, 72), np.float32))
-    units = [conv_on(weights, x, device_for("cpu", vector_width=4, cores=n), FORMS["tiles"]) for n in (1, 16)]
+    units = [
+        conv_on(weights, x, device_for("cpu", vector_width=4, cores=n), LAYOUTS["tiles"]) for n in (1, 16)
+    ]
     assert packed_bytes(weights) == weights.nbytes
     del units
     gc.collect()

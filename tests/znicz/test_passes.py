@@ -14,8 +14,8 @@ from veles_lite.znicz.compute.product.geometry import Axis, Geometry
 from veles_lite.znicz.compute.product.task import Choice, Task
 
 
-def check(device, kind, g, choice=None, keeps_filters=False):
-    """Twice, since the second run may use what the first has packed."""
+def check_pass(device, kind, g, choice=None, keeps_filters=False):
+    """Compare a pass with NumPy. It runs twice, since the second run may use what the first has packed."""
     rng, unit = np.random.default_rng(0), Layer("activation_relu", device, np.ones((1, 4), "f4")).forward
     task = Task(unit, kind, g, np.dtype("f4"), keeps_filters=keeps_filters)
     choice = choice or passes.choose(task, "direct")
@@ -38,10 +38,11 @@ def check(device, kind, g, choice=None, keeps_filters=False):
 
 @pytest.mark.parametrize("kind", ["forward", "transposed"])
 def test_an_addend_joins_the_sum(ocl_device, kind):
-    check(ocl_device, kind, Geometry(2, 7, 7, Axis(5, 2, 3, 1, 1, 0), Axis(4, 3, 1, 1, 1, 1)))
+    check_pass(ocl_device, kind, Geometry(2, 7, 7, Axis(5, 2, 3, 1, 1, 0), Axis(4, 3, 1, 1, 1, 1)))
 
 
-#: With edges, corners and phases. In the first no channels come in fours, and in the second all do.
+#: These have edges, corners and phases of a stride. Only the second has channels in multiples of four, which
+#: a GPU loads as vectors.
 RAGGED = Geometry(2, 7, 9, Axis(7, 3, 2, 1, 1, 1), Axis(6, 3, 1, 1, 2, 0))
 IN_FOURS = RAGGED._replace(channels=20, filters=36)
 
@@ -49,7 +50,7 @@ IN_FOURS = RAGGED._replace(channels=20, filters=36)
 @pytest.mark.kernels
 @pytest.mark.parametrize("kind", ["forward", "transposed", "gradient"])
 def test_a_split_sum_of_vectors_on_a_gpu(kind):
-    check(device_for("gpu"), kind, IN_FOURS, Choice("direct", 1, 4, 4, 8, splits=3, side=4))
+    check_pass(device_for("gpu"), kind, IN_FOURS, Choice("direct", 1, 4, 4, 8, splits=3, side=4))
 
 
 @pytest.mark.parametrize(
@@ -65,7 +66,7 @@ def test_a_split_sum_of_vectors_on_a_gpu(kind):
 )
 def test_the_tiles_of_a_gpu(kind, g, tile, depth, splits):
     side, rows, columns = tile
-    check(device_for("gpu"), kind, g, Choice("direct", 1, rows, columns, depth, splits, side=side))
+    check_pass(device_for("gpu"), kind, g, Choice("direct", 1, rows, columns, depth, splits, side=side))
 
 
 @pytest.mark.full
@@ -75,7 +76,7 @@ def test_every_tile_of_a_gpu(kind, g):
     for (side, rows, columns), depth in itertools.product(
         (*candidates._GPU_TILES, candidates._SMALL_GPU_TILE), (8, 16)
     ):
-        check(device_for("gpu"), kind, g, Choice("direct", 1, rows, columns, depth, 2, side=side))
+        check_pass(device_for("gpu"), kind, g, Choice("direct", 1, rows, columns, depth, 2, side=side))
 
 
 def test_a_recorded_split_is_kept_on_a_card_of_another_size():
@@ -106,7 +107,7 @@ def test_many_tiles_and_bands_on_any_number_of_cores(monkeypatch, cores, kind, s
     monkeypatch.setattr(product_cpu, "_MOST_A_STRIDE", 0 if cores > 1 else 768)
     g = Geometry(3, 37, 53, Axis(13, 3, 2, 1, 1, 1), Axis(12, 3, 2, 1, 2, 0))
     choice = Choice("direct", 4, 6, 2, chunk=50).changed(**settings)
-    check(device_for("cpu", vector_width=4, cores=cores), kind, g, choice, keeps_filters)
+    check_pass(device_for("cpu", vector_width=4, cores=cores), kind, g, choice, keeps_filters)
 
 
 @pytest.mark.kernels
@@ -115,7 +116,7 @@ def test_winograd_transforms_bands_of_filters_as_it_goes(kind):
     root.common.engine.specialise = "never"
     g = Geometry(1, 10, 15, Axis(7, 3, 1, 1, 1, 1), Axis(5, 3, 1, 1, 1, 1))
     choice = Choice("winograd", 4, 6, 2, chunk=6, points=4, band=5)
-    check(device_for("cpu", vector_width=4, cores=2), kind, g, choice)
+    check_pass(device_for("cpu", vector_width=4, cores=2), kind, g, choice)
 
 
 @pytest.mark.parametrize("kept_bytes", [0, 1 << 20])
@@ -124,12 +125,12 @@ def test_winograd_gradient_over_several_bands_panels_and_chunks(monkeypatch, kep
     root.common.engine.specialise = "never"
     g = Geometry(2, 27, 21, Axis(7, 3, 1, 1, 1, 1), Axis(5, 3, 1, 1, 1, 1))
     choice = Choice("winograd", 4, 6, 2, chunk=5, splits=2, points=4, band=8)
-    check(device_for("cpu", vector_width=4, cores=5), "gradient", g, choice)
+    check_pass(device_for("cpu", vector_width=4, cores=5), "gradient", g, choice)
 
 
 @pytest.mark.kernels
 @pytest.mark.parametrize("filters", [197, 210])
 def test_errors_in_long_lines_are_packed(filters):
-    """The last block is short or whole, and its slot steps back."""
+    """The last register block is partial or full. Either way, its packed slot has to start early."""
     choice = Choice("direct", 8, 6, 2, chunk=4)
-    check(device_for("cpu", vector_width=8, cores=2), "gradient", Geometry(7, 9, filters), choice)
+    check_pass(device_for("cpu", vector_width=8, cores=2), "gradient", Geometry(7, 9, filters), choice)

@@ -19,17 +19,20 @@ from veles_lite.testing import check_layer
 from veles_lite.znicz.standard_workflow import StandardWorkflow
 
 DENSE = {"type": "dense", "output_sample_shape": 9}
-EITHER_WAY = list(itertools.product([False, True], repeat=2))
+TRANSPOSES = list(itertools.product([False, True], repeat=2))
 
 
 def check_product(device, a, b, transpose_a=False, transpose_b=False, **options):
-    """`a` and `b` are the shapes as they are multiplied."""
+    """Compare the matmul layer with PyTorch. `a` and `b` are the operands' shapes after any transposing."""
 
     def product(a, b):
         a, b = (x.reshape(len(x), *[1] * (max(a.ndim, b.ndim) - x.ndim), *x.shape[1:]) for x in (a, b))
         return (a.mT if transpose_a else a) @ (b.mT if transpose_b else b)
 
-    shapes = [(*s[:-2], s[-1], s[-2]) if turned else s for s, turned in ((a, transpose_a), (b, transpose_b))]
+    shapes = [
+        (*s[:-2], s[-1], s[-2]) if is_transposed else s
+        for s, is_transposed in ((a, transpose_a), (b, transpose_b))
+    ]
     layer = {"type": "matmul", "transpose_a": transpose_a, "transpose_b": transpose_b}
     return assert_computes(product, layer, device, *shapes, **options)
 
@@ -75,8 +78,8 @@ def test_dense_refuses_anything_but_one_size(size):
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize(("transpose_a", "transpose_b"), EITHER_WAY)
-def test_matmul_either_way(device, transpose_a, transpose_b):
+@pytest.mark.parametrize(("transpose_a", "transpose_b"), TRANSPOSES)
+def test_matmul_transposes_either_operand(device, transpose_a, transpose_b):
     check_product(device, (1, 2, 1, 9, 10), (1, 1, 2, 10, 11), transpose_a, transpose_b)
 
 
@@ -89,7 +92,7 @@ def products(draw, sizes):
     rows, depth, columns = (draw(sizes) for _ in range(3))
     batch, leading = draw(st.integers(1, 3)), draw(st.lists(st.integers(1, 3), max_size=3))
     a, b = ([draw(st.sampled_from([size, 1])) for size in leading][draw(st.integers(0, 1)) :] for _ in "ab")
-    return (batch, *a, rows, depth), (batch, *b, depth, columns), *draw(st.sampled_from(EITHER_WAY))
+    return (batch, *a, rows, depth), (batch, *b, depth, columns), *draw(st.sampled_from(TRANSPOSES))
 
 
 @given(product=products(st.integers(1, 5)))

@@ -3,6 +3,8 @@
 A convolution has three *passes*. ``forward`` maps images to outputs. ``transposed`` maps outputs back to
 images, which gives the input's gradient. ``gradient`` maps images and output errors to the filters'
 gradient. A dense layer is a 1x1 convolution, and a transposed convolution swaps the first two passes.
+*Errors* are the gradient of the loss with respect to a layer's output. In these modules, ``g`` is a
+`Geometry`, and a *tap* is one position in a filter's window.
 
 - `geometry` describes the shapes, and defines the passes in NumPy.
 - `task` describes one pass that a unit needs, and holds the packed copies of weights.

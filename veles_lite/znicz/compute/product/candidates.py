@@ -1,7 +1,10 @@
 """The ways in which a pass can be computed on a device, ranked by a model of their cost.
 
-The costs are rough estimates, fitted to timings. They only have to rank the candidates, and
+`passes.choose` takes the cheapest candidate unless the pass has been tuned. The costs are rough estimates,
+and the bare factors in their formulas were fitted to timings. They only have to rank the candidates, and
 ``veles-lite tune`` replaces the ranking with measurements.
+
+`task.Choice` describes the settings of a candidate, and `index_maps` explains the words *row* and *step*.
 """
 
 from __future__ import annotations
@@ -18,43 +21,88 @@ from veles_lite.znicz.compute.product import index_maps, winograd
 from veles_lite.znicz.compute.product.geometry import Axis, Geometry
 from veles_lite.znicz.compute.product.task import Choice, Task, panel_edges
 
-#: Choices, each after its estimated cost.
+#: Pairs of an estimated cost and a choice.
 _Rated = Iterator[tuple[float, Choice]]
 
 # On a CPU, costs are counted in vector multiply-adds.
 
-#: The register blocks as (rows, vectors), by the number of vector registers that the processor has.
+#: The register blocks as (rows, vectors), by the number of vector registers that the processor has. A block
+#: needs a register for each of its sums, and a few more for the operands. The first block is the default.
 _WINOGRAD_BLOCKS = {32: ((6, 4), (6, 3), (8, 2), (5, 2), (8, 1)), 16: ((6, 2), (4, 3), (8, 1))}
 _DIRECT_BLOCKS = {32: ((6, 4), (5, 4), (8, 2), (4, 4), (1, 4)), 16: ((6, 2), (4, 3), (5, 2), (1, 4))}
-#: The depths to try for a tile of the direct product, the best first. A gradient packs its left operand
-#: again for each tile, so it prefers tiles that are shallower and wider.
-_CHUNKS, _GRADIENT_CHUNKS, _SPLIT_CHUNKS = (512, 256, 1024), (256, 128, 512), (128, 64, 256)
+#: The numbers of steps to try for a tile of the direct product, the best first.
+_CHUNKS = (512, 256, 1024)
+#: A gradient packs its left operand again for each tile, so it prefers tiles with fewer steps and more
+#: columns. The second list is for a gradient whose sum is split among the cores.
+_GRADIENT_CHUNKS = (256, 128, 512)
+_SPLIT_GRADIENT_CHUNKS = (128, 64, 256)
 #: The part of a core's second-level cache that is safe to count on.
 _CACHE_BYTES = 768 * 1024
-#: The costs of transforming one vector of a Winograd tile, of moving one vector through memory, and of
-#: compiling one more kernel.
-_TRANSFORM_COST, _MEMORY_COST, _BUILD_COST = 5, 10, 20_000
+#: The cost of transforming one vector of a Winograd tile.
+_TRANSFORM_COST = 5
+#: The cost of moving one vector through memory.
+_MEMORY_COST = 10
+#: What a register block other than the default must save, since it means compiling one more kernel.
+_BUILD_COST = 20_000
+#: Starting and storing a register block costs as much as this many steps.
+_BLOCK_OVERHEAD_STEPS = 4
 #: With fewer sums than this in a register block, each multiply-add waits for the previous one on its sum.
 _PIPELINE_DEPTH = 8
-#: The factor by which a less usual setting is made to look worse, so that it loses a tie.
+#: The factor by which a setting other than the default is made to look worse, so that it loses a tie.
 _TIE_BREAK = 1.02
 #: How many channels of large filters Winograd's method transforms at a time.
 _WINOGRAD_BAND = 32
+#: A Winograd tile is at most this much wider than the filter. Wider ones round more coarsely, and this limit
+#: keeps the error within about 1e-5 of the largest value.
+_MOST_EXTRA_POINTS = 4
+#: An output tile is smaller than an input tile, and its transform costs this share of the input's.
+_OUTPUT_TRANSFORM_SHARE = 0.7
+#: The algorithm ``"overlap"`` adds its tiles to the result, which costs this much more than storing them.
+_OVERLAP_FACTOR = 1.15
+#: A depthwise gradient is summed in parts. A part has at least this many pixels, by kernel profile, so that
+#: adding up the parts costs little beside computing them.
+_DEPTHWISE_PART_PIXELS = {"cpu": 256, "gpu": 128}
+_MOST_DEPTHWISE_PARTS = 1024
 
 # On a GPU, costs are counted in multiply-adds of one compute unit.
 
+
+class _GpuTile(NamedTuple):
+    """The part of a product that one work-group computes."""
+
+    #: The work-group has ``side * side`` work-items.
+    side: int
+    #: The block of sums that each work-item holds.
+    rows: int
+    columns: int
+
+
 MOST_GPU_SPLITS = 512
-#: The tiles, as the side of the work-group and the rows and columns of each work-item.
-_GPU_TILES = ((16, 8, 8), (16, 8, 4), (16, 4, 8), (16, 4, 4), (8, 8, 4), (8, 4, 4))
-#: This tile loads a value for each multiply-add. It is only for narrow products and those with little work.
-_SMALL_GPU_TILE, _NARROW, _LITTLE_WORK = (8, 2, 2), 32, 2**24
-#: The registers that a work-item's block of sums may take, and the local memory that every GPU has.
-_GPU_BLOCK_BYTES, _GPU_LOCAL_BYTES = 256, 32 * 1024
-#: The fewest steps that are worth a split, and the cost of starting and ending a tile, in steps.
-_LEAST_SPLIT_STEPS, _TILE_OVERHEAD_STEPS = 128, 32
-#: A launch takes the host 10 microseconds, and memory gives a unit of 128 lanes 4 values in a cycle.
-_GPU_LAUNCH_COST, _GPU_MEMORY_COST = 2_000_000, 32
-#: With this many work-items, a compute unit spends half its time waiting for their loads.
+_GPU_TILES = (
+    _GpuTile(16, 8, 8),
+    _GpuTile(16, 8, 4),
+    _GpuTile(16, 4, 8),
+    _GpuTile(16, 4, 4),
+    _GpuTile(8, 8, 4),
+    _GpuTile(8, 4, 4),
+)
+#: This tile loads a value for each multiply-add, which is slow. So it is tried only where larger tiles would
+#: be mostly empty or too few: with fewer rows or columns than `_NARROW`, or less work than `_LITTLE_WORK`.
+_SMALL_GPU_TILE = _GpuTile(8, 2, 2)
+_NARROW, _LITTLE_WORK = 32, 2**24
+#: The bytes of registers that a work-item's block of sums may take.
+_GPU_BLOCK_BYTES = 256
+#: The local memory that OpenCL 1.2 guarantees.
+_GPU_LOCAL_BYTES = 32 * 1024
+#: A sum is not split into parts of fewer steps than this, on either kind of device.
+_LEAST_SPLIT_STEPS = 128
+#: Starting and storing a tile costs as much as this many steps.
+_TILE_OVERHEAD_STEPS = 32
+#: The cost of a launch, which takes the host about 10 microseconds.
+_GPU_LAUNCH_COST = 2_000_000
+#: The cost of moving one value through memory. In a cycle, a compute unit gets 4 and does 128 multiply-adds.
+_GPU_MEMORY_COST = 32
+#: With only this many work-items, a compute unit spends half its time waiting for their loads.
 _HALF_BUSY_ITEMS = 96
 
 
@@ -69,11 +117,11 @@ class _ProductShape(NamedTuple):
 
 
 def candidates(task: Task) -> list[Choice]:
-    """Return every algorithm that applies, each with several settings, from the cheapest on."""
+    """Return every algorithm that applies, each with several settings, the cheapest first."""
     is_cpu = task.device.profile == "cpu"
-    rated = [*_depthwise(task), *(_cpu_products(task) if is_cpu else _gpu_products(task))]
+    rated = [*_rate_depthwise(task), *(_rate_cpu_products(task) if is_cpu else _rate_gpu_products(task))]
     if winograd.applies(task):
-        rated += _winograd(task)
+        rated += _rate_winograd(task)
     return list(dict.fromkeys(choice for _, choice in sorted(rated, key=lambda pair: pair[0])))
 
 
@@ -87,19 +135,23 @@ def _register_count(task: Task) -> int:
     return 32 if has_avx512 or platform.machine().lower() in ("aarch64", "arm64") else 16
 
 
-def _depthwise(task: Task) -> _Rated:
+def _rate_depthwise(task: Task) -> _Rated:
     """Rate the depthwise kernels, which always rank first where they apply."""
     g, splits = task.geometry, 1
     if not g.is_depthwise:
         return
     if task.kind == "gradient":
-        part_pixels, most_parts = 256 if task.device.profile == "cpu" else 128, 1024
-        splits = max(1, min(g.batch * g.y.outputs, g.pixels // part_pixels, most_parts))
+        lines, part_pixels = g.batch * g.y.outputs, _DEPTHWISE_PART_PIXELS[task.device.profile]
+        splits = max(1, min(lines, g.pixels // part_pixels, _MOST_DEPTHWISE_PARTS))
     yield 0, Choice("depthwise", task.device.lanes(task.dtype, g.channels), splits=splits)
 
 
 def _product_shapes(task: Task) -> Iterator[_ProductShape]:
-    """Yield the ways to write the pass as matrix products. Taps in the padding are not counted."""
+    """Yield the ways to write the pass as matrix products. Taps in the padding are not counted.
+
+    The gradient has two ways. The columns of ``"direct"`` are the channels, so its vectors stay part empty
+    on images with few channels, such as RGB. ``"thin"`` is for those, and its columns are the filters.
+    """
     g = task.geometry
     inside = _share_inside(g.y) * _share_inside(g.x)
     if task.kind == "forward":
@@ -122,83 +174,94 @@ def _share_inside(axis: Axis) -> float:
     return inside / (axis.outputs * axis.taps)
 
 
-def _cpu_products(task: Task) -> _Rated:
-    g, cores, splits, chunks = task.geometry, task.device.cores, 1, _CHUNKS
+def _rate_cpu_products(task: Task) -> _Rated:
+    """Rate the direct product on a CPU, with each register block and each size of a chunk."""
+    g, cores = task.geometry, task.device.cores
+    splits, chunks = 1, _CHUNKS
     if task.kind == "gradient":
         # Where the filters are small beside the images, each core sums over its own share of the images.
         # The partial gradients are then cheap to add.
         if 3 * cores * g.filters * g.depth < g.pixels * min(g.depth, g.filters):
             splits = max(1, min(cores, g.pixels // _LEAST_SPLIT_STEPS))
-        chunks = _SPLIT_CHUNKS if splits > 1 else _GRADIENT_CHUNKS
+        chunks = _SPLIT_GRADIENT_CHUNKS if splits > 1 else _GRADIENT_CHUNKS
     for algorithm, blocks, rows, columns, steps in _product_shapes(task):
-        for index, (step_cost, choice) in enumerate(_direct_blocks(task, rows, columns)):
-            cost = blocks * step_cost * (steps + 4)  # Starting and storing a block costs about 4 steps.
-            if index:  # Any block but the usual one is another build, which has to repay itself.
+        for index, (step_cost, choice) in enumerate(_rate_direct_blocks(task, rows, columns)):
+            cost = blocks * step_cost * (steps + _BLOCK_OVERHEAD_STEPS)
+            if index > 0:  # The first block is the default.
                 cost = _TIE_BREAK * cost + _BUILD_COST
-            if algorithm == "thin":  # It transposes its result and pads the images, both value by value.
+            if algorithm == "thin":  # This algorithm pads the images and transposes its result, unvectorised.
                 padded_copy = 0 if g.with_padding_included() == g else math.prod(g.input_shape)
                 cost += 4 * g.filters * g.depth + padded_copy
             for rank, chunk in enumerate(chunks):
                 yield cost * _TIE_BREAK**rank, choice.changed(algorithm=algorithm, chunk=chunk, splits=splits)
 
 
-def _direct_blocks(task: Task, rows: int, columns: int) -> _Rated:
+def _rate_direct_blocks(task: Task, rows: int, columns: int) -> _Rated:
     """Rate the direct product's register blocks, by the cost of one step over `rows` by `columns` sums."""
-    full, widest = task.device.vector_width(task.dtype), task.device.vector_width(task.dtype, columns)
-    widths = (widest, widest // 2) if widest == full > 1 and columns % widest else (widest,)
-    for width, (block_rows, most) in itertools.product(widths, register_blocks(task)):
-        most = most if widest == full else 2
-        edges = panel_edges(columns, width, most)
+    native_width = task.device.vector_width(task.dtype)
+    widest = task.device.vector_width(task.dtype, columns)
+    # Where the columns do not fill whole vectors, vectors of half the width may waste fewer lanes.
+    widths = (widest, widest // 2) if widest == native_width > 1 and columns % widest else (widest,)
+    for width, (block_rows, block_vectors) in itertools.product(widths, register_blocks(task)):
+        if widest < native_width:  # There are so few columns that two narrow vectors cover them.
+            block_vectors = 2
+        edges = panel_edges(columns, width, block_vectors)
         # The kernel has a block for each narrower panel too, so a panel costs only the vectors that it has.
         panels = Counter(ceil_div(end - first, width) for first, end in itertools.pairwise(edges))
+        # A step consists of the multiply-adds, the loads at a quarter of their cost, and the loop itself.
         cost = sum(
             count * (max(_PIPELINE_DEPTH, block_rows * vectors) + (block_rows + vectors) / 4 + 1)
             for vectors, count in panels.items()
         )
-        yield ceil_div(rows, block_rows) * cost, Choice("direct", width, block_rows, most)
+        choice = Choice("direct", width, rows=block_rows, columns=block_vectors)
+        yield ceil_div(rows, block_rows) * cost, choice
 
 
-def _winograd_blocks(task: Task, rows: int, columns: int, narrowest: int, may_halve: bool = True) -> _Rated:
-    """Rate Winograd's register blocks in the same way. A vector must fit into `narrowest` values."""
-    full = task.device.vector_width(task.dtype)
+def _rate_winograd_blocks(
+    task: Task, rows: int, columns: int, narrowest: int, may_halve: bool = True
+) -> _Rated:
+    """Rate Winograd's register blocks, by the cost of one step. A vector must fit into `narrowest` values."""
+    native_width = task.device.vector_width(task.dtype)
     widest = task.device.vector_width(task.dtype, narrowest)
     # Half the width wastes fewer lanes, which pays where a processor splits its widest vectors anyway.
-    widths = (widest, widest // 2) if may_halve and widest == full and columns % widest else (widest,)
+    widths = (widest, widest // 2) if may_halve and widest == native_width and columns % widest else (widest,)
     for width, (block_rows, vectors) in itertools.product(widths, _WINOGRAD_BLOCKS[_register_count(task)]):
         if vectors == 1 and columns % width:  # The overlapping last vector needs a neighbour in its panel.
             continue
-        block_rows = min(block_rows, 1 << (rows - 1).bit_length())
+        block_rows = min(block_rows, 1 << (rows - 1).bit_length())  # Few rows round up to a power of two.
         blocks = ceil_div(rows, block_rows) * (len(panel_edges(columns, width, vectors)) - 1)
         cost = blocks * (block_rows * vectors + (block_rows + vectors) / 8 + 1)
-        yield cost, Choice("direct", width, block_rows, vectors)
+        yield cost, Choice("direct", width, rows=block_rows, columns=vectors)
 
 
-def _winograd(task: Task) -> _Rated:
+def _rate_winograd(task: Task) -> _Rated:
+    """Rate Winograd's method with each size of tile, and for the transposed pass ``"overlap"`` too."""
     g = winograd.flipped(task.geometry) if task.kind == "transposed" else task.geometry
-    # Larger tiles round more coarsely. These sizes keep the error within about 1e-5 of the largest value.
-    for points in (p for p in winograd.POINTS if g.y.taps < p <= g.y.taps + 4):
-        rate = _winograd_gradient if task.kind == "gradient" else _winograd_images
+    for points in (p for p in winograd.POINTS if g.y.taps < p <= g.y.taps + _MOST_EXTRA_POINTS):
+        rate = _rate_winograd_gradient if task.kind == "gradient" else _rate_winograd_images
         for cost, choice in rate(task, g, points):
             yield cost * points**2, choice.changed(algorithm="winograd", points=points)
         if task.kind == "transposed" and task.activation.is_linear:
-            # Each core takes whole images, so some may idle. Adding to a tile costs 15% more than storing it.
-            idle = round_up(g.batch, task.device.cores) / g.batch
+            # Each core takes whole images, so some cores may idle.
+            imbalance = round_up(g.batch, task.device.cores) / g.batch
             output_tiles = g._replace(y=task.geometry.y, x=task.geometry.x)
-            for cost, choice in _winograd_images(task, output_tiles, points):
+            for cost, choice in _rate_winograd_images(task, output_tiles, points):
                 if not choice.band:
-                    yield 1.15 * idle * cost * points**2, choice.changed(algorithm="overlap", points=points)
+                    cost = _OVERLAP_FACTOR * imbalance * cost * points**2
+                    yield cost, choice.changed(algorithm="overlap", points=points)
 
 
-def _winograd_images(task: Task, g: Geometry, points: int) -> _Rated:
+def _rate_winograd_images(task: Task, g: Geometry, points: int) -> _Rated:
     """Rate the forward or the transposed pass, by the cost for one of the ``points**2`` cells of a tile.
 
-    The cost has three terms: the products, the transforms of the tiles, and fetching the filters. `crowding`
-    and `spilled` raise them as the data at work outgrows the cache.
+    The cost has three terms: the products, the transforms of the tiles, and fetching the filters. The terms
+    grow as the working set outgrows the cache: `spilled` is the share of it that no longer fits, and
+    `cache_penalty` is the factor by which the transforms slow down.
     """
     tiles = winograd.tile_count(g, points)
-    for step_cost, choice in _winograd_blocks(task, tiles, g.filters, min(g.channels, g.filters)):
+    for step_cost, choice in _rate_winograd_blocks(task, tiles, g.filters, min(g.channels, g.filters)):
         inputs, outputs = ceil_div(g.channels, choice.width), ceil_div(g.filters, choice.width)
-        transforms = _TRANSFORM_COST * tiles * (inputs + 0.7 * outputs)  # An output tile is smaller.
+        transforms = _TRANSFORM_COST * tiles * (inputs + _OUTPUT_TRANSFORM_SHARE * outputs)
         plane_bytes, panel = points**2 * task.dtype.itemsize, choice.width * choice.columns
         filter_bytes = plane_bytes * g.channels * g.filters
         for chunk in sorted({round_up(size, choice.rows) for size in (8, 16, 24, 32, 48)}):
@@ -206,8 +269,9 @@ def _winograd_images(task: Task, g: Geometry, points: int) -> _Rated:
             # Filters that do not fit the cache are fetched again for each chunk of tiles.
             spilled = min(1, max(0, (filter_bytes + tile_bytes) / _CACHE_BYTES - 1))
             filters = g.channels * outputs * (2 * _MEMORY_COST + (0.2 + 2 * spilled) * ceil_div(tiles, chunk))
-            crowding = 1 + 0.5 * min(2, tile_bytes / _CACHE_BYTES)
-            yield step_cost * (g.channels + 2) + transforms * crowding + filters, choice.changed(chunk=chunk)
+            cache_penalty = 1 + 0.5 * min(2, tile_bytes / _CACHE_BYTES)
+            products = step_cost * (g.channels + 2)
+            yield products + transforms * cache_penalty + filters, choice.changed(chunk=chunk)
         if filter_bytes <= _CACHE_BYTES or g.channels % _WINOGRAD_BAND:
             continue
         # Large filters may instead be transformed a band of channels at a time, again for each chunk.
@@ -218,62 +282,86 @@ def _winograd_images(task: Task, g: Geometry, points: int) -> _Rated:
             yield products + 2 * transforms + filters, choice.changed(chunk=chunk, band=_WINOGRAD_BAND)
 
 
-def _winograd_gradient(task: Task, g: Geometry, points: int) -> _Rated:
-    """Rate the filters' gradient in the same way. Its third term is storing each split's result."""
+def _rate_winograd_gradient(task: Task, g: Geometry, points: int) -> _Rated:
+    """Rate the filters' gradient, by the cost for one cell of a tile.
+
+    The cost has three terms: the products, the transforms, and storing the result of each split.
+    """
     tiles, cores = winograd.tile_count(g, points), task.device.cores
     width = task.device.vector_width(task.dtype, min(g.channels, g.filters))
     band_vectors = {min(vectors, ceil_div(g.filters, width)) for vectors in (2, 4, 8)}
     for vectors, chunk in itertools.product(band_vectors, (16, 32, 64)):
         edges = panel_edges(g.filters, width, vectors)
         bands, rows = len(edges) - 1, max(end - first for first, end in itertools.pairwise(edges))
-        for step_cost, choice in _winograd_blocks(task, rows, g.channels, width, may_halve=False):
+        for step_cost, choice in _rate_winograd_blocks(task, rows, g.channels, width, may_halve=False):
             panels = len(panel_edges(g.channels, width, choice.columns)) - 1
             # With few bands and panels, the tiles are split too, so that the cores get equal shares.
-            splits = min(tiles, cores // math.gcd(cores, bands * panels) if bands * panels < 4 * cores else 1)
-            held = (vectors * width * choice.columns + chunk * (vectors + choice.columns)) * width
-            crowding = 1 + 0.5 * min(2, points**2 * held * task.dtype.itemsize / _CACHE_BYTES) ** 2
-            transforms = _TRANSFORM_COST * tiles * bands * panels * (choice.columns + 0.7 * vectors)
-            products = bands * step_cost * tiles * (1 + 2 * crowding / min(chunk, tiles))
+            splits = 1
+            if bands * panels < 4 * cores:
+                splits = min(tiles, cores // math.gcd(cores, bands * panels))
+            # For each cell, a core works on the sums of one band and panel, and on a chunk of both operands.
+            working_set = (vectors * width * choice.columns + chunk * (vectors + choice.columns)) * width
+            cache_penalty = (
+                1 + 0.5 * min(2, points**2 * working_set * task.dtype.itemsize / _CACHE_BYTES) ** 2
+            )
+            transformed_vectors = choice.columns + _OUTPUT_TRANSFORM_SHARE * vectors
+            transforms = _TRANSFORM_COST * tiles * bands * panels * transformed_vectors
+            products = bands * step_cost * tiles * (1 + 2 * cache_penalty / min(chunk, tiles))
             stores = splits * g.filters * ceil_div(g.channels, width) * _MEMORY_COST
-            cost = products + transforms * crowding + stores
+            cost = products + transforms * cache_penalty + stores
             yield cost, choice.changed(chunk=chunk, splits=splits, band=vectors * width)
 
 
-def _gpu_products(task: Task) -> _Rated:
+def _rate_gpu_products(task: Task) -> _Rated:
     """Rate the tiles and splits of a GPU's product, so that the cheapest keeps all compute units busy."""
-    units, size, itemsize = task.device.group_slots, math.prod(task.result_shape), task.dtype.itemsize
-    for algorithm, blocks, rows, columns, steps in _product_shapes(task):
-        classes = [(rows, steps)] if task.kind == "gradient" else _pixel_classes(task)
-        most_splits = max(1, min(int(steps) // _LEAST_SPLIT_STEPS, MOST_GPU_SPLITS))
-        is_small = min(rows, columns) < _NARROW or blocks * rows * columns * steps < _LITTLE_WORK
-        for side, down, across in (*_GPU_TILES, _SMALL_GPU_TILE) if is_small else _GPU_TILES:
-            if down * across * itemsize > _GPU_BLOCK_BYTES:
-                continue
-            counts = [
-                blocks * ceil_div(own, side * down) * ceil_div(columns, side * across) for own, _ in classes
-            ]
-            tiles = sum(counts)
-            mean_steps = sum(count * own for count, (_, own) in zip(counts, classes, strict=True)) / tiles
-            # A step consists of the multiply-adds, the local loads, and a share of the global loads.
-            step_cost = side**2 * (down * across + (down + across) * (1 + 16 / side))
-            split_counts = {max(1, min(most_splits, waves * units // tiles)) for waves in (0, 1, 2, 4)}
-            for splits, depth in itertools.product(sorted(split_counts), (8, 16)):
-                if 2 * depth * (side * (down + across) + 8) * itemsize > _GPU_LOCAL_BYTES:
-                    continue
-                waves = -(-tiles * splits // units) + _HALF_BUSY_ITEMS / side**2
-                cost = waves * step_cost * (mean_steps / splits + _TILE_OVERHEAD_STEPS)
-                if splits > 1 or algorithm == "thin":  # A second launch adds up the parts.
-                    cost += _GPU_LAUNCH_COST + _GPU_MEMORY_COST * 2 * splits * size / units
-                # Deep slices save barriers, but take registers that the largest block needs.
-                if depth != (8 if down * across > 32 else 16):
-                    cost *= 1.05
-                if algorithm == "thin":
-                    cost *= 1.2
-                yield cost, Choice(algorithm, 1, down, across, depth, splits, side=side)
+    itemsize = task.dtype.itemsize
+    for shape in _product_shapes(task):
+        work = shape.blocks * shape.rows * shape.columns * shape.steps
+        is_small = min(shape.rows, shape.columns) < _NARROW or work < _LITTLE_WORK
+        classes = [(shape.rows, shape.steps)] if task.kind == "gradient" else _pixel_classes(task)
+        for tile in (*_GPU_TILES, _SMALL_GPU_TILE) if is_small else _GPU_TILES:
+            if tile.rows * tile.columns * itemsize <= _GPU_BLOCK_BYTES:
+                yield from _rate_gpu_tile(task, shape, classes, tile)
+
+
+def _rate_gpu_tile(
+    task: Task, shape: _ProductShape, classes: list[tuple[int, float]], tile: _GpuTile
+) -> _Rated:
+    """Rate one tile with each split of the sums and each depth of a slice; see ``product_gpu.cl``.
+
+    `classes` has the rows and the steps of each class of pixels. A *wave* is as many work-groups as the
+    device runs at once.
+    """
+    side, rows, columns = tile
+    wave_size, result_size = task.device.group_slots, math.prod(task.result_shape)
+    tiles_across = shape.blocks * ceil_div(shape.columns, side * columns)
+    counts = [tiles_across * ceil_div(class_rows, side * rows) for class_rows, _ in classes]
+    tiles = sum(counts)
+    mean_steps = sum(count * steps for count, (_, steps) in zip(counts, classes, strict=True)) / tiles
+    # A step consists of the multiply-adds, the local loads, and a share of the global loads.
+    step_cost = side**2 * (rows * columns + (rows + columns) * (1 + 16 / side))
+    # The sums are left whole, or split so that the work-groups fill one, two or four waves.
+    most_splits = max(1, min(int(shape.steps) // _LEAST_SPLIT_STEPS, MOST_GPU_SPLITS))
+    split_counts = {max(1, min(most_splits, waves * wave_size // tiles)) for waves in (0, 1, 2, 4)}
+    # Deep slices save barriers, but take registers that the largest block needs.
+    best_depth = 8 if rows * columns > 32 else 16
+    for splits, depth in itertools.product(sorted(split_counts), (8, 16)):
+        # Local memory holds two slices of both operands, each with 4 values of padding in a row.
+        if 2 * depth * (side * (rows + columns) + 8) * task.dtype.itemsize > _GPU_LOCAL_BYTES:
+            continue
+        waves = ceil_div(tiles * splits, wave_size) + _HALF_BUSY_ITEMS / side**2
+        cost = waves * step_cost * (mean_steps / splits + _TILE_OVERHEAD_STEPS)
+        if splits > 1 or shape.algorithm == "thin":  # A second launch adds up the parts, or transposes.
+            cost += _GPU_LAUNCH_COST + _GPU_MEMORY_COST * 2 * splits * result_size / wave_size
+        if depth != best_depth:
+            cost *= 1.05
+        if shape.algorithm == "thin":  # This algorithm may also have to make a padded copy of the images.
+            cost *= 1.2
+        yield cost, Choice(shape.algorithm, rows=rows, columns=columns, chunk=depth, splits=splits, side=side)
 
 
 def _pixel_classes(task: Task) -> list[tuple[int, float]]:
-    """Return the rows and the steps of each class of pixels (see `index_maps`), since no tile spans two."""
+    """Return the rows and the steps of each class of pixels (see `index_maps`). A tile lies in one class."""
     g, is_transposed = task.geometry, task.kind == "transposed"
     channels = g.group_filters if is_transposed else g.group_channels
     return [(pixels, taps * channels) for pixels, taps in index_maps.class_sizes(g, is_transposed)]

@@ -3,9 +3,9 @@
 The *deltas* are the gradient of the loss before the layer's activation: the errors times the activation's
 slope. Their sum over all pixels is the gradient of the bias.
 
-With ``input_precision="float16"`` the deltas are also scaled, as in loss scaling. A half has few digits below
-6e-5 and none below 3e-8, and the errors of a large batch of large images are smaller than that. So a layer
-multiplies its deltas by a power of two, which is exact, and divides its results by the same power.
+With ``input_precision="float16"`` the deltas are also scaled, as in loss scaling. That type has few digits
+below 6e-5 and none below 3e-8, and the errors of a large batch of large images are smaller than that. So a
+layer multiplies its deltas by a power of two, which is exact, and divides its results by the same power.
 """
 
 from __future__ import annotations
@@ -22,11 +22,11 @@ from veles_lite.net.fusion import ChannelSums
 from veles_lite.support.arithmetic import ceil_div
 from veles_lite.znicz.compute.product.task import SplitSum, Task, parts_adder
 
-#: The rows are summed in parts. On a CPU a part stays in the cache, and on a GPU there are enough to fill it.
+#: The rows are summed in parts. A CPU's part stays in the cache. A GPU gets enough parts to keep it busy.
 _CPU_PART_ELEMENTS, _LEAST_CPU_PART_ROWS = 4096, 64
 _MOST_GPU_PARTS, _LEAST_GPU_PART_ROWS = 1024, 16
 
-#: The largest delta is scaled to lie between 2**14 and 2**15, just under the largest half.
+#: The largest delta is scaled to lie between 2**14 and 2**15, just under the largest float16.
 _TOP_EXPONENT = 14
 #: The exponent of the scale is limited so that the scale and its inverse are both normal float32 numbers.
 _MOST_SHIFT = 126
@@ -54,7 +54,10 @@ class Deltas:
 
     @functools.cached_property
     def _deltas(self) -> Array:
-        """A view of the errors' size, since the later kernels are given the errors in some steps."""
+        """The scratch memory, cut to the errors' size.
+
+        The next kernels get either this or the errors themselves, and they refuse a change of size.
+        """
         return self._scratch.view(self._shape)
 
     def __call__(self, errors: Array, outputs: Array, batch_size: int, bias_gradient: Array | None) -> Array:
@@ -85,7 +88,7 @@ def fused_deltas(task: Task, sums: ChannelSums) -> Callable[..., Array]:
 
 
 def rounded_errors(errors: np.ndarray) -> np.ndarray:
-    """Return float32 `errors` after they have been scaled, stored as halves, and scaled back."""
+    """Return float32 `errors` after they have been scaled, stored as float16, and scaled back."""
     # The bits of a float32 hold its exponent, plus 127, above the 23 bits of the fraction.
     exponent = (int(np.abs(errors).view(np.uint32).max()) >> 23) - 127
     scale = np.float32(2.0 ** min(_TOP_EXPONENT - exponent, _MOST_SHIFT))
@@ -102,7 +105,7 @@ class ErrorScale:
         run, size = _PEAK_RUNS[task.device.profile], math.prod(shape)
         defines = {"RUN": run, "TOP_EXPONENT": _TOP_EXPONENT, "MOST_SHIFT": _MOST_SHIFT}
         self._scaled = task.shared_scratch("scaled errors", size)
-        # Each search leaves the peak of every run of values, until a single peak remains.
+        # Each search keeps the largest magnitude, or peak, of every run of values, until only one remains.
         self._searches: list[tuple[Kernel, Array]] = []
         remaining = size
         while remaining > 1 or not self._searches:
@@ -111,11 +114,12 @@ class ErrorScale:
             self._searches.append((search.bind_last(peaks, remaining), peaks))
             remaining = peaks.size
 
-        def rescaling(direction: int, size: int) -> Kernel:
+        def rescale_kernel(direction: int, size: int) -> Kernel:
             kernel = task.kernel("rescale", defines, "error_scale")
             return kernel.spread(size).bind_last(peaks, direction, size)
 
-        self._apply, self._undo = rescaling(1, size), [rescaling(-1, result.size) for result in results]
+        self._apply = rescale_kernel(direction=1, size=size)
+        self._undo = [rescale_kernel(direction=-1, size=result.size) for result in results]
 
     def apply(self, errors: Array) -> Array:
         """Return a scaled copy of `errors`."""

@@ -1,8 +1,12 @@
 """The passes of a depthwise convolution, which has one filter for each channel.
 
-There are two sets of kernels. Those of ``depthwise.cl`` serve any window on any device. The *line kernels*
-of ``depthwise_lines.cl`` serve the usual windows on a CPU. They go through the images line by line, compute
-all gradients in one pass, and can do the work of neighbouring layers on the way.
+There are two sets of kernels. The *general kernels* of ``depthwise.cl`` serve any window on any device. The
+*line kernels* of ``depthwise_lines.cl`` are faster, but serve only small windows on a CPU.
+
+A line kernel goes through the images one line of pixels at a time, and keeps the last few lines in a ring
+buffer. A work-item takes a *band* of the channels over a *part* of the lines. The backward kernel computes
+all gradients in one pass. Both kernels can be fused with neighbouring layers: they can compute an operand
+from its formula, a `Producer`, instead of loading it, and can sum their result for a batch normalisation.
 """
 
 from __future__ import annotations
@@ -23,17 +27,27 @@ from veles_lite.znicz.compute.formula.producers import Argument, Producer, argum
 from veles_lite.znicz.compute.product.geometry import Axis, Geometry
 from veles_lite.znicz.compute.product.task import Choice, Launcher, SplitSum, Task, packed_filters, staged
 
-#: The number of neighbouring sums that a work-item of the general kernels keeps in registers, by profile.
-_RUNS = {"cpu": 8, "gpu": 4}
+#: A *run* is the neighbouring sums that a work-item keeps in registers. This is its length in the general
+#: kernels, by kernel profile.
+_RUN_LENGTHS = {"cpu": 8, "gpu": 4}
 
-#: The longest side of a window that the line kernels take.
-_MOST_TAPS = 7
+#: The line kernels unroll their loops over the window, so they take sides and strides only up to these.
+_MOST_TAPS, _MOST_STRIDE = 7, 2
 #: What a work-item of the line kernels keeps in the second-level cache, beside the lines that pass through.
 _RING_BYTES = 192 * 1024
-#: The channels are cut into bands until each core has this many work-items, or a band is this narrow.
-_ITEMS_PER_CORE, _LEAST_BAND_BYTES = 4, 512
+#: The channels are cut into bands until each core has this many work-items, which evens out the cores' load.
+_ITEMS_PER_CORE = 4
+#: But no band is made narrower than this for that purpose, so that it still reads several cache lines.
+_LEAST_BAND_BYTES = 512
+#: A line of the ring is rounded up to whole runs of pixels, which adds at most this many.
+_MOST_SPARE_PIXELS = 16
 #: Beside its filter's gradient, a channel has one sum for the bias and up to two for a neighbouring layer.
-_FURTHER_SUMS = 3
+_EXTRA_SUMS = 3
+#: The moments for a batch normalisation are two sums: the mean, and the sum of squared deviations.
+_MOMENT_SUMS = 2
+
+#: For each placeholder macro of ``depthwise_lines.cl``, the C variables that it sets, with their formulas.
+_Placeholders = Mapping[str, Mapping[str, Producer]]
 
 
 def build(task: Task, choice: Choice) -> Launcher:
@@ -41,13 +55,17 @@ def build(task: Task, choice: Choice) -> Launcher:
     g = task.geometry
     if task.kind == "forward" and has_line_kernels(task):
         return _LinesForward(task)
-    source, result = g.input_shape, g.output_shape
+    source_shape, result_shape = g.input_shape, g.output_shape
     if task.kind == "transposed":
-        source, result = result, source
-    kernel, run = _general_kernel(task, choice, "depthwise_images"), _RUNS[task.device.profile]
-    runs = math.prod(result[:2]) * ceil_div(result[2], run)
+        source_shape, result_shape = result_shape, source_shape
+    batch, height, length, _ = result_shape
+    run = _RUN_LENGTHS[task.device.profile]
+    runs = batch * height * ceil_div(length, run)
+    kernel = _general_kernel(task, choice, "depthwise_images")
     kernel.spread(runs * (g.channels // choice.width), choice.width * g.taps * run)
-    stage, filters = staged(task, source), packed_filters(task, np.arange(g.filters)[None], 1)
+    stage = staged(task, source_shape)
+    # One panel with all filters as its columns gives the layout (taps, channels).
+    filters = packed_filters(task, np.arange(g.filters)[None], lanes=1)
 
     def launch(images: Array, weights: Array, bias: Array | None, output: Array) -> None:
         kernel(stage(images), filters(weights), bias, output)
@@ -59,7 +77,7 @@ def build_gradient(task: Task, choice: Choice) -> Launcher:
     """Build the filters' gradient."""
     g = task.geometry
     kernel = _general_kernel(task, choice, "depthwise_filters")
-    runs = choice.splits * g.y.taps * ceil_div(g.x.taps, _RUNS[task.device.profile])
+    runs = choice.splits * g.y.taps * ceil_div(g.x.taps, _RUN_LENGTHS[task.device.profile])
     kernel.spread(runs * (g.channels // choice.width), choice.width * g.pixels * g.taps // runs)
     stage_images, stage_errors = staged(task, g.input_shape), staged(task, g.output_shape)
     total = SplitSum(task, choice.splits, g.taps * g.channels, g.channels)
@@ -75,7 +93,7 @@ def _general_kernel(task: Task, choice: Choice, name: str) -> Kernel:
     g, y, x = task.geometry, task.geometry.y, task.geometry.x
     sizes = _image_sizes(g) | {"KY": y.taps, "KX": x.taps, "SLIDE_Y": y.stride, "SLIDE_X": x.stride}
     sizes |= {"DILATION_Y": y.dilation, "DILATION_X": x.dilation, "TOP": y.before, "LEFT": x.before}
-    defines = {"WIDTH": choice.width, "RUN": _RUNS[task.device.profile]}
+    defines = {"WIDTH": choice.width, "RUN": _RUN_LENGTHS[task.device.profile]}
     defines |= {"TRANSPOSED": task.kind == "transposed"} | task.activation.defines | task.hot_defines
     return task.kernel(name, defines, "depthwise", sizes=sizes, elements=g.pixels * g.channels)
 
@@ -86,14 +104,18 @@ def _image_sizes(g: Geometry) -> dict[str, int]:
 
 
 def has_line_kernels(task: Task) -> bool:
-    """Whether the line kernels can compute the layer of `task`. This needs only a described device."""
+    """Whether the line kernels can compute the layer of `task`.
+
+    The planner asks this before any kernel is built, so it reads only the device's description.
+    """
     g = task.geometry
-    if task.device.profile != "cpu" or task.halves or getattr(task.unit, "is_transposed", False):
+    is_deconvolution = getattr(task.unit, "is_transposed", False)
+    if task.device.profile != "cpu" or task.halves or is_deconvolution:
         return False
-    # A ring of lines, each rounded up to whole runs of pixels, has to fit local memory twice over.
-    vectors = g.y.taps * (g.x.padded + 16) + g.taps + _FURTHER_SUMS
-    fits = 2 * vectors * _width(task) * task.dtype.itemsize <= task.device.local_memory
-    return g.is_depthwise and fits and _is_usual(g.y) and _is_usual(g.x)
+    # The narrowest band needs two rings in local memory: its own, and one for an overlapping last vector.
+    ring_vectors = g.y.taps * (g.x.padded + _MOST_SPARE_PIXELS) + g.taps + _EXTRA_SUMS
+    fits = 2 * ring_vectors * _vector_width(task) * task.dtype.itemsize <= task.device.local_memory
+    return g.is_depthwise and fits and _suits_line_kernels(g.y) and _suits_line_kernels(g.x)
 
 
 def can_inline(producer: Producer, shape: tuple[int, ...]) -> bool:
@@ -102,31 +124,35 @@ def can_inline(producer: Producer, shape: tuple[int, ...]) -> bool:
     The formula may read numbers, arrays of the same shape, and arrays with a value for each channel.
     """
     shapes = {argument.shape for argument in producer.arguments.values()}
-    return producer.shape == shape and shapes <= {None, shape, (1, 1, 1, shape[-1])}
+    per_channel = (1, 1, 1, shape[-1])
+    return producer.shape == shape and shapes <= {None, shape, per_channel}
 
 
 class _Ring(NamedTuple):
-    """The recent lines and running sums that a kernel keeps in local memory for a vector of channels."""
+    """The size of the ring buffer that a line kernel keeps in local memory for each vector of channels."""
 
     lines: int
+    #: The pixels in a line, with its padding.
     length: int
+    #: The number of running sums that follow the lines.
     sums: int
 
 
 class _LineKernel:
-    """A line kernel. It reads its operands from Arrays, or computes them as its unit's fusion says."""
+    """The base of both line kernels. The unit's ``fusion_``, which the planner sets, says what to fuse."""
 
     def __init__(self, task: Task) -> None:
         self._task = task
         self._fusion: Fusion = getattr(task.unit, "fusion_", None) or UNFUSED
         #: The Arrays of the present launch, by the names of the unit's attributes.
         self._operands: dict[str, Array] = {}
-        channels, width = task.geometry.channels, _width(task)
+        channels, width = task.geometry.channels, _vector_width(task)
+        # Each vector of channels is a panel. The last one starts early, so that it ends with the channels.
         starts = np.minimum(np.arange(0, channels, width), channels - width)
         self._filters = packed_filters(task, starts[:, None] + np.arange(width), width)
 
     def _operand(self, name: str, shape: tuple[int, ...]) -> Producer:
-        """Return the formula of the unit's buffer `name`: the inlined one, or else a plain load."""
+        """Return the formula for the unit's Array `name`: a fused neighbour's, or else a plain load."""
         load = Argument(functools.partial(self._operands.get, name), shape)
         inlined = self._fusion.inlined.get(getattr(self._task.unit, name, None))  # type: ignore[arg-type]
         return inlined or Producer(terms.name(name), {name: load}, shape)
@@ -134,17 +160,20 @@ class _LineKernel:
     def _build(
         self,
         name: str,
-        holes: Mapping[str, Mapping[str, Producer]],
+        placeholders: _Placeholders,
         result_shape: tuple[int, ...],
         ring: _Ring,
         defines: Mapping[str, Any],
     ) -> None:
-        """Build the kernel. `holes` has the formulas for each of its open macros, by the variable to set."""
+        """Build the kernel `name`, divide its work, and allocate the sums that it takes for a neighbour."""
         import pyopencl as cl
 
-        task, g, width = self._task, self._task.geometry, _width(self._task)
-        self._arguments = arguments_of(formula for hole in holes.values() for formula in hole.values())
-        lines, length = math.prod(result_shape[:2]), result_shape[2]
+        task, g, width = self._task, self._task.geometry, _vector_width(self._task)
+        self._arguments = arguments_of(
+            formula for formulas in placeholders.values() for formula in formulas.values()
+        )
+        batch, height, length, _ = result_shape
+        lines = batch * height
         part_lines = _part_lines(lines, length)
         self._parts = ceil_div(lines, part_lines)
         ring_bytes = (ring.lines * ring.length + ring.sums) * width * task.dtype.itemsize
@@ -152,7 +181,7 @@ class _LineKernel:
 
         sizes = _image_sizes(g) | {"TOP": g.y.before, "RING_LENGTH": ring.length}
         sizes |= {"PART_LINES": part_lines, "BANDS": bands}
-        macros = _formula_macros(holes, self._arguments, g.channels)
+        macros = _formula_macros(placeholders, self._arguments, g.channels)
         macros |= {"KY": g.y.taps, "KX": g.x.taps, "SLIDE_Y": g.y.stride, "SLIDE_X": g.x.stride}
         macros |= {"LEFT": g.x.before, "WIDTH": width, "RING_LINES": ring.lines, "SUMS": ring.sums}
         self._kernel = task.kernel(
@@ -163,15 +192,15 @@ class _LineKernel:
         # A band has one more ring, for the overlapping vector at the end of the channels.
         self._kernel.bind_last(cl.LocalMemory((ceil_div(g.channels // width, bands) + 1) * ring_bytes))
         if (sums := self._fusion.sums_written) is not None:
-            sums.parts = task.scratch((self._parts, len(sums.factors) or 2, g.channels))
+            sums.parts = task.scratch((self._parts, len(sums.factors) or _MOMENT_SUMS, g.channels))
             sums.part_rows = part_lines * length
 
     def _band_count(self, ring_bytes: int) -> int:
         """Return the number of bands of channels, such that a band fits the cache and no core idles."""
         device, channels = self._task.device, self._task.geometry.channels
-        fitting = max(1, min(_RING_BYTES, device.local_memory) // ring_bytes - 1)
-        for_cache = ceil_div(channels // _width(self._task), fitting)
-        for_cores = -(-_ITEMS_PER_CORE * device.cores // self._parts)
+        vectors_that_fit = max(1, min(_RING_BYTES, device.local_memory) // ring_bytes - 1)
+        for_cache = ceil_div(channels // _vector_width(self._task), vectors_that_fit)
+        for_cores = ceil_div(_ITEMS_PER_CORE * device.cores, self._parts)
         return max(for_cache, min(for_cores, channels * self._task.dtype.itemsize // _LEAST_BAND_BYTES))
 
     def _launch(self, *arguments: Any) -> None:
@@ -190,40 +219,50 @@ class _LinesForward(_LineKernel):
         super().__init__(task)
         g, x = task.geometry, task.geometry.x
         self._images, run = self._operand("input", g.input_shape), _run_length(x.outputs)
+        # A line of the ring holds the padded pixels, and all that the last run of outputs reads.
         length = max(x.before + x.size, (round_up(x.outputs, run) - 1) * x.stride + x.taps)
         self._build(
             "depthwise_lines",
-            {"STAGE": {"const vec staged": self._images}},
-            g.output_shape,
-            _Ring(g.y.taps, length, sums=2),
-            {"BACKWARD": False, "RUN": run} | task.activation.defines,
+            placeholders={"STAGE": {"const vec staged": self._images}},
+            result_shape=g.output_shape,
+            ring=_Ring(lines=g.y.taps, length=length, sums=_MOMENT_SUMS),
+            defines={"BACKWARD": False, "RUN": run} | task.activation.defines,
         )
 
     def __call__(self, images: Array, weights: Array, bias: Array | None, output: Array) -> None:
-        self._operands["input"], moments = images, self._wanted_sums()
+        self._operands["input"] = images
+        moments = self._wanted_sums()
+        # The moments must leave out the spare rows of a short batch.
         samples = self._images.samples if moments is None else self._task.unit.current_batch_size  # type: ignore[attr-defined]
         self._launch(self._filters(weights), bias, output, moments, samples)
 
 
 class LinesBackward(_LineKernel):
-    """All gradients of a depthwise layer in one pass, from the errors after the activation of its task."""
+    """Computes the gradients of a depthwise layer's input, filters and bias in one pass.
+
+    It takes the errors at the layer's output, and multiplies them by the slope of the task's activation.
+    """
 
     def __init__(self, task: Task) -> None:
         super().__init__(task)
         g, y, x = task.geometry, task.geometry.y, task.geometry.x
         errors, outputs = (self._operand(name, g.output_shape) for name in ("err_output", "output"))
         deltas = errors.times(outputs.slope(task.activation, outputs))
-        factors: Sequence[Producer] = sums.factors if (sums := self._fusion.sums_written) else ()
-        at_pixel = {"images[i]": self._operand("input", g.input_shape)}
-        at_pixel |= {f"factors[i][{place}]": factor for place, factor in enumerate(factors)}
-        run, padding = _run_length(x.size, x.stride), ceil_div(x.taps - 1 - x.before, x.stride)
+        # The layer before may want the sums of this kernel's result times some factors; see `ChannelSums`.
+        sums = self._fusion.sums_written
+        factors: Sequence[Producer] = sums.factors if sums else ()
+        at_input_pixel = {"images[i]": self._operand("input", g.input_shape)}
+        at_input_pixel |= {f"factors[i][{index}]": factor for index, factor in enumerate(factors)}
+        run = _run_length(x.size, x.stride)
+        # The ring holds lines of deltas, with zeros on both sides for the windows that do not exist.
+        padding = ceil_div(x.taps - 1 - x.before, x.stride)
         length = padding + max(x.outputs, (round_up(x.size, run) - 1 + x.before) // x.stride + 1)
         self._build(
             "depthwise_lines_back",
-            {"STAGE": {"const vec staged": deltas}, "IMAGE": at_pixel},
-            g.input_shape,
-            _Ring(ceil_div(y.taps, y.stride), length, sums=g.taps + _FURTHER_SUMS),
-            {"BACKWARD": True, "RUN": run, "PADDING": padding, "TALLIES": len(factors)},
+            placeholders={"STAGE": {"const vec staged": deltas}, "IMAGE": at_input_pixel},
+            result_shape=g.input_shape,
+            ring=_Ring(lines=ceil_div(y.taps, y.stride), length=length, sums=g.taps + _EXTRA_SUMS),
+            defines={"BACKWARD": True, "RUN": run, "PADDING": padding, "FACTORS": len(factors)},
         )
         self._weights_sum = SplitSum(task, self._parts, g.taps * g.channels, g.channels)
         self._bias_sum = SplitSum(task, self._parts, g.channels, purpose="parts of a bias")
@@ -248,51 +287,60 @@ class LinesBackward(_LineKernel):
 
 
 def _formula_macros(
-    holes: Mapping[str, Mapping[str, Producer]], arguments: Mapping[str, Argument], channels: int
+    placeholders: _Placeholders, arguments: Mapping[str, Argument], channels: int
 ) -> dict[str, Any]:
     """Return the macros that declare the formulas' arguments, compute the formulas, and prefetch for them."""
-    names = {key: f"operand{place}" for place, key in enumerate(arguments)}
+    names = {key: f"operand{index}" for index, key in enumerate(arguments)}
     types = {key: "const dtype" if argument.shape is None else "READ" for key, argument in arguments.items()}
     macros = {
         "PARAMETERS": ", ".join(f"{types[key]} {name}" for key, name in names.items()),
         "ARGUMENTS": ", ".join(names.values()),
     }
-    for hole, formulas in holes.items():
+    for placeholder, formulas in placeholders.items():
         loads, prefetches = {}, []
         for formula in formulas.values():
-            for key, (_, shape, _, offset) in formula.arguments.items():
-                address = names[key] + (f" + {offset // channels} * CHANNELS" if offset else "")
-                if shape == formula.shape:
-                    loads[key] = f"LOAD({address} + place)"
-                    prefetches.append(f"PREFETCH({address} + at)")
-                else:
-                    loads[key] = f"LOAD({address} + channel)" if shape else address
+            for key, argument in formula.arguments.items():
+                address = names[key]
+                if argument.offset:
+                    address += f" + {argument.offset // channels} * CHANNELS"
+                if argument.shape == formula.shape:
+                    loads[key] = f"LOAD({address} + position)"
+                    prefetches.append(f"PREFETCH({address} + upcoming)")
+                elif argument.shape:  # The Array has a value for each channel.
+                    loads[key] = f"LOAD({address} + channel)"
+                else:  # The argument is a number.
+                    loads[key] = address
         code, results = terms.as_code([formula.term for formula in formulas.values()], loads)
         assignments = (f" {target} = {result};" for target, result in zip(formulas, results, strict=True))
-        macros[hole] = code + "".join(assignments)
-        macros[f"FETCH_{hole}"] = f"({', '.join(dict.fromkeys(prefetches)) or '(void)0'})"
+        macros[placeholder] = code + "".join(assignments)
+        macros[f"FETCH_{placeholder}"] = f"({', '.join(dict.fromkeys(prefetches)) or '(void)0'})"
     return macros
 
 
-def _is_usual(axis: Axis) -> bool:
+def _suits_line_kernels(axis: Axis) -> bool:
     """Whether the window is small and undilated, always meets the image, and skips no pixels."""
-    is_near = axis.dilation == 1 and max(axis.before, axis.after) < axis.taps <= _MOST_TAPS
-    return is_near and axis.stride <= min(2, axis.taps)
+    is_small = axis.dilation == 1 and axis.taps <= _MOST_TAPS
+    meets_image = max(axis.before, axis.after) < axis.taps
+    return is_small and meets_image and axis.stride <= min(_MOST_STRIDE, axis.taps)
 
 
-def _width(task: Task) -> int:
+def _vector_width(task: Task) -> int:
     return task.device.vector_width(task.dtype, task.geometry.channels)
 
 
 def _run_length(length: int, stride: int = 1) -> int:
-    """Return how many pixels' sums stay in registers: a multiple of `stride` that wastes least of a line."""
-    return min((run for run in (7, 8) if run % stride == 0), key=lambda run: -length % run)
+    """Return how many pixels' sums stay in registers: 7 or 8, whichever overshoots a line of `length` less.
+
+    The run must be a multiple of `stride`. Runs of 7 fit the common image sizes 7, 14, 28, 56 and 112.
+    """
+    return min((run for run in (7, 8) if run % stride == 0), key=lambda run: round_up(length, run))
 
 
 def _part_lines(lines: int, length: int) -> int:
-    """Return the lines of one partial sum. It depends on the shape alone, and so does the order of sums.
+    """Return the lines in one part. They depend on the shape alone, so any number of cores sums alike.
 
-    The number of parts grows as the square root of the pixels, so sums within and across parts grow alike.
+    The number of parts is a power of two near an eighth of the square root of the pixels. So the sums
+    within a part and the sum across the parts both stay short, which limits their rounding errors.
     """
     parts = 2 ** max(1, round(math.log2(lines * length) / 2) - 3)
     return ceil_div(lines, parts)

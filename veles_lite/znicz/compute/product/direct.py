@@ -35,7 +35,10 @@ def build(task: Task, choice: Choice) -> Launcher:
     g, is_forward = task.geometry, task.kind == "forward"
     stage, filters = staged(task, g.input_shape if is_forward else g.output_shape), staged_weights(task)
     index_map = index_maps.forward(g) if is_forward else index_maps.transposed(g)
-    product = (_build_product if choice.splits == 1 else _build_split_product)(task, index_map, choice)
+    if choice.splits == 1:
+        product = _build_product(task, index_map, choice)
+    else:
+        product = _build_split_product(task, index_map, choice)
 
     def launch(
         source: Array, weights: Array, bias: Array | None, result: Array, addend: Array | None = None
@@ -46,7 +49,11 @@ def build(task: Task, choice: Choice) -> Launcher:
 
 
 def build_gradient(task: Task, choice: Choice) -> Launcher:
-    """Build the filters' gradient. The variant ``"thin"`` computes its transpose, with operands swapped."""
+    """Build the filters' gradient.
+
+    The algorithm ``"thin"``, for images with few channels, swaps the operands and so computes the
+    gradient's transpose. The kernel that adds up the parts transposes it back.
+    """
     g, is_thin = task.geometry, choice.algorithm == "thin"
     index_map = index_maps.thin_gradient(g.with_padding_included()) if is_thin else index_maps.gradient(g)
     product = _build_product(task, index_map, choice)
@@ -69,7 +76,7 @@ def _build_product(task: Task, index_map: IndexMap, choice: Choice) -> Launcher:
 
 
 def _build_split_product(task: Task, index_map: IndexMap, choice: Choice) -> Launcher:
-    """Return the same function for a whole C: a second launch adds the parts, the bias and the addend."""
+    """Like `_build_product`, but a second launch adds the parts, the bias and the addend into a single C."""
     product = _build_product(dataclasses.replace(task, activation=Activation()), index_map, choice)
     *_, channels = task.result_shape
     total = SplitSum(task, choice.splits, math.prod(task.result_shape), channels, activation=task.activation)
@@ -144,7 +151,10 @@ class Product(NamedTuple):
         return tuple(axis for axis, size in enumerate(self._leading_shape) if self.shape[axis] < size)
 
     def _factor_indices(self, stack: Stack) -> np.ndarray:
-        """Return a row for each matrix of a sample's result, with the indices of its factors in `stack`."""
+        """Return which matrices of `stack` go into each matrix of one sample's result, as a row of indices.
+
+        A row has several indices where products are summed along a broadcast axis.
+        """
         indices = np.arange(math.prod(stack.shape[1:-2])).reshape(1, *stack.shape[1:-2])
         indices = np.broadcast_to(indices, (1, *self._leading_shape[1:]))
         by_result = np.moveaxis(indices, self._summed_axes, range(-len(self._summed_axes), 0))
@@ -156,6 +166,7 @@ class Product(NamedTuple):
         The steps of a block run on through all the pairs of matrices whose products are summed.
         """
         (rows, columns), depth = self.shape[-2:], self.left.columns
+        # A's rows lie `a_row` values apart, and its steps `a_step`. Transposing swaps the two.
         a_row, a_step = (1, rows) if self.left.is_transposed else (depth, 1)
         a_size, b_size, c_size = rows * depth, depth * columns, rows * columns
         a, b = self._factor_indices(self.left), self._factor_indices(self.right)
@@ -168,9 +179,9 @@ class Product(NamedTuple):
             b[0, :, None] * b_size + np.arange(depth) * b_step,
         )
         product.blocks += [
-            Block(all_rows, [steps], i * a_size, j * b_size, k * c_size, group=j)
+            Block(all_rows, [steps], a_base=i * a_size, b_base=j * b_size, c_base=k * c_size, group=j)
             for k, (i, j) in enumerate(zip(a[:, 0].tolist(), b[:, 0].tolist(), strict=True))
         ]
         product.repeats = self.shape[0]
-        product.distances = (a.max() + 1) * a_size, (b.max() + 1) * b_size, len(a) * c_size
+        product.repeat_strides = (a.max() + 1) * a_size, (b.max() + 1) * b_size, len(a) * c_size
         return product

@@ -45,7 +45,7 @@ class Axis(NamedTuple):
         return (self.padded - self.span) // self.stride + 1
 
     def same(self) -> Axis:
-        """Return the axis padded to give ``ceil(size / stride)`` outputs. An odd cell goes at the end."""
+        """Return the axis padded to give ``ceil(size / stride)`` outputs. Odd padding has more at the end."""
         total = max(0, (math.ceil(self.size / self.stride) - 1) * self.stride + self.span - self.size)
         return self._replace(before=total // 2, after=total - total // 2)
 
@@ -137,7 +137,7 @@ def _forward(g: Geometry, images: np.ndarray, weights: np.ndarray) -> np.ndarray
     filters = weights.reshape(g.groups, g.group_filters, g.depth).transpose(0, 2, 1)
     output = np.empty(g.output_shape, images.dtype)
     for samples in _batch_slices(g):
-        np.matmul(_unfolded(g, images, samples), filters, out=_by_group(g, output, samples))
+        np.matmul(_unfold_windows(g, images, samples), filters, out=_by_group(g, output, samples))
     return output
 
 
@@ -156,7 +156,7 @@ def _transposed(g: Geometry, outputs: np.ndarray, weights: np.ndarray) -> np.nda
 def _gradient(g: Geometry, images: np.ndarray, errors: np.ndarray) -> np.ndarray:
     total = np.zeros((g.groups, g.group_filters, g.depth), images.dtype)
     for samples in _batch_slices(g):
-        total += _by_group(g, errors, samples).transpose(0, 2, 1) @ _unfolded(g, images, samples)
+        total += _by_group(g, errors, samples).transpose(0, 2, 1) @ _unfold_windows(g, images, samples)
     return total.reshape(g.weights_shape)
 
 
@@ -165,7 +165,9 @@ _NUMPY_PASSES = {"forward": _forward, "transposed": _transposed, "gradient": _gr
 
 def _batch_slices(g: Geometry) -> Iterator[slice]:
     """Cut the batch into slices whose unfolded windows fit the cache, or are as large as the weights."""
-    count = max(1, max(_UNFOLDED_ELEMENTS, g.filters * g.depth) * g.batch // (g.pixels * g.taps * g.channels))
+    budget = max(_UNFOLDED_ELEMENTS, g.filters * g.depth)
+    unfolded_batch = g.pixels * g.taps * g.channels
+    count = max(1, budget * g.batch // unfolded_batch)
     return (slice(first, first + count) for first in range(0, g.batch, count))
 
 
@@ -174,7 +176,7 @@ def _by_group(g: Geometry, outputs: np.ndarray, samples: slice) -> np.ndarray:
     return outputs.reshape(g.output_shape)[samples].reshape(-1, g.groups, g.group_filters).transpose(1, 0, 2)
 
 
-def _unfolded(g: Geometry, images: np.ndarray, samples: slice) -> np.ndarray:
+def _unfold_windows(g: Geometry, images: np.ndarray, samples: slice) -> np.ndarray:
     """Return the windows of some samples' images as (groups, pixels, depth)."""
     y, x = g.y, g.x
     images = images.reshape(g.batch, y.size, x.size, g.groups, g.group_channels)[samples]
@@ -182,4 +184,5 @@ def _unfolded(g: Geometry, images: np.ndarray, samples: slice) -> np.ndarray:
         images = np.pad(images, [(0, 0), (y.before, y.after), (x.before, x.after), (0, 0), (0, 0)])
     windows = sliding_window_view(images, (y.span, x.span), axis=(1, 2))  # type: ignore[call-overload, unused-ignore]
     windows = windows[:, :: y.stride, :: x.stride, :, :, :: y.dilation, :: x.dilation]
+    # The axes are (batch, y, x, group, channel, ky, kx), and become (group, batch, y, x, ky, kx, channel).
     return windows.transpose(3, 0, 1, 2, 5, 6, 4).reshape(g.groups, -1, g.depth)

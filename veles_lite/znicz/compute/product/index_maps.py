@@ -2,7 +2,8 @@
 
 An *index map* says where the product's values lie in memory. Its table of *rows* has the offsets in A and
 in C of each row of the result. Its table of *steps* has the offsets in A and in B of each term of a sum.
-``product_job.cl`` gives the formula.
+``product_job.cl`` gives the formula. This is implicit im2col: in the forward pass, a row is an output pixel,
+a step is one channel at one tap of its window, and a column is a filter.
 
 Pixels fall into *classes* by which taps of their window lie inside the image: the interior, the edges, the
 corners and, in a strided transposed pass, each phase of the stride. A class sums over the steps of its own
@@ -51,21 +52,23 @@ class IndexMap:
         self.column_stride = 1
         self.rows, self.steps = _Table(_SPARE_ROWS), _Table()
         self.blocks: list[Block] = []
-        #: How many times all blocks are computed, and how far each repeat moves on in A, B and C.
-        self.repeats, self.distances = 1, (0, 0, 0)
+        #: How many times all blocks are computed. The matmul layer repeats them for each sample.
+        self.repeats = 1
+        #: How far each repeat moves on in A, in B and in C.
+        self.repeat_strides = (0, 0, 0)
 
-    def parts(self, count: int) -> list[range]:
+    def split_steps(self, count: int) -> list[range]:
         """Return the steps of each of `count` partial sums."""
         cuts = (self.steps.length * index // count for index in range(count + 1))
         return list(itertools.starmap(range, itertools.pairwise(cuts)))
 
 
-def within(runs: Iterable[range], bounds: range) -> list[range]:
+def clip_runs(runs: Iterable[range], bounds: range) -> list[range]:
     """Return the parts of `runs` that lie within `bounds`."""
     return [cut for run in runs if (cut := range(max(run.start, bounds.start), min(run.stop, bounds.stop)))]
 
 
-def joined(runs: Iterable[range]) -> list[range]:
+def merge_runs(runs: Iterable[range]) -> list[range]:
     """Return the steps of `runs` in order, and in as few runs as possible."""
     result: list[range] = []
     for run in sorted(runs, key=lambda run: run.start):
@@ -84,15 +87,17 @@ class _Table:
         self.length, self._spare = 0, spare
 
     def add(self, first: np.ndarray, second: np.ndarray) -> range:
-        """Append pairs of offsets, and return their places in the table."""
+        """Append pairs of offsets, and return their indices in the table."""
         pairs, start = np.stack([first.ravel(), second.ravel()], axis=1).astype(np.int32), self.length
         self._parts += [pairs, pairs[-1:].repeat(self._spare, axis=0)]
         self.length += first.size + self._spare
         return range(start, start + first.size)
 
-    def adjacent(self) -> int:
+    def adjacent_count(self) -> int:
         """Return how many of the first entries lie side by side in A."""
-        return int(np.argmax(np.append(np.diff(self.array()[:-1, 0]), 0) != 1)) + 1
+        gaps = np.diff(self.array()[:-1, 0])
+        # The appended 0 ends the search if all entries are adjacent.
+        return int(np.argmax(np.append(gaps, 0) != 1)) + 1
 
     def array(self) -> np.ndarray:
         # The spare entry is there because OpenCL has no empty buffers.
@@ -100,12 +105,11 @@ class _Table:
 
 
 class _Class(NamedTuple):
-    """A class of pixels along one axis.
+    """The pixels along one axis whose windows have the same taps inside the source."""
 
-    Each of the `places` in the result reads the cells at its anchor plus the reach of each of the `taps`.
-    """
-
-    places: np.ndarray
+    #: The pixels' coordinates in the result.
+    positions: np.ndarray
+    #: For each pixel, the coordinate in the source to which `_tap_offsets` are added.
     anchors: np.ndarray
     taps: np.ndarray
 
@@ -114,13 +118,21 @@ def forward(g: Geometry) -> IndexMap:
     """Map the forward pass, in which A is the images, B the weights and C the output."""
     product = IndexMap(g.group_filters)
     product.column_stride = g.depth
-    product.steps.add(_window(g, False) * g.channels + np.arange(g.group_channels), np.arange(g.depth))
+    in_images = _window_offsets(g, is_transposed=False) * g.channels + np.arange(g.group_channels)
+    product.steps.add(in_images, np.arange(g.depth))
     for y, x, image_pixels, output_pixels in _pixel_classes(g, is_transposed=False):
         rows = product.rows.add(image_pixels * g.channels, output_pixels * g.filters)
         steps = _steps_of_taps(g, y, x, g.group_channels)
         product.blocks += [
-            Block(rows, steps, i * g.group_channels, i * g.group_filters * g.depth, i * g.group_filters, i)
-            for i in range(g.groups)
+            Block(
+                rows,
+                steps,
+                a_base=group * g.group_channels,
+                b_base=group * g.group_filters * g.depth,
+                c_base=group * g.group_filters,
+                group=group,
+            )
+            for group in range(g.groups)
         ]
     return product
 
@@ -129,21 +141,29 @@ def transposed(g: Geometry) -> IndexMap:
     """Map the transposed pass, in which A is the outputs, B the weights and C the images."""
     product = IndexMap(g.group_channels)
     filters, taps = np.arange(g.group_filters), np.arange(g.taps)[:, None]
-    product.steps.add(_window(g, True) * g.filters + filters, taps * g.group_channels + filters * g.depth)
+    in_outputs = _window_offsets(g, is_transposed=True) * g.filters + filters
+    product.steps.add(in_outputs, taps * g.group_channels + filters * g.depth)
     for y, x, output_pixels, image_pixels in _pixel_classes(g, is_transposed=True):
         rows = product.rows.add(output_pixels * g.filters, image_pixels * g.channels)
         steps = _steps_of_taps(g, y, x, g.group_filters)
         product.blocks += [
-            Block(rows, steps, i * g.group_filters, i * g.group_filters * g.depth, i * g.group_channels, i)
-            for i in range(g.groups)
+            Block(
+                rows,
+                steps,
+                a_base=group * g.group_filters,
+                b_base=group * g.group_filters * g.depth,
+                c_base=group * g.group_channels,
+                group=group,
+            )
+            for group in range(g.groups)
         ]
     return product
 
 
 def class_sizes(g: Geometry, is_transposed: bool) -> list[tuple[int, int]]:
     """Return the number of pixels and the number of taps of each class."""
-    pairs = itertools.product(_classes(g.y, is_transposed), _classes(g.x, is_transposed))
-    return [(g.batch * len(y.places) * len(x.places), len(y.taps) * len(x.taps)) for y, x in pairs]
+    pairs = itertools.product(_axis_classes(g.y, is_transposed), _axis_classes(g.x, is_transposed))
+    return [(g.batch * len(y.positions) * len(x.positions), len(y.taps) * len(x.taps)) for y, x in pairs]
 
 
 def taps_per_gradient_block(g: Geometry) -> int:
@@ -153,8 +173,8 @@ def taps_per_gradient_block(g: Geometry) -> int:
 
 def gradient(g: Geometry) -> IndexMap:
     """Map the filters' gradient, in which A is the errors and B the images. The columns are channels."""
-    run = taps_per_gradient_block(g)
-    product = IndexMap(run * g.group_channels, sums_over_pixels=True)
+    taps_per_block = taps_per_gradient_block(g)
+    product = IndexMap(taps_per_block * g.group_channels, sums_over_pixels=True)
     filters = np.arange(g.group_filters)
     rows = product.rows.add(filters, filters * g.depth)
     pixels_of_tap: dict[tuple[int, int], list[range]] = defaultdict(list)
@@ -162,50 +182,60 @@ def gradient(g: Geometry) -> IndexMap:
         steps = product.steps.add(output_pixels * g.filters, image_pixels * g.channels)
         for tap in itertools.product(y.taps.tolist(), x.taps.tolist()):
             pixels_of_tap[tap].append(steps)
-    for i, ky, kx in itertools.product(range(g.groups), range(g.y.taps), range(0, g.x.taps, run)):
-        reach = ky * g.y.dilation * g.x.size + kx * g.x.dilation
-        b_base = reach * g.channels + i * g.group_channels
-        c_base = i * g.group_filters * g.depth + (ky * g.x.taps + kx) * g.group_channels
-        product.blocks.append(Block(rows, joined(pixels_of_tap[ky, kx]), i * g.group_filters, b_base, c_base))
+    first_taps = range(0, g.x.taps, taps_per_block)
+    for group, ky, kx in itertools.product(range(g.groups), range(g.y.taps), first_taps):
+        tap_offset = ky * g.y.dilation * g.x.size + kx * g.x.dilation
+        b_base = tap_offset * g.channels + group * g.group_channels
+        c_base = group * g.group_filters * g.depth + (ky * g.x.taps + kx) * g.group_channels
+        a_base = group * g.group_filters
+        product.blocks.append(Block(rows, merge_runs(pixels_of_tap[ky, kx]), a_base, b_base, c_base))
     return product
 
 
 def thin_gradient(g: Geometry) -> IndexMap:
     """Map the filters' gradient for images that have no padding and too few channels to fill a vector.
 
-    A is the images, B the errors, and C the transpose of the gradient. The columns are filters.
+    This is the algorithm ``"thin"``. A is the images, B the errors, and C the transpose of the gradient, so
+    the vectors run along the filters. Without padding, all pixels are in one class.
     """
     product = IndexMap(g.group_filters, sums_over_pixels=True)
     ((_, _, image_pixels, output_pixels),) = _pixel_classes(g, is_transposed=False)
-    cells = _window(g, False) * g.channels + np.arange(g.group_channels)
+    cells = _window_offsets(g, is_transposed=False) * g.channels + np.arange(g.group_channels)
     rows = product.rows.add(cells, np.arange(g.depth) * g.filters)
     steps = product.steps.add(image_pixels * g.channels, output_pixels * g.filters)
     product.blocks += [
-        Block(rows, [steps], i * g.group_channels, i * g.group_filters, i * g.group_filters)
+        Block(
+            rows, [steps], a_base=i * g.group_channels, b_base=i * g.group_filters, c_base=i * g.group_filters
+        )
         for i in range(g.groups)
     ]
     return product
 
 
-def _reaches(axis: Axis, is_transposed: bool) -> np.ndarray:
+def _tap_offsets(axis: Axis, is_transposed: bool) -> np.ndarray:
     """Return how far from a pixel's anchor each tap reads."""
-    reaches = np.arange(axis.taps) * axis.dilation
-    return -(reaches // axis.stride) if is_transposed else reaches
+    offsets = np.arange(axis.taps) * axis.dilation
+    return -(offsets // axis.stride) if is_transposed else offsets
 
 
-def _classes(axis: Axis, is_transposed: bool) -> list[_Class]:
-    """Group the result's places along an axis by which of their taps read inside the source."""
+def _axis_classes(axis: Axis, is_transposed: bool) -> list[_Class]:
+    """Group the result's pixels along an axis by which of their taps read inside the source."""
     if is_transposed:
         anchors, phases = np.divmod(np.arange(axis.size) + axis.before, axis.stride)
-        is_met = phases[:, None] == _reaches(axis, False) % axis.stride
+        # With a stride, an input pixel is read only by the taps that are in its phase of the stride.
+        is_in_phase = phases[:, None] == _tap_offsets(axis, is_transposed=False) % axis.stride
     else:
-        anchors, is_met = np.arange(axis.outputs) * axis.stride - axis.before, np.array(True)
-    cells = anchors[:, None] + _reaches(axis, is_transposed)
-    inside = is_met & (cells >= 0) & (cells < (axis.outputs if is_transposed else axis.size))
-    members: dict[bytes, list[int]] = defaultdict(list)
-    for place, pattern in enumerate(inside):
-        members[pattern.tobytes()].append(place)
-    return [_Class(at, anchors[at], np.flatnonzero(inside[at[0]])) for at in map(np.array, members.values())]
+        anchors = np.arange(axis.outputs) * axis.stride - axis.before
+        is_in_phase = np.array(True)
+    cells = anchors[:, None] + _tap_offsets(axis, is_transposed)
+    inside = is_in_phase & (cells >= 0) & (cells < (axis.outputs if is_transposed else axis.size))
+    by_pattern: dict[bytes, list[int]] = defaultdict(list)
+    for position, pattern in enumerate(inside):
+        by_pattern[pattern.tobytes()].append(position)
+    return [
+        _Class(positions, anchors[positions], taps=np.flatnonzero(inside[positions[0]]))
+        for positions in map(np.array, by_pattern.values())
+    ]
 
 
 def _pixel_classes(
@@ -219,17 +249,18 @@ def _pixel_classes(
     def indices(shape: tuple[int, ...], ys: np.ndarray, xs: np.ndarray) -> np.ndarray:
         return (images * shape[0] + ys[:, None]) * shape[1] + xs
 
-    for y, x in itertools.product(_classes(g.y, is_transposed), _classes(g.x, is_transposed)):
-        yield y, x, indices(read, y.anchors, x.anchors), indices(written, y.places, x.places)
+    for y, x in itertools.product(_axis_classes(g.y, is_transposed), _axis_classes(g.x, is_transposed)):
+        yield y, x, indices(read, y.anchors, x.anchors), indices(written, y.positions, x.positions)
 
 
-def _window(g: Geometry, is_transposed: bool) -> np.ndarray:
+def _window_offsets(g: Geometry, is_transposed: bool) -> np.ndarray:
     """Return a column that says, for each tap, how many pixels from the anchor it reads."""
     line = g.x.outputs if is_transposed else g.x.size
-    return (_reaches(g.y, is_transposed)[:, None] * line + _reaches(g.x, is_transposed)).reshape(-1, 1)
+    down, across = _tap_offsets(g.y, is_transposed), _tap_offsets(g.x, is_transposed)
+    return (down[:, None] * line + across).reshape(-1, 1)
 
 
 def _steps_of_taps(g: Geometry, y: _Class, x: _Class, channels: int) -> list[range]:
     """Return the steps that a class of pixels sums over, where each tap has a step for each channel."""
     taps = (y.taps[:, None] * g.x.taps + x.taps).ravel().tolist()
-    return joined(range(tap * channels, (tap + 1) * channels) for tap in taps)
+    return merge_runs(range(tap * channels, (tap + 1) * channels) for tap in taps)

@@ -30,13 +30,22 @@ ALGORITHMS = {
     "overlap": winograd,
     "depthwise": depthwise,
 }
-#: These algorithms serve a single pass. Each maps to that pass, and to the algorithm for the other two.
-_VARIANTS = {"thin": ("gradient", "direct"), "overlap": ("transposed", "winograd")}
+
+
+class _Variant(NamedTuple):
+    """An algorithm that serves only the pass `kind`. The other two passes then use `fallback`."""
+
+    kind: str
+    fallback: str
+
+
+_VARIANTS = {"thin": _Variant("gradient", "direct"), "overlap": _Variant("transposed", "winograd")}
 
 #: How far a tuned kernel's result may be from NumPy's, as a share of the largest value.
 _TOLERANCE = {"float32": 1e-4, "float64": 1e-10}
+#: A candidate is timed in this many rounds of about this length, and the median counts.
 _TUNING_ROUNDS, _ROUND_SECONDS = 7, 0.005
-#: A rival has to beat the default by more than timings swing.
+#: The default's time is multiplied by this, so that another choice cannot win by the noise of timing alone.
 _DEFAULT_ADVANTAGE = 0.97
 
 
@@ -51,7 +60,10 @@ def build(task: Task, choice: Choice) -> Launcher:
 
 
 def takes_addend(task: Task, algorithm: str) -> bool:
-    """Whether the pass can add another Array to its result, whichever choice a snapshot or tuning brings."""
+    """Whether the pass can add another Array, such as a residual connection, to its result.
+
+    With ``"auto"``, a snapshot or tuning may bring any algorithm that applies, so all of them must be able.
+    """
     if algorithm != "auto":
         return _algorithm_for(task.kind, algorithm) in ("direct", "winograd")
     may_overlap = task.kind == "transposed" and winograd.applies(task)
@@ -62,16 +74,18 @@ def choose(task: Task, algorithm: str = "auto", recorded: Mapping[str, Any] | No
     """Return the choice that a snapshot `recorded`, or else the tuned one, or else the best estimate."""
     allowed = allowed_choices(task, algorithm)
     return (
-        _stored_choice(task, allowed, recorded) or _stored_choice(task, allowed, _tuned(task)) or allowed[0]
+        _stored_choice(task, allowed, recorded)
+        or _stored_choice(task, allowed, _read_tuning_record(task))
+        or allowed[0]
     )
 
 
 def allowed_choices(task: Task, algorithm: str) -> list[Choice]:
-    """Return the candidates that a layer's setting `algorithm` allows, from the cheapest on."""
-    every, algorithm = candidates(task), _algorithm_for(task.kind, algorithm)
-    allowed = [choice for choice in every if algorithm in ("auto", choice.algorithm)]
+    """Return the candidates that a layer's setting `algorithm` allows, the cheapest first."""
+    possible_choices, algorithm = candidates(task), _algorithm_for(task.kind, algorithm)
+    allowed = [choice for choice in possible_choices if algorithm in ("auto", choice.algorithm)]
     if not allowed:
-        possible = ", ".join(sorted({repr(choice.algorithm) for choice in every}))
+        possible = ", ".join(sorted({repr(choice.algorithm) for choice in possible_choices}))
         raise ConfigError(
             f"{task.unit} cannot use the algorithm {algorithm!r} with these settings and the "
             f"{task.device.profile} kernels, only {possible}."
@@ -80,8 +94,9 @@ def allowed_choices(task: Task, algorithm: str) -> list[Choice]:
 
 
 def _algorithm_for(kind: str, algorithm: str) -> str:
-    own_kind, otherwise = _VARIANTS.get(algorithm, (kind, algorithm))
-    return algorithm if kind == own_kind else otherwise
+    """Return the algorithm that the pass `kind` uses when its layer's setting is `algorithm`."""
+    variant = _VARIANTS.get(algorithm)
+    return algorithm if variant is None or variant.kind == kind else variant.fallback
 
 
 def _stored_choice(task: Task, allowed: list[Choice], fields: Any) -> Choice | None:
@@ -93,17 +108,22 @@ def _stored_choice(task: Task, allowed: list[Choice], fields: Any) -> Choice | N
     """
     if not isinstance(fields, Mapping) or type(splits := fields.get("splits")) is not int:
         return None
-    same = (choice for choice in allowed if dataclasses.asdict(choice) == {**fields, "splits": choice.splits})
-    # In a direct gradient, and in any product on a GPU, the splits alone fix the order of the sums.
-    alike = (c for c in allowed if c.algorithm == fields.get("algorithm") and not c.points)
-    choice = next(itertools.chain(same, (c for c in alike if task.kind == "gradient" or c.side)), None)
+    choice = next((c for c in allowed if dataclasses.asdict(c) == {**fields, "splits": c.splits}), None)
+    if choice is None:
+        # In a gradient other than Winograd's, and in any product on a GPU, the splits alone fix the order
+        # of the sums. So any candidate of the same algorithm gives the stored choice's results.
+        same_algorithm = (c for c in allowed if c.algorithm == fields.get("algorithm") and not c.points)
+        choice = next((c for c in same_algorithm if task.kind == "gradient" or c.side), None)
     if choice is None:
         return None
+    return choice.changed(splits=splits) if 1 <= splits <= _most_splits(task, choice) else choice
+
+
+def _most_splits(task: Task, choice: Choice) -> int:
+    """Return the largest number of partial sums that the kernels of `choice` can take."""
     if task.kind != "gradient":
-        most = MOST_GPU_SPLITS if choice.side else 1
-    else:
-        most = winograd.tile_count(task.geometry, choice.points) if choice.points else task.geometry.pixels
-    return choice.changed(splits=splits) if 1 <= splits <= most else choice
+        return MOST_GPU_SPLITS if choice.side else 1
+    return winograd.tile_count(task.geometry, choice.points) if choice.points else task.geometry.pixels
 
 
 class Outcome(NamedTuple):
@@ -116,12 +136,17 @@ class Outcome(NamedTuple):
 
 
 def shortlist(task: Task, algorithm: str, count: int) -> list[Choice]:
-    """Return the default and up to ``count - 1`` rivals, taken in turn from each family of like choices."""
+    """Return up to `count` choices that are worth timing, the default first.
+
+    The cheapest candidates often differ only in details. So they are grouped into families of similar ones,
+    and the list takes the best of each family, then the second best of each, and so on.
+    """
     families = defaultdict(list)
     for choice in allowed_choices(task, algorithm):
-        on_gpu = (choice.chunk, choice.splits > 1) if choice.side else ()
-        families[choice.algorithm, choice.points, choice.width, on_gpu].append(choice)
-    return list(filter(None, itertools.chain(*itertools.zip_longest(*families.values()))))[:count]
+        gpu_settings = (choice.chunk, choice.splits > 1) if choice.side else ()
+        families[choice.algorithm, choice.points, choice.width, gpu_settings].append(choice)
+    interleaved = itertools.chain(*itertools.zip_longest(*families.values()))
+    return [choice for choice in interleaved if choice is not None][:count]
 
 
 def tune(task: Task, choices: list[Choice]) -> Outcome:
@@ -142,17 +167,20 @@ def tune(task: Task, choices: list[Choice]) -> Outcome:
         task.device.sync()
         return (time.perf_counter() - started) / repeats
 
+    # Each correct choice has its launcher, and the number of launches that fill a round.
     correct = {}
     for choice in choices:
         launch = build(task, choice)
         result.assign(np.nan)
-        seconds(launch, 1)
+        seconds(launch, 1)  # The first launch may compile, so its time is not used.
         if np.abs(result.mem - expected).max() <= _TOLERANCE[task.dtype.name] * np.abs(expected).max():
             correct[choice] = launch, max(1, round(_ROUND_SECONDS / seconds(launch, 1)))
     rejected = [choice for choice in choices if choice not in correct]
     if not correct:
-        return Outcome(None, 0, None, rejected)
-    rounds = [[seconds(*timing) for timing in correct.values()] for _ in range(_TUNING_ROUNDS)]
+        return Outcome(winner=None, seconds=0, default_seconds=None, rejected=rejected)
+    rounds = [
+        [seconds(launch, repeats) for launch, repeats in correct.values()] for _ in range(_TUNING_ROUNDS)
+    ]
     times = dict(zip(correct, np.median(rounds, axis=0).tolist(), strict=True))
     winner = min(times, key=lambda c: times[c] * (_DEFAULT_ADVANTAGE if c == choices[0] else 1))
     remember(task, winner)
@@ -176,7 +204,7 @@ def _random_operands(task: Task) -> list[np.ndarray]:
     return [first.astype(task.operand), second.astype(task.operand)]
 
 
-def _tuned(task: Task) -> Any:
+def _read_tuning_record(task: Task) -> Any:
     """Return the contents of the pass's tuning record, or None if there is none that can be read."""
     with contextlib.suppress(OSError, ValueError):
         return json.loads(_record_path(task).read_text(encoding="utf-8"))

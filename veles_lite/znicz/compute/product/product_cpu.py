@@ -3,6 +3,9 @@
 The product is blocked as in a BLAS. A *panel* is the columns of B that one register block spans. A *tile* is
 some panels by a *chunk* of steps; a core packs it into the *workspace*, where it stays in the cache. A *job*
 multiplies one tile by some rows of A, a *band* of rows at a time. Each core runs one list of jobs.
+
+`_Schedule` first divides C into *sheets*, which can be computed independently. It shares those among the
+cores, and then cuts each sheet into tiles and jobs. `index_maps` explains the words *row* and *step*.
 """
 
 from __future__ import annotations
@@ -17,7 +20,7 @@ import numpy as np
 from veles_lite.kernels import Kernel
 from veles_lite.memory import Array
 from veles_lite.support.arithmetic import ceil_div, round_up
-from veles_lite.znicz.compute.product.index_maps import Block, IndexMap, joined, within
+from veles_lite.znicz.compute.product.index_maps import Block, IndexMap, clip_runs, merge_runs
 from veles_lite.znicz.compute.product.task import Choice, Launcher, Task, packed_copy, panel_edges
 
 #: The rows of a band, which are multiplied by each panel of a tile in turn.
@@ -28,14 +31,15 @@ _TILE_BYTES = 256 * 1024
 _CACHED_A_BYTES = 256 * 1024
 #: Steps of A that lie more bytes apart than this crowd into few sets of the cache, so A is then packed.
 _MOST_A_STRIDE = 768
-#: Packing A has to be repaid, so with fewer panels than this its steps may lie further apart.
+#: With fewer panels than this, a packed A would be read too seldom to pay off, so the limit is higher.
 _FEW_PANELS, _MOST_A_STRIDE_FOR_FEW = 3, 2048
 #: The rows that one phase of a strided pass computes before the next phase takes its turn.
 _TURN_ROWS = 384
 #: The rows of A that are packed together. It must equal the kernel's ``SLOT``.
 _SLOT = 8
 #: The float32 values in a cache line.
-_LINE = 16
+_CACHE_LINE = 16
+#: Where A stays in the cache, tiles are made narrower, but not narrower than this.
 _LEAST_TILE_COLUMNS = 64
 #: Fewer vector multiply-adds than this do not repay waking another thread.
 _LEAST_CORE_COST = 12_000
@@ -62,10 +66,19 @@ class _Job(NamedTuple):
     bias_base: int
     starts: bool
     finishes: bool
-    tile_at: int = 0
+    tile_offset: int = 0
     blocks_before: int = 0
     blocks: int = 0
     next_tile: int = 0
+
+
+class _Run(NamedTuple):
+    """The fields of the struct ``Run``: consecutive steps that a job sums over."""
+
+    #: Where the steps start in the table of steps, and where in the tile.
+    step: int
+    line: int
+    length: int
 
 
 class _Sheet(NamedTuple):
@@ -79,28 +92,31 @@ class _Sheet(NamedTuple):
     panels: range
     chunks: list[range]
 
-    def with_rows(self, start: float, stop: float, together: int) -> _Sheet:
+    def with_rows(self, start: float, stop: float, multiple: int) -> _Sheet:
         """Return the sheet with the fraction `start` to `stop` of each block's rows.
 
-        The rows are cut at multiples of `together`.
+        The rows are cut at multiples of `multiple`.
         """
 
         def share(rows: range) -> range:
-            first, end = (round(ceil_div(len(rows), together) * part) * together for part in (start, stop))
+            first, end = (round(ceil_div(len(rows), multiple) * part) * multiple for part in (start, stop))
             return rows[first:end]
 
         blocks = (block._replace(rows=share(block.rows)) for block in self.blocks)
         return self._replace(blocks=[block for block in blocks if block.rows])
 
-    def in_turns(self, together: int) -> list[Block]:
+    def interleaved_blocks(self, multiple: int) -> list[Block]:
         """Return the blocks, cut so that large ones take turns.
 
         The phases of a strided pass read the same A and write between each other, so both stay in the cache.
         """
-        turns = len(self.blocks[-2].rows) // _TURN_ROWS if len(self.blocks) > 1 else 0
+        if len(self.blocks) < 2:
+            return self.blocks
+        second_largest = self.blocks[-2]
+        turns = len(second_largest.rows) // _TURN_ROWS
         if turns < 2:
             return self.blocks
-        return [x for i in range(turns) for x in self.with_rows(i / turns, (i + 1) / turns, together).blocks]
+        return [x for i in range(turns) for x in self.with_rows(i / turns, (i + 1) / turns, multiple).blocks]
 
 
 def build(task: Task, product: IndexMap, choice: Choice) -> Launcher:
@@ -110,7 +126,7 @@ def build(task: Task, product: IndexMap, choice: Choice) -> Launcher:
     program = task.program("product_cpu", defines)
     rows, steps = task.table(product.rows.array()), task.table(product.steps.array())
     runs, edges = task.table(schedule.runs), task.table(schedule.edges)
-    strides = product.column_stride, schedule.a_run, schedule.packed_rows
+    strides = product.column_stride, schedule.adjacent_steps, schedule.packed_rows
 
     def kernel_for(jobs: list[_Job], ends: list[int], workspace: Array, packs_b: bool) -> Kernel:
         tables = rows, steps, task.table(jobs), task.table(ends), runs, edges
@@ -126,6 +142,7 @@ def build(task: Task, product: IndexMap, choice: Choice) -> Launcher:
     copy = packed_copy(task, schedule.kept_layout(), (schedule.workspace_size,), task.dtype)
     pack = kernel_for(*schedule.packing_jobs(), copy.array, packs_b=True)
     multiply = kernel_for(schedule.jobs, schedule.ends, copy.array, packs_b=False)
+    # Packing needs only B, so A, the bias, the addend and C are None.
     refresh = copy.stage(lambda b, workspace: pack(None, b, None, None, None))
 
     def launch(a: Array, b: Array, bias: Array | None, addend: Array | None, c: Array) -> None:
@@ -143,17 +160,18 @@ class _Schedule:
         self.band = _BAND // choice.rows * choice.rows
         self.edges = panel_edges(product.columns, choice.width, choice.columns)
         rows = len(product.blocks[0].rows)
-        lies_across = product.has_adjacent_rows and product.rows.adjacent() == rows
+        rows_are_adjacent = product.has_adjacent_rows and product.rows.adjacent_count() == rows
         #: How many steps lie side by side in A, or 0 if its rows do.
-        self.a_run = 0 if lies_across else product.steps.adjacent()
+        self.adjacent_steps = 0 if rows_are_adjacent else product.steps.adjacent_count()
         first_steps = product.steps.array()[:2, 0]
         most_stride = _MOST_A_STRIDE_FOR_FEW if len(self.edges) - 1 < _FEW_PANELS else _MOST_A_STRIDE
-        is_spread = np.ptp(first_steps) * task.dtype.itemsize > most_stride
+        has_large_stride = np.ptp(first_steps) * task.dtype.itemsize > most_stride
+        packs_a = rows_are_adjacent and has_large_stride and rows >= _SLOT and not task.halves
         #: The number of rows of A if the kernel packs them, and otherwise 0.
-        self.packed_rows = rows if lies_across and is_spread and rows >= _SLOT and not task.halves else 0
+        self.packed_rows = rows if packs_a else 0
         self.jobs: list[_Job] = []
-        #: The kernel's structs ``Run``. The first is a dummy, because OpenCL has no empty buffers.
-        self.runs = [(0, 0, 0)]
+        #: The first run is a dummy, because OpenCL has no empty buffers.
+        self.runs = [_Run(0, 0, 0)]
         #: Where each core's jobs begin and end.
         self.ends = [0]
         self.workspace_size = 0
@@ -161,36 +179,37 @@ class _Schedule:
         sheets = list(self._sheets())
         if self.packed_rows:  # A packed band of A needs steps of its own in the table.
             self._band_steps = product.steps.add(np.arange(self._depth) * _SLOT, np.zeros(self._depth))
-        self._kept_chunks = self._place_kept_chunks(sheets) if task.keeps_filters else {}
+        self._kept_chunks = self._lay_out_kept_chunks(sheets) if task.keeps_filters else {}
         for share in self._share_among_cores(sheets):
             self._add_core(share)
 
     def kept_layout(self) -> Hashable:
-        """Return all that decides where the weights lie in a workspace that is kept."""
+        """Return a key that is equal for schedules that can share one packed copy of the weights."""
         task, panels = self._task, (tuple(self.edges), self._choice.width)
         return "tiles", task.kind, task.geometry.taps, task.halves, panels, tuple(self._kept_chunks)
 
     def packing_jobs(self) -> tuple[list[_Job], list[int]]:
         """Return a job without rows for each tile, which only packs it, and where each core's jobs end."""
-        tiles = {(job.tile_at, job.end_step): job for job in self.jobs}
+        tiles = {(job.tile_offset, job.end_step): job for job in self.jobs}
         jobs = [job._replace(end_row=job.first_row, blocks_before=0) for job in tiles.values()]
         cores = min(len(jobs), len(self.ends) - 1)
         return jobs, [len(jobs) * core // cores for core in range(cores + 1)]
 
-    def _place_kept_chunks(self, sheets: list[_Sheet]) -> dict[tuple[int, int, int], int]:
-        """Give each chunk of each B a place in the workspace, where all its panels lie one after another.
+    def _lay_out_kept_chunks(self, sheets: list[_Sheet]) -> dict[tuple[int, int, int], int]:
+        """Return the offset in the workspace of each chunk of each B, by (B's base, first step, end step).
 
-        Unlike the tiles, these places depend on neither the batch size nor the number of cores.
+        A chunk's panels lie one after another. So unlike the tiles, the offsets depend on neither the batch
+        size nor the number of cores.
         """
         chunks = {(s.blocks[0].b_base, chunk.start, chunk.stop) for s in sheets for chunk in s.chunks}
-        columns, places = self._vectors(0, len(self.edges) - 1) * self._choice.width, {}
+        columns, offsets = self._vector_count(0, len(self.edges) - 1) * self._choice.width, {}
         for b_base, start, stop in sorted(chunks):
-            places[b_base, start, stop] = self.workspace_size
-            self.workspace_size += _in_whole_lines(columns * (stop - start))
+            offsets[b_base, start, stop] = self.workspace_size
+            self.workspace_size += _round_to_cache_lines(columns * (stop - start))
         self.workspace_size = max(1, self.workspace_size)
-        return places
+        return offsets
 
-    def _vectors(self, first_panel: int, end_panel: int) -> int:
+    def _vector_count(self, first_panel: int, end_panel: int) -> int:
         return ceil_div(self.edges[end_panel] - self.edges[first_panel], self._choice.width)
 
     def _tile_shape(self) -> tuple[int, list[int]]:
@@ -198,6 +217,7 @@ class _Schedule:
         task, product, choice = self._task, self._product, self._choice
         panels, panel = len(self.edges) - 1, choice.columns * choice.width
         steps = ceil_div(product.steps.length, choice.splits)
+        # A chunk may grow to twice its size if all of B then makes a single tile.
         is_one_tile = (
             steps <= 2 * choice.chunk and steps * product.columns * task.dtype.itemsize <= _TILE_BYTES
         )
@@ -214,32 +234,43 @@ class _Schedule:
         return most, [panels * index // count for index in range(count + 1)]
 
     def _sheets(self) -> Iterator[_Sheet]:
+        """Yield a sheet for each partial sum, each repeat, each B and each tile's worth of panels."""
         product, g = self._product, self._task.geometry
-        by_b = defaultdict(list)
+        blocks_by_b = defaultdict(list)
         for block in sorted(product.blocks, key=lambda block: len(block.rows)):
-            by_b[block.b_base].append(block)
-        for split, part in enumerate(product.parts(self._choice.splits)):
-            for repeat, blocks in itertools.product(range(product.repeats), by_b.values()):
-                a, b, c = (repeat * distance for distance in product.distances)
-                c += split * g.filters * g.depth
+            blocks_by_b[block.b_base].append(block)
+        for split, part in enumerate(product.split_steps(self._choice.splits)):
+            for repeat, blocks in itertools.product(range(product.repeats), blocks_by_b.values()):
+                a, b, c = (repeat * stride for stride in product.repeat_strides)
+                c += split * g.filters * g.depth  # On a CPU, only the filters' gradient is split.
                 moved = [
-                    Block(x.rows, within(x.steps, part), x.a_base + a, x.b_base + b, x.c_base + c, x.group)
-                    for x in blocks
+                    Block(
+                        block.rows,
+                        clip_runs(block.steps, part),
+                        block.a_base + a,
+                        block.b_base + b,
+                        block.c_base + c,
+                        block.group,
+                    )
+                    for block in blocks
                 ]
-                needed = joined(run for block in moved for run in block.steps)
-                chunks = [cut for chunk in self._chunks(part) for cut in within(needed, chunk)]
+                needed = merge_runs(run for block in moved for run in block.steps)
+                chunks = [cut for chunk in self._chunks(part) for cut in clip_runs(needed, chunk)]
                 for first, end in itertools.pairwise(self._tile_panels):
                     yield _Sheet(moved, range(first, end), chunks)
 
     def _chunks(self, steps: range) -> Iterator[range]:
         """Cut `steps` into even chunks that fit a tile, at whole cache lines where possible."""
         count = ceil_div(len(steps), self._depth)
-        size = min(self._depth, ceil_div(len(steps), _LINE * count) * _LINE) if count else 1
+        size = min(self._depth, ceil_div(len(steps), _CACHE_LINE * count) * _CACHE_LINE) if count else 1
         return (steps[first : first + size] for first in range(0, len(steps), size))
 
     def _cost(self, sheet: _Sheet) -> int:
-        vectors = self._vectors(sheet.panels.start, sheet.panels.stop)
-        sums = sum(len(x.rows) * (sum(map(len, x.steps)) + _STEPS_PER_BLOCK) for x in sheet.blocks)
+        """Return the work of a sheet in vector multiply-adds, with that of packing its tiles."""
+        vectors = self._vector_count(sheet.panels.start, sheet.panels.stop)
+        sums = sum(
+            len(block.rows) * (sum(map(len, block.steps)) + _STEPS_PER_BLOCK) for block in sheet.blocks
+        )
         return vectors * (sums + _ROWS_PER_TILE * sum(map(len, sheet.chunks)))
 
     def _share_among_cores(self, sheets: list[_Sheet]) -> list[list[_Sheet]]:
@@ -247,10 +278,13 @@ class _Schedule:
         costs = list(map(self._cost, sheets))
         count = max(1, min(self._task.device.cores, sum(costs) // _LEAST_CORE_COST))
         shares: list[list[_Sheet]] = [[] for _ in range(count)]
-        each = sum(costs) / count
+        # The sheets' costs are laid end to end, and each core takes an equal length. `first` and `last` are
+        # the cores that a sheet falls to, and `cuts` are the fractions of it at which the core changes.
+        cost_per_core = sum(costs) / count
         for sheet, cost, end in zip(sheets, costs, itertools.accumulate(costs), strict=True):
-            first, last = (min(count - 1, int(at / each)) for at in (end - cost, end))
-            cuts = [0, *((index * each - end + cost) / cost for index in range(first + 1, last + 1)), 1]
+            first, last = (min(count - 1, int(point / cost_per_core)) for point in (end - cost, end))
+            borders = (index * cost_per_core for index in range(first + 1, last + 1))
+            cuts = [0, *((border - end + cost) / cost for border in borders), 1]
             for index, (start, stop) in enumerate(itertools.pairwise(cuts), first):
                 part = sheet if first == last else sheet.with_rows(start, stop, self._choice.rows)
                 if part.blocks:
@@ -259,44 +293,46 @@ class _Schedule:
 
     def _add_core(self, sheets: list[_Sheet]) -> None:
         """Append the jobs of one core."""
-        tiles = [tile for sheet in sheets for tile in self._tiles(sheet) if tile]
+        tiles = [tile for sheet in sheets for tile in self._jobs_by_tile(sheet) if tile]
         if self._product.sums_over_pixels:  # All taps then use a chunk of pixels while it is in the cache.
             tiles.sort(key=lambda jobs: jobs[0].first_step)
-        # Unless tiles are kept, the core packs each one into the same place, just after its packed band of A.
+        # Unless the tiles are kept between launches, a core packs all of its tiles at the same offset, just
+        # after its packed band of A.
         slots = self.band // self._choice.rows if self.packed_rows else 0
-        at = self.workspace_size + _in_whole_lines(slots * (self._depth * _SLOT + _LINE))
+        offset = self.workspace_size + _round_to_cache_lines(slots * (self._depth * _SLOT + _CACHE_LINE))
         for jobs in tiles:
             job = jobs[0]
             depth = job.end_step - job.first_step
             if self._task.keeps_filters:
-                chunk_at = self._kept_chunks[job.b_base, job.first_step, job.end_step] if depth else 0
-                at = chunk_at + self.edges[job.first_panel] * depth
+                chunk_offset = self._kept_chunks[job.b_base, job.first_step, job.end_step] if depth else 0
+                offset = chunk_offset + self.edges[job.first_panel] * depth
             else:
-                size = self._vectors(job.first_panel, job.end_panel) * self._choice.width * depth
-                self.workspace_size = max(self.workspace_size, at + _in_whole_lines(size), 1)
-            self.jobs += self._placed(jobs, at, is_last=jobs is tiles[-1])
+                size = self._vector_count(job.first_panel, job.end_panel) * self._choice.width * depth
+                self.workspace_size = max(self.workspace_size, offset + _round_to_cache_lines(size), 1)
+            self.jobs += self._complete_jobs(jobs, offset, is_last=jobs is tiles[-1])
         self.ends.append(len(self.jobs))
 
-    def _placed(self, jobs: list[_Job], at: int, is_last: bool) -> Iterator[_Job]:
-        """Yield the jobs of the tile at `at`, each with its share of prefetching the next tile."""
+    def _complete_jobs(self, jobs: list[_Job], offset: int, is_last: bool) -> Iterator[_Job]:
+        """Yield the jobs of the tile at `offset`, each with its share of prefetching the next tile."""
         done = [0, *itertools.accumulate(ceil_div(x.end_row - x.first_row, self._choice.rows) for x in jobs)]
         for index, job in enumerate(jobs):
             next_tile = 0 if is_last else len(jobs) - index
-            yield job._replace(tile_at=at, blocks_before=done[index], blocks=done[-1], next_tile=next_tile)
+            yield job._replace(
+                tile_offset=offset, blocks_before=done[index], blocks=done[-1], next_tile=next_tile
+            )
 
-    def _tiles(self, sheet: _Sheet) -> list[list[_Job]]:
+    def _jobs_by_tile(self, sheet: _Sheet) -> list[list[_Job]]:
         """Return the jobs of each tile. A block with nothing to sum still gets a job, to write its zeros."""
         chunks = sheet.chunks or [range(0)]
         tiles: list[list[_Job]] = [[] for _ in chunks]
-        for block in sheet.in_turns(self._choice.rows):
-            parts = [(i, runs) for i, chunk in enumerate(chunks) if (runs := within(block.steps, chunk))]
-            for place, (index, runs) in enumerate(parts or [(0, [])]):
+        for block in sheet.interleaved_blocks(self._choice.rows):
+            parts = [(i, runs) for i, chunk in enumerate(chunks) if (runs := clip_runs(block.steps, chunk))]
+            for number, (index, runs) in enumerate(parts or [(0, [])]):
                 chunk, first_run = chunks[index], len(self.runs)
                 for run in runs:
                     line = run.start - chunk.start
-                    self.runs.append(
-                        (self._band_steps[line] if self.packed_rows else run.start, line, len(run))
-                    )
+                    step = self._band_steps[line] if self.packed_rows else run.start
+                    self.runs.append(_Run(step, line, len(run)))
                 tiles[index].append(
                     _Job(
                         first_row=block.rows.start,
@@ -311,12 +347,12 @@ class _Schedule:
                         b_base=block.b_base,
                         c_base=block.c_base,
                         bias_base=block.group * self._product.columns,
-                        starts=place == 0,
-                        finishes=place >= len(parts) - 1,
+                        starts=number == 0,
+                        finishes=number >= len(parts) - 1,
                     )
                 )
         return tiles
 
 
-def _in_whole_lines(values: int) -> int:
-    return round_up(values, _LINE)
+def _round_to_cache_lines(values: int) -> int:
+    return round_up(values, _CACHE_LINE)

@@ -1,4 +1,9 @@
-"""What every algorithm builds on: the description of a pass, packed operands, and split sums."""
+"""What the algorithms of the matrix product share.
+
+A `Task` says which pass a unit needs, and a `Choice` says how to compute it. A `Stage` converts an operand
+into the form that a kernel reads: padded, rounded to float16, or *packed*, which means reordered so that the
+kernel reads it in sequence. A `SplitSum` adds up a result that was computed in parts.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +25,7 @@ from veles_lite.support.arithmetic import ceil_div
 from veles_lite.znicz.activation_functions import Activation
 from veles_lite.znicz.compute.product.geometry import Geometry
 
-#: A function that returns an operand in the form that a kernel reads. It launches what that form needs.
+#: A function that returns an operand in the form that a kernel reads. It may launch kernels to do so.
 Stage = Callable[[Array], Array]
 #: A function that launches the kernels of a pass.
 Launcher = Callable[..., None]
@@ -38,6 +43,7 @@ class Choice:
     Snapshots and tuning records store these fields under their names.
     """
 
+    #: A key of `passes.ALGORITHMS`.
     algorithm: str
     #: The number of values in a vector.
     width: int = 1
@@ -102,7 +108,9 @@ class Task:
     @property
     def result_shape(self) -> tuple[int, ...]:
         g = self.geometry
-        return {"forward": g.output_shape, "transposed": g.input_shape}.get(self.kind, g.weights_shape)
+        if self.kind == "gradient":
+            return g.weights_shape
+        return g.output_shape if self.kind == "forward" else g.input_shape
 
     @property
     def hot_defines(self) -> dict[str, bool]:
@@ -132,12 +140,15 @@ class Task:
         All units of a workflow use the same buffer for a `purpose`, so it is paid for once and stays in
         the cache.
         """
-        owner, size = self.unit if self.unit.workflow is None else self.unit.workflow, math.prod(shape)
+        owner = self.unit if self.unit.workflow is None else self.unit.workflow
         buffers = _SHARED_SCRATCH.setdefault(owner, {})
-        array, unused_version = buffers.get(key := (purpose, self.dtype, self.device), (Array(), None))
+        key, size = (purpose, self.dtype, self.device), math.prod(shape)
+        array, initial_version = buffers.get(key, (Array(), None))
         if array.size < size:
             refuse_oversized(f"The work space of {self.unit}", shape, self.dtype, self.device)
-            if array.version != unused_version:  # A kernel that has run refuses a buffer of another size.
+            # The Array grows in place only until it is first used. After that, the kernels that have run
+            # on it would refuse another size, so they keep it and a new one is made.
+            if array.version != initial_version:
                 array = Array()
             array.reset(aligned_zeros(size, self.dtype))
             array.initialize(self.device)
@@ -151,14 +162,14 @@ class Task:
         return array
 
 
-def panel_edges(length: int, width: int, most: int) -> list[int]:
-    """Cut `length` columns into *panels* of at most `most` vectors, as evenly as possible.
+def panel_edges(length: int, width: int, most_vectors: int) -> list[int]:
+    """Cut `length` columns evenly into *panels* of at most `most_vectors`, and return the panels' bounds.
 
     Where `width` does not divide `length`, the last vector starts early and overlaps its neighbour. The
     widest panels come last, so that this overlap stays within one panel.
     """
     vectors = ceil_div(length, width)
-    panels = ceil_div(vectors, most)
+    panels = ceil_div(vectors, most_vectors)
     return [min(length, vectors * index // panels * width) for index in range(panels + 1)]
 
 
@@ -185,16 +196,16 @@ class DerivedArray:
     def stage(self, compute: Callable[[Array, Array], object], before: Stage = _unchanged) -> Stage:
         """Return a stage that calls ``compute(before(source), array)`` whenever the Array is out of date."""
 
-        def refreshed(source: Array) -> Array:
+        def refresh(source: Array) -> Array:
             if source is not self._source or source.version != self._version or source.is_being_written:
                 compute(before(source), self.array)
                 self._source, self._version = source, source.version
             return self.array
 
-        return refreshed
+        return refresh
 
 
-def derived(kernel: Kernel, result: Array) -> Stage:
+def _cached_stage(kernel: Kernel, result: Array) -> Stage:
     """Return a stage that gives `result`, and first launches `kernel` into it if the source has changed."""
     return DerivedArray(result).stage(kernel)
 
@@ -221,7 +232,7 @@ def packed_bytes(weights: Array) -> int:
 def packed_weights(
     task: Task, purpose: str, layout: Hashable, pack: Kernel, shape: tuple[int, ...], before: Stage
 ) -> Stage:
-    """Return a stage that gives the weights as the kernel `pack` writes them.
+    """Return a stage that passes the weights through the stage `before`, and then the kernel `pack`.
 
     Weights that change with every step are packed into shared scratch memory, and need no copy of their own.
     """
@@ -229,39 +240,40 @@ def packed_weights(
         return packed_copy(task, (purpose, layout), shape, task.operand).stage(pack, before)
     scratch = task.shared_scratch(purpose, *shape)
 
-    def repacked(weights: Array) -> Array:
+    def repack(weights: Array) -> Array:
         pack(before(weights), scratch)
         return scratch
 
-    return repacked
+    return repack
 
 
 def staged(task: Task, shape: tuple[int, ...]) -> Stage:
-    """Return a stage that rounds an operand of `shape` to halves, if the task asks for those."""
+    """Return a stage that rounds an operand of `shape` to float16, if the task asks for that."""
     if not task.halves:
         return _unchanged
     length = math.prod(shape[1:])
-    kernel = _staging_kernel(task, (shape[0], 1, length), (0, 0), (1, length))
-    return derived(kernel, task.scratch(shape, task.operand))
+    kernel = _staging_kernel(task, (shape[0], 1, length), corner=(0, 0), padded=(1, length))
+    return _cached_stage(kernel, task.scratch(shape, task.operand))
 
 
 def staged_weights(task: Task) -> Stage:
-    """Return a stage that rounds the weights to halves, if the task asks for those."""
+    """Return a stage that rounds the weights to float16, if the task asks for that."""
     if not task.halves:
         return _unchanged
     filters, depth = shape = task.geometry.weights_shape
-    kernel = _staging_kernel(task, (filters, 1, depth), (0, 0), (1, depth))
-    return packed_copy(task, "halves", shape, task.operand).stage(kernel)
+    kernel = _staging_kernel(task, (filters, 1, depth), corner=(0, 0), padded=(1, depth))
+    return packed_copy(task, "float16", shape, task.operand).stage(kernel)
 
 
 def staged_with_padding(task: Task) -> Stage:
-    """Return a stage that gives the images with their padding of zeros, and as halves if the task asks."""
+    """Return a stage that gives the images with their padding of zeros, in the task's `operand` type."""
     g = task.geometry
     if g.with_padding_included() == g:
         return staged(task, g.input_shape)
-    shape, padded = (g.batch, g.y.size, g.x.size * g.channels), (g.y.padded, g.x.padded * g.channels)
-    kernel = _staging_kernel(task, shape, (g.y.before, g.x.before * g.channels), padded)
-    return derived(kernel, task.scratch((g.batch, *padded), task.operand))
+    shape = g.batch, g.y.size, g.x.size * g.channels
+    padded = g.y.padded, g.x.padded * g.channels
+    kernel = _staging_kernel(task, shape, corner=(g.y.before, g.x.before * g.channels), padded=padded)
+    return _cached_stage(kernel, task.scratch((g.batch, *padded), task.operand))
 
 
 def _staging_kernel(
@@ -300,7 +312,9 @@ def parts_adder(
     width = task.device.lanes(task.dtype, columns if activation else size)
     defines = {"WIDTH": width, "HALF_OPERANDS": False} | (activation or Activation()).defines
     kernel = task.kernel("sum_parts", defines).in_teams(size // width, count)
-    return kernel.bind_last(None, None, count, size, columns, columns > 1 and not activation)
+    bias = addend = None  # A launch may pass these two.
+    transposes = columns > 1 and not activation
+    return kernel.bind_last(bias, addend, count, size, columns, transposes)
 
 
 class SplitSum:

@@ -2,6 +2,9 @@
 
 The images are cut into square *tiles*. Tiles and filters are transformed, so that their convolution becomes
 one matrix product for each cell of a tile. The matrices of one such product make up a *plane*.
+
+The transposed pass has two algorithms. ``"winograd"`` is the forward pass with flipped filters.
+``"overlap"`` cuts the errors into tiles instead, which takes fewer tiles where the layer has no padding.
 """
 
 from __future__ import annotations
@@ -30,7 +33,7 @@ from veles_lite.znicz.compute.product.task import (
     vector_starts,
 )
 
-#: The positive interpolation points for each side of a tile. Spread evenly about 1, they round little.
+#: The positive interpolation points for each side of a tile. Points near 1 keep rounding errors small.
 POINTS = {4: (1.0,), 6: (math.sqrt(0.5), math.sqrt(2)), 8: (0.5, 1.0, 2.0)}
 #: A core keeps its transformed errors for the next panel, if they fit this share of the last-level cache.
 _KEPT_ERROR_BYTES = 4 << 20
@@ -72,19 +75,22 @@ def build(task: Task, choice: Choice) -> Launcher:
     g = task.geometry if task.kind == "forward" else flipped(task.geometry)
     edges = panel_edges(g.filters, choice.width, choice.columns)
     panels, panel, cores = len(edges) - 1, choice.columns * choice.width, task.device.cores
-    filters, layout = _filters(task, g, choice, edges)
+    filters, layout = _filter_stage(task, g, choice, edges)
 
     blocks = ceil_div(tile_count(g, choice.points), choice.rows)
     # Cores that divide the panels all transform the same tiles, so they do that only where tiles are few.
     has_few_tiles = blocks * choice.rows <= choice.chunk * cores // 2 + choice.chunk // 2
-    shares = math.gcd(panels, cores) if has_few_tiles else 1
-    workers = min(cores // shares, blocks) * shares
+    cores_per_tile = math.gcd(panels, cores) if has_few_tiles else 1
+    workers = min(cores // cores_per_tile, blocks) * cores_per_tile
+    # A core's scratch memory holds the transformed tiles, the products, and the band of filters, if any.
     depth = choice.band or g.channels
-    planes = g.channels // depth * _plane(choice.chunk * depth) + _plane(choice.chunk * panel)
-    planes += _plane(depth * panel) if choice.band else 0
-    kernel = _kernel(task, g, choice, "winograd", task.activation.defines).over([workers], [1])
-    scratch = task.shared_scratch("tiles", workers, choice.points**2, planes)
-    kernel.bind_last(scratch, task.table(edges), shares, *layout)
+    values_per_cell = g.channels // depth * _plane_stride(choice.chunk * depth) + _plane_stride(
+        choice.chunk * panel
+    )
+    values_per_cell += _plane_stride(depth * panel) if choice.band else 0
+    kernel = _build_kernel(task, g, choice, "winograd", task.activation.defines).over([workers], [1])
+    scratch = task.shared_scratch("tiles", workers, choice.points**2, values_per_cell)
+    kernel.bind_last(scratch, task.table(edges), cores_per_tile, *layout)
 
     def launch(
         images: Array, weights: Array, bias: Array | None, output: Array, addend: Array | None = None
@@ -98,10 +104,10 @@ def _build_overlap(task: Task, choice: Choice) -> Launcher:
     """Build the transposed pass that tiles the errors, and adds up overlapping tiles of the result."""
     g, panel = task.geometry, choice.columns * choice.width
     edges = panel_edges(g.channels, choice.width, choice.columns)
-    (filters, _), workers = _filters(task, flipped(g), choice, edges), min(task.device.cores, g.batch)
-    planes = _plane(choice.chunk * g.filters) + _plane(choice.chunk * panel)
-    scratch = task.shared_scratch("tiles", workers, choice.points**2, planes)
-    kernel = _kernel(task, g, choice, "winograd_overlap", {}).over([workers], [1])
+    (filters, _), workers = _filter_stage(task, flipped(g), choice, edges), min(task.device.cores, g.batch)
+    values_per_cell = _plane_stride(choice.chunk * g.filters) + _plane_stride(choice.chunk * panel)
+    scratch = task.shared_scratch("tiles", workers, choice.points**2, values_per_cell)
+    kernel = _build_kernel(task, g, choice, "winograd_overlap", {}).over([workers], [1])
     kernel.bind_last(scratch, task.table(edges), len(edges) - 1)
 
     def launch(errors: Array, weights: Array, bias: Array | None, images: Array) -> None:
@@ -118,14 +124,17 @@ def build_gradient(task: Task, choice: Choice) -> Launcher:
     counts = len(bands) - 1, len(panels) - 1, choice.splits
     workers = min(task.device.cores, math.prod(counts))
     chunks = ceil_div(tile_count(g, choice.points), choice.splits * choice.chunk)
-    errors = _plane(choice.chunk * choice.band + choice.rows)
+    error_plane = _plane_stride(choice.chunk * choice.band + choice.rows)
+    # Transformed errors can be used again only by a core that computes several panels of one band.
     is_reused = len(panels) > 2 and math.prod(counts) > workers
-    keeps_errors = is_reused and chunks * errors * choice.points**2 * task.dtype.itemsize <= _KEPT_ERROR_BYTES
-    planes = _plane(choice.chunk * panel) + errors * (chunks if keeps_errors else 1)
-    planes += _plane(round_up(choice.band, choice.rows) * panel)
-    kernel = _kernel(task, g, choice, "winograd_gradient", {}).over([workers], [1])
+    error_bytes = chunks * error_plane * choice.points**2 * task.dtype.itemsize
+    keeps_errors = is_reused and error_bytes <= _KEPT_ERROR_BYTES
+    # A core's scratch memory holds the transformed images, the transformed errors, and the sums.
+    values_per_cell = _plane_stride(choice.chunk * panel) + error_plane * (chunks if keeps_errors else 1)
+    values_per_cell += _plane_stride(round_up(choice.band, choice.rows) * panel)
+    kernel = _build_kernel(task, g, choice, "winograd_gradient", {}).over([workers], [1])
     kernel.bind_last(
-        task.shared_scratch("tiles", workers, choice.points**2, planes),
+        task.shared_scratch("tiles", workers, choice.points**2, values_per_cell),
         *map(task.table, (bands, panels)),
         *counts,
         keeps_errors,
@@ -139,7 +148,7 @@ def build_gradient(task: Task, choice: Choice) -> Launcher:
     return launch
 
 
-def _filters(
+def _filter_stage(
     task: Task, g: Geometry, choice: Choice, edges: list[int]
 ) -> tuple[Stage, tuple[Array | int, ...]]:
     """Return the stage that gives the filters as the kernel reads them, and the arguments ``LAYOUT``.
@@ -162,19 +171,22 @@ def _filters(
     layout = task.table(origins), panels, *strides
     if choice.band:
         return pack, layout
-    kernel = _kernel(task, g, choice, "winograd_filters", task.activation.defines, source="winograd")
+    kernel = _build_kernel(task, g, choice, "winograd_filters", task.activation.defines, source="winograd")
     kernel.spread(panels * g.channels, choice.points**2 * panel).bind_last(*layout)
-    shape = panels, choice.points**2, _plane(g.channels * panel)
+    shape = panels, choice.points**2, _plane_stride(g.channels * panel)
     order = task.kind, g.taps, tuple(edges), choice.width, strides
     return packed_weights(task, "transformed filters", order, kernel, shape, pack), layout
 
 
-def _plane(values: int) -> int:
-    """Return the stride of planes that hold `values` each. It must equal the kernels' ``PLANE``."""
+def _plane_stride(values: int) -> int:
+    """Return the stride of planes that hold `values` each. It must equal the kernels' ``PLANE``.
+
+    The stride is an odd number of cache lines of 16 values, so that planes fall into different cache sets.
+    """
     return (values + 15) // 32 * 32 + 16
 
 
-def _kernel(
+def _build_kernel(
     task: Task, g: Geometry, choice: Choice, name: str, defines: dict[str, Any], source: str | None = None
 ) -> Kernel:
     sizes = {"BATCH": g.batch, "HEIGHT": g.y.size, "LENGTH": g.x.size, "CHANNELS": g.channels}
@@ -186,13 +198,18 @@ def _kernel(
 
 
 def _constants(points: int) -> dict[str, Any]:
-    """Return the tables of ``winograd_transforms.cl``: Lagrange polynomials in the variable's square."""
+    """Return the tables of ``winograd_transforms.cl``: the constants of its transforms.
+
+    The points come in pairs +p and -p, so the Lagrange polynomials are written in the variable's square.
+    ``ALL_ROOTS`` has the coefficients of the polynomial that is 0 at all pairs, and ``OTHER_ROOTS`` those of
+    each polynomial that leaves out one pair. ``SCALES`` has the reciprocals of Lagrange's denominators.
+    """
     positive = np.array(POINTS[points])
     finite = np.array([0, *(sign * point for point in positive for sign in (1, -1))])
     tables = {
         "POWERS": positive[:, None] ** np.arange(points),
-        "WHOLE": polyfromroots(positive**2),
-        "OTHERS": [polyfromroots(np.delete(positive, index) ** 2) for index in range(len(positive))],
+        "ALL_ROOTS": polyfromroots(positive**2),
+        "OTHER_ROOTS": [polyfromroots(np.delete(positive, index) ** 2) for index in range(len(positive))],
         "SCALES": [*(1 / np.prod(point - np.delete(finite, index)) for index, point in enumerate(finite)), 1],
     }
     return {"POINTS": points} | {name: _initialiser(table) for name, table in tables.items()}
@@ -200,6 +217,6 @@ def _constants(points: int) -> dict[str, Any]:
 
 def _initialiser(values: Any) -> str:
     """Return nested lists of numbers as the initialiser of a C array."""
-    return (
-        f"REAL({float(values)!r})" if np.ndim(values) == 0 else f"{{{', '.join(map(_initialiser, values))}}}"
-    )
+    if np.ndim(values) == 0:
+        return f"REAL({float(values)!r})"
+    return "{" + ", ".join(map(_initialiser, values)) + "}"
