@@ -1,7 +1,10 @@
-/* Moves the pixels of a batch of ROWS images, IN_HEIGHT x IN_WIDTH x CHANNELS, in their stored type.
+/* The loader's operations on images: shifting, flipping, cutting out, resizing and transposing.
  *
- * A CPU work-item takes whole lines of the result, which it copies in vectors; a GPU one takes a value
- * or a pixel. Each image has DRAWS random numbers in `draws`, so the host sends nothing for a batch.
+ * Layout: a batch is (ROWS, IN_HEIGHT, IN_WIDTH, CHANNELS), in its stored type SOURCE. `draws` has DRAWS
+ * random numbers for each image.
+ * Split: on a CPU an item is a line of the result, and on a GPU one value or one pixel; see runs.cl.
+ * Speed: a CPU copies lines in pieces of 16 values. The random numbers are drawn on the device, so the host
+ * sends nothing for a batch.
  */
 #include "runs.cl"
 
@@ -17,7 +20,8 @@
 typedef JOIN(SOURCE, 16) __attribute__((aligned(1))) piece;
 #endif
 
-/* Copies to[at] = from[at + shift]. Lines are too short for the vector loops that the compiler would write. */
+/* Copies to[at] = from[at + shift]. Lines are too short for the vector loops that the compiler would
+ * write. */
 INLINE void copy_run(__global const SOURCE *from, const int shift, __global SOURCE *to, int at,
                      const int end) {
 #if USES_PIECES
@@ -95,8 +99,9 @@ typedef struct {
     int first, end;
 } Taps;
 
-INLINE Taps taps_of(const int place, const dtype start, const dtype step, const int length, const int nearest) {
-    const dtype centre = start + (place + REAL(0.5)) * step - REAL(0.5), radius = MAX(step, 1);
+INLINE Taps taps_of(const int out_index, const dtype start, const dtype step, const int length,
+                    const int nearest) {
+    const dtype centre = start + (out_index + REAL(0.5)) * step - REAL(0.5), radius = MAX(step, 1);
     if (nearest) {
         const int cell = MIN((int)(centre + REAL(0.5) + REAL(0x1p-10)), length - 1);
         const Taps one = {cell, 0, cell, cell + 1};
@@ -112,7 +117,7 @@ INLINE dtype weight_of(const Taps taps, const int cell) {
     return MAX(1 - MAX(distance, -distance), 0);
 }
 
-/* Resizes the whole image or, if there are draws, a box of random area, aspect ratio and place. */
+/* Resizes the whole image or, if there are draws, a box of random area, aspect ratio and position. */
 __kernel void resample(__global const SOURCE *batch, __global SOURCE *result, __global const float *draws,
                        const dtype least_area, const dtype most_area, const dtype least_log_ratio,
                        const dtype most_log_ratio, const int nearest SIZES) {
@@ -129,8 +134,8 @@ __kernel void resample(__global const SOURCE *batch, __global SOURCE *result, __
             left = draw[3] * (IN_WIDTH - width);
         }
         const Taps ys = taps_of(line % OUT_HEIGHT, top, height / OUT_HEIGHT, IN_HEIGHT, nearest);
-        for (int place = first; place < end; place++) {
-            const Taps xs = taps_of(place, left, width / OUT_WIDTH, IN_WIDTH, nearest);
+        for (int out_index = first; out_index < end; out_index++) {
+            const Taps xs = taps_of(out_index, left, width / OUT_WIDTH, IN_WIDTH, nearest);
             for (int c = 0; c < CHANNELS; c++) {
                 dtype sum = 0, weights = 0;
                 for (int y = ys.first; y < ys.end; y++)
@@ -139,7 +144,7 @@ __kernel void resample(__global const SOURCE *batch, __global SOURCE *result, __
                         sum += weight * batch[(row * IN_HEIGHT + y) * IN_LINE + x * CHANNELS + c];
                         weights += weight;
                     }
-                result[line * OUT_LINE + place * CHANNELS + c] = TO_RESULT(sum / weights);
+                result[line * OUT_LINE + out_index * CHANNELS + c] = TO_RESULT(sum / weights);
             }
         }
     }

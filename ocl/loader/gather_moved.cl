@@ -1,13 +1,18 @@
-/* Fuses `gather`, `shift`, `flip` and `convert` into one launch. That pays on a CPU, where each launch wakes
- * threads, and a batch does not stay in the cache between passes. A work-item takes whole samples, has room
- * for two in `scratch`, and computes the same random numbers as `draw`. */
+/* Does the work of the kernels `gather`, `shift`, `flip` and `convert` in one launch, on a CPU.
+ *
+ * Layout: as in minibatch.cl and augment.cl. `scratch` holds two images for each work-item.
+ * Split: an item is a whole sample. It computes the same random numbers as the kernel `draw` would.
+ * Speed: each launch on a CPU has to wake threads, and a batch does not stay in the cache between launches.
+ * Here a sample stays in the cache through all four operations.
+ */
 #include "cpu_only.cl"
 #include "minibatch.cl"
 #include "augment.cl"
 
 #define SOURCE_LINE (64 / (int)sizeof(SOURCE)) /* the stored values in a cache line */
 
-/* A shifted image is one long shifted copy, after which only the margins are wrong. */
+/* Shifts the image as one flat array. That leaves only the margins wrong, which then get the colour
+ * `fill`. */
 INLINE void shift_image(__global const SOURCE *image, const int dy, const int dx, __global const SOURCE *fill,
                         __global SOURCE *out SIZES) {
     const int offset = dy * IN_LINE + dx * CHANNELS, margin = MIN(MAX(dx, -dx), IN_WIDTH) * CHANNELS;
@@ -25,15 +30,15 @@ INLINE void shift_image(__global const SOURCE *image, const int dy, const int dx
 
 __kernel void gather_moved(const int start, const int count, const int staged, __global const SOURCE *samples,
                            __global const int *order, __global const dtype *mean, __global const dtype *scale,
-                           __global const int *all_labels, __global const ANSWER *all_targets,
+                           __global const int *all_labels, __global const TARGET *all_targets,
                            __global RESULT *data, __global int *indices, __global int *labels,
-                           __global ANSWER *targets, const int epoch, const ulong shift_key, const int reach,
+                           __global TARGET *targets, const int epoch, const ulong shift_key, const int reach,
                            __global const SOURCE *fill, const ulong flip_key, const float probability,
                            const int flips_first, __global SOURCE *scratch SIZES) {
     __global SOURCE *shifted = scratch + get_global_id(0) * 2 * LENGTH, *flipped = shifted + LENGTH;
     FOR_EACH(row, ROWS) {
         const int index = row < count ? order[start + row] : -1;
-        note_answers(row, index, 0, all_labels, all_targets, indices, labels, targets PASS_SIZES);
+        write_targets(row, index, 0, all_labels, all_targets, indices, labels, targets PASS_SIZES);
         if (index < 0) {
             for (int at = 0; at < LENGTH; at++)
                 data[row * LENGTH + at] = 0;

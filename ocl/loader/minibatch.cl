@@ -1,13 +1,15 @@
 /* Makes a minibatch: gathers samples, converts and normalises them, and draws their random numbers.
  *
- * A batch is ROWS samples of LENGTH contiguous values, read as SOURCE and written as RESULT. A CPU
- * work-item takes whole samples in vectors, a GPU one a single value. `gather` does all that a plain
- * minibatch needs in one launch, from data that stays on the device in its stored type.
+ * Layout: a batch is ROWS samples of LENGTH contiguous values, read as SOURCE and written as RESULT.
+ * Split: on a CPU an item is a whole sample, and on a GPU a single value; see runs.cl.
+ * Speed: the data set stays on the device in its stored type, and `gather` does all that a minibatch without
+ * augmentation needs in one launch.
  */
 #include "runs.cl"
 #include "random.cl"
 
-/* Computes to = (from - mean) * scale, or converts plainly if `mean` is null. Among indices, NaN becomes -1. */
+/* Computes to = (from - mean) * scale, or converts plainly if `mean` is null. With GIVES_INDICES, NaN gives
+ * -1. */
 INLINE void convert_run(__global const SOURCE *restrict from, __global const dtype *restrict mean,
                         __global const dtype *restrict scale, __global RESULT *restrict to, int at,
                         const int end) {
@@ -26,9 +28,9 @@ INLINE void convert_run(__global const SOURCE *restrict from, __global const dty
 }
 
 /* Writes the index, label and targets of a row. On a GPU, the row's work-items share the targets. */
-INLINE void note_answers(const int row, const int index, const int first, __global const int *all_labels,
-                         __global const ANSWER *all_targets, __global int *indices, __global int *labels,
-                         __global ANSWER *targets SIZES) {
+INLINE void write_targets(const int row, const int index, const int first, __global const int *all_labels,
+                         __global const TARGET *all_targets, __global int *indices, __global int *labels,
+                         __global TARGET *targets SIZES) {
     if (first == 0) {
         indices[row] = index;
         labels[row] = index >= 0 && all_labels ? all_labels[index] : -1;
@@ -41,9 +43,9 @@ INLINE void note_answers(const int row, const int index, const int first, __glob
  * or, if `staged`, just this minibatch. */
 __kernel void gather(const int start, const int count, const int staged, __global const SOURCE *samples,
                      __global const int *order, __global const dtype *mean, __global const dtype *scale,
-                     __global const int *all_labels, __global const ANSWER *all_targets,
+                     __global const int *all_labels, __global const TARGET *all_targets,
                      __global RESULT *data, __global int *indices, __global int *labels,
-                     __global ANSWER *targets SIZES) {
+                     __global TARGET *targets SIZES) {
     FOR_EACH_RUN(row, first, end, ROWS, LENGTH) {
         const int index = row < count ? order[start + row] : -1;
         __global RESULT *to = data + row * LENGTH;
@@ -52,7 +54,7 @@ __kernel void gather(const int start, const int count, const int staged, __globa
         else
             for (int at = first; at < end; at++)
                 to[at] = 0;
-        note_answers(row, index, first, all_labels, all_targets, indices, labels, targets PASS_SIZES);
+        write_targets(row, index, first, all_labels, all_targets, indices, labels, targets PASS_SIZES);
     }
 }
 
@@ -68,7 +70,7 @@ __kernel void clear_spare_rows(const int count, __global RESULT *data SIZES) {
             data[row * LENGTH + at] = 0;
 }
 
-/* A sample's draws depend on its index, not on its place in a minibatch. */
+/* A sample's draws depend on its index, not on its position in a minibatch. */
 __kernel void draw(const int epoch, const ulong key, __global const int *indices, __global float *draws SIZES) {
     FOR_EACH(row, ROWS) {
         float block[DRAWS_PER_BLOCK];

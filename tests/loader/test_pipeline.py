@@ -1,3 +1,5 @@
+"""The operations of a loader's pipeline, on the host and on a device."""
+
 import threading
 import time
 import tracemalloc
@@ -32,7 +34,8 @@ from veles_lite.loader import (
 X = images(11, (6, 7, 3))["x_train"]
 
 
-def through(operations, device, x=X, **settings):
+def run_pipeline(operations, device, x=X, **settings):
+    """Return one epoch of `x` after `operations`, and check that a short batch's spare rows are zero."""
     arrays = {"x_train": x, "y_train": np.arange(len(x)) % 2}
     loader = make(arrays, device, **{"pipeline": operations, "normalization_type": "none", **settings})
     data = one_epoch(loader)[0]
@@ -41,10 +44,11 @@ def through(operations, device, x=X, **settings):
 
 
 def draws(name, epoch=1):
+    """Return the random numbers that the first operation of the type `name` gets for each sample."""
     return prng.uniform(prng.stream_key("pipeline", name, 1), epoch, 0, 8 * len(X)).reshape(-1, 8)
 
 
-def resized(image, size, box=None):
+def pillow_resize(image, size, box=None):
     planes = (Image.fromarray(plane.astype(np.float32)) for plane in image.transpose(2, 0, 1))
     return np.stack([plane.resize(size[::-1], Image.Resampling.BILINEAR, box) for plane in planes], 2)
 
@@ -52,18 +56,18 @@ def resized(image, size, box=None):
 @pytest.mark.kernels
 def test_translation_flip_and_cutout_match_a_plain_loop(device):
     expected = np.empty((len(X), 6, 7, 3))
-    moves, flips, holes = map(draws, ("random_translate", "random_horizontal_flip", "cutout"))
+    moves, flips, cutouts = map(draws, ("random_translate", "random_horizontal_flip", "cutout"))
     for n, y, x in np.ndindex(expected.shape[:3]):
         column = 6 - x if flips[n, 0] < 0.5 else x
         from_y, from_x = y + int(moves[n, 0] * 5) - 2, column + int(moves[n, 1] * 5) - 2
         expected[n, y, x] = X[n, from_y, from_x] if 0 <= from_y < 6 and 0 <= from_x < 7 else (1, 2, 3)
-        if 0 <= y - int(holes[n, 0] * 5) < 2 and 0 <= x - int(holes[n, 1] * 5) < 3:
+        if 0 <= y - int(cutouts[n, 0] * 5) < 2 and 0 <= x - int(cutouts[n, 1] * 5) < 3:
             expected[n, y, x] = 9
     operations = [RandomTranslate(2, fill=(1, 2, 3)), RandomHorizontalFlip(), Cutout((2, 3), 9)]
-    np.testing.assert_array_equal(through(operations, device), expected)
-    np.testing.assert_array_equal(through([*operations, ToDevice()], device), expected)
+    np.testing.assert_array_equal(run_pipeline(operations, device), expected)
+    np.testing.assert_array_equal(run_pipeline([*operations, ToDevice()], device), expected)
     np.testing.assert_array_equal(
-        through([Convert("float32"), *operations], device, minibatch_size=3), expected
+        run_pipeline([Convert("float32"), *operations], device, minibatch_size=3), expected
     )
 
 
@@ -86,16 +90,16 @@ def test_moves_merged_into_the_gather_give_the_same_batches(ocl_device, names):
 def test_large_batches_get_kernels_of_their_own_shape(channels):
     x = images(40, (32, 37, channels))["x_train"]
     operations = [RandomTranslate(4), RandomHorizontalFlip(), Cutout(8)]
-    expected = through(operations, None, x, minibatch_size=32)
-    np.testing.assert_array_equal(through(operations, device_for("cpu"), x, minibatch_size=32), expected)
+    expected = run_pipeline(operations, None, x, minibatch_size=32)
+    np.testing.assert_array_equal(run_pipeline(operations, device_for("cpu"), x, minibatch_size=32), expected)
 
 
 @pytest.mark.kernels
 @pytest.mark.parametrize("size", [(2, 3), (9, 8), (3, 12)])
 def test_resize_matches_pillow(device, size):
-    expected = np.stack([resized(image, size) for image in X])
-    assert_close(through([Convert("float32"), Resize(size)], device), expected)
-    assert np.abs(through([Resize(size)], device) - expected).max() <= 0.501
+    expected = np.stack([pillow_resize(image, size) for image in X])
+    assert_close(run_pipeline([Convert("float32"), Resize(size)], device), expected)
+    assert np.abs(run_pipeline([Resize(size)], device) - expected).max() <= 0.501
 
 
 @pytest.mark.kernels
@@ -107,21 +111,21 @@ def test_random_resized_crop_matches_pillow_on_the_drawn_box(device):
         area = (0.3 + 0.7 * share) * 42
         width = min(max((area * 0.5 * 4**shape) ** 0.5, area / 6), 7)
         top, left = down * max(6 - area / width, 0), across * (7 - width)
-        expected.append(resized(image, (4, 3), (left, top, left + width, min(top + area / width, 6))))
+        expected.append(pillow_resize(image, (4, 3), (left, top, left + width, min(top + area / width, 6))))
     crop = RandomResizedCrop((4, 3), scale=(0.3, 1), ratio=(0.5, 2))
-    assert_close(through([Convert("float32"), crop], device), expected)
+    assert_close(run_pipeline([Convert("float32"), crop], device), expected)
 
 
 @pytest.mark.kernels
 def test_crop_layout_view_and_conversion(device):
-    np.testing.assert_array_equal(through([CenterCrop((2, 5))], device), X[:, 2:4, 1:6])
-    planes = through([ToLayout("NCHW"), View(shape=[-1])], device)
+    np.testing.assert_array_equal(run_pipeline([CenterCrop((2, 5))], device), X[:, 2:4, 1:6])
+    planes = run_pipeline([ToLayout("NCHW"), View(shape=[-1])], device)
     np.testing.assert_array_equal(planes, X.transpose(0, 3, 1, 2).reshape(11, -1))
-    per_plane = through([ToLayout("NCHW"), Normalize([1, 2, 3], 2), ToLayout("NHWC")], device)
+    per_plane = run_pipeline([ToLayout("NCHW"), Normalize([1, 2, 3], 2), ToLayout("NHWC")], device)
     np.testing.assert_array_equal(per_plane, (X - np.array([1, 2, 3])) / 2)
     floats = np.array([[-3, 0.49, 0.5, 254.6, 300]] * 3, np.float32)
-    assert through([Convert("uint8")], device, floats)[0].tolist() == [0, 0, 1, 255, 255]
-    np.testing.assert_array_equal(through([View("float32")], device, floats.view(np.uint8)), floats)
+    assert run_pipeline([Convert("uint8")], device, floats)[0].tolist() == [0, 0, 1, 255, 255]
+    np.testing.assert_array_equal(run_pipeline([View("float32")], device, floats.view(np.uint8)), floats)
 
 
 def test_random_operations_change_with_the_epoch_and_rest_outside_training(device):
@@ -170,7 +174,7 @@ def test_normalisers_follow_their_formulas_and_see_training_data_only(device, na
 
 
 def test_normalize_is_fitted_to_what_reaches_it_outside_training():
-    data = through([CenterCrop(2), RandomHorizontalFlip(1), Normalize()], None)
+    data = run_pipeline([CenterCrop(2), RandomHorizontalFlip(1), Normalize()], None)
     middle = X[:, 2:4, 2:4]
     assert_close(data[:, :, ::-1], (middle - middle.mean((0, 1, 2))) / middle.std((0, 1, 2)))
 
@@ -188,7 +192,9 @@ class Brightness(Operation):
         return brighten
 
 
-class Facts(Operation):
+class RecordContext(Operation):
+    """Replaces each sample by its index, the epoch, and whether this is training."""
+
     def declare_state_and_memory(self, previous_state):
         return previous_state.replace(shape=(3,), dtype=np.int16), AllocationQuery((3,), np.int16)
 
@@ -202,9 +208,9 @@ class Facts(Operation):
 
 
 def test_a_users_operation_gets_its_buffer_draws_and_context(device):
-    data = through([Convert("float32"), {"type": "brightness", "most": 10}], device)
+    data = run_pipeline([Convert("float32"), {"type": "brightness", "most": 10}], device)
     assert_close(data, X + 10 * draws("brightness")[:, :1, None, None])
-    loader = make(images(10), device, pipeline=[Facts()], validation_ratio=0.3)
+    loader = make(images(10), device, pipeline=[RecordContext()], validation_ratio=0.3)
     for (indices, data, _), facts in zip(serve(loader, 3), ([1, 1], [1, 0], [2, 1]), strict=True):
         assert data.tolist() == [[index, *facts] for index in indices]
 
@@ -299,7 +305,7 @@ def test_the_loader_feeds_pytorch_without_a_copy(device):
     assert [len(labels) for _, labels in loader.batches(VALID)] == [2]
 
 
-class Forgetful(Operation):
+class ReturnsNothing(Operation):
     def generate_code(self):
         return lambda batch, destination, context: None
 
@@ -320,9 +326,9 @@ class Forgetful(Operation):
         ([{"type": "cut_out"}], "'cutout'"),
         ([{"type": "cutout", "crop_sise": 2}], "'crop_size'"),
         (["cutout"], "crop_size"),
-        ([Forgetful()], "must return"),
+        ([ReturnsNothing()], "must return"),
     ],
 )
 def test_a_broken_chain_is_refused_by_name(operations, message):
     with pytest.raises((ConfigError, BadFormatError), match=message):
-        through(operations, None)
+        run_pipeline(operations, None)

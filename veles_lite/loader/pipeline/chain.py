@@ -1,4 +1,8 @@
-"""Turns a user's pipeline into the full chain of operations: fitted, converted, and placed on a device."""
+"""Completes a user's pipeline, for the loaders and for prediction.
+
+`complete` fits the normalisers to the training data and adds the conversion to the net's type. `on_device`
+then decides which operations run on the host and which as kernels.
+"""
 
 from __future__ import annotations
 
@@ -38,12 +42,16 @@ Reader = Callable[[], Iterable[tuple[np.ndarray, np.ndarray]]]
 
 
 def split_tail(operations: Sequence[Operation]) -> tuple[list[Operation], list[Operation]]:
-    """Split a pipeline into the operations that fill the minibatch, and the views for iterating over it."""
+    """Split off the last operations that only serve a user who iterates over the loader, as for PyTorch.
+
+    Those are `ToTensor`, and a `ToLayout` to channels first before it. The others fill the net's minibatch.
+    """
     end = len(operations)
     while end and isinstance(operations[end - 1], ToTensor):
         end -= 1
     last = operations[end - 1] if end else None
-    if isinstance(last, ToLayout) and last.layout in CHANNELS_LAST:  # The net never takes channels first.
+    is_channels_first = isinstance(last, ToLayout) and last.layout in CHANNELS_LAST
+    if is_channels_first:
         end -= 1
     if any(isinstance(operation, ToTensor) for operation in operations[:end]):
         raise ConfigError("ToTensor must be the last operation of a pipeline.")
@@ -68,7 +76,9 @@ def raw_state(
         return state
     if n_tokens and n_tokens > most_exact_integer(state.precision):
         return state.replace(dtype=np.float64)
-    if is_normalized and (len(state.shape) == 1 or form) and not np.can_cast(samples.dtype, state.precision):
+    # Only tables and sequences are checked, since they may hold large numbers such as timestamps.
+    is_table_or_sequence = len(state.shape) == 1 or form
+    if is_normalized and is_table_or_sequence and not np.can_cast(samples.dtype, state.precision):
         values = spaced_rows(samples, np.arange(len(samples))).astype(np.float64)
         values = real_rows(form.turned(values)) if form else values
         with np.errstate(over="ignore", invalid="ignore"):
@@ -89,41 +99,47 @@ def complete(
 ) -> list[Operation]:
     """Return `operations` fitted to the data, then the normaliser, then a conversion to the net's type.
 
-    `keeps_type` leaves that conversion out. Padded sequences are fitted on their real steps only.
+    `normalization` and `parameters` are the loader's ``normalization_type`` and its parameters. With
+    ``"auto"``, bytes are scaled to [0, 1] and other values are left alone. `keeps_type` leaves the last
+    conversion out. `fit` explains `drops_constants`. Padded sequences are fitted on their real steps only.
     """
-    done: list[Operation] = []
+    chain: list[Operation] = []
 
     def chunks() -> Iterator[np.ndarray]:
-        steps = plan(for_evaluation(done), state)
+        """Yield the training samples as they leave the operations so far, with their channels last."""
+        steps = plan(for_evaluation(chain), state)
         stages = HostStages(steps)
-        planar = bool(steps) and steps[-1].result.layout in CHANNELS_LAST
+        is_channels_first = bool(steps) and steps[-1].result.layout in CHANNELS_LAST
         for raw, indices in read():
-            batch = np.moveaxis(stages(raw, indices), 1, -1) if planar else stages(raw, indices)
+            batch = stages(raw, indices)
+            if is_channels_first:
+                batch = np.moveaxis(batch, 1, -1)
             yield real_rows(batch) if is_padded else batch
 
     for operation in operations:
         if isinstance(operation, Normalize) and operation.mean is None:
             fitted = fit("standard", {}, chunks(), drops_constants)
             operation = Normalize(fitted.mean, fitted.std, operation.dtype)
-        done.append(operation)
-    if layout := CHANNELS_LAST.get(state_after(done, state).layout):
-        done.append(ToLayout(layout))
+        chain.append(operation)
+    if layout := CHANNELS_LAST.get(state_after(chain, state).layout):
+        chain.append(ToLayout(layout))
     if normalization != "auto":
-        done += filter(None, [fit(normalization, parameters, chunks(), drops_constants)])
+        if (normalizer := fit(normalization, parameters, chunks(), drops_constants)) is not None:
+            chain.append(normalizer)
     elif parameters:
         raise ConfigError("normalization_parameters need a normalization_type.")
-    elif state_after(done, state).dtype == np.uint8 and not (keeps_type and _has_conversion(done)):
-        done.append(Normalize(0, 255, state.precision))
-    result = state_after(done, state)
+    elif state_after(chain, state).dtype == np.uint8 and not (keeps_type and _has_conversion(chain)):
+        chain.append(Normalize(0, 255, state.precision))
+    result = state_after(chain, state)
     if result.dtype != state.precision and not keeps_type:
-        done.append(Convert(state.precision))
-    result, evaluated = state_after(done, state), state_after(for_evaluation(done), state)
+        chain.append(Convert(state.precision))
+    result, evaluated = state_after(chain, state), state_after(for_evaluation(chain), state)
     if (result.shape, result.dtype) != (evaluated.shape, evaluated.dtype):
         raise ConfigError(
             f"The pipeline gives {result.shape} {result.dtype} in training, "
             f"but {evaluated.shape} {evaluated.dtype} outside it."
         )
-    return done
+    return chain
 
 
 def _has_conversion(operations: Iterable[Operation]) -> bool:
@@ -135,7 +151,7 @@ def ending_in(operations: Sequence[Operation], state: State, dtype: np.dtype) ->
     operations = list(operations)
     last = operations[-1] if operations else None
     if dtype in (*INTEGER_TYPES, np.float64) and type(last) is Convert and np.dtype(last.dtype).kind == "f":
-        operations.pop()  # It would round large tokens on their way.
+        operations.pop()  # A conversion to a narrower float would round large tokens before the last step.
     if dtype in INTEGER_TYPES:
         return [*operations, ToIndices(dtype)]
     return operations if state_after(operations, state).dtype == dtype else [*operations, Convert(dtype)]
@@ -143,43 +159,48 @@ def ending_in(operations: Sequence[Operation], state: State, dtype: np.dtype) ->
 
 def on_device(operations: Sequence[Operation], state: State, device: Device) -> list[Operation]:
     """Return `operations` with one `ToDevice`: where the user put it, or else as early as kernels allow."""
-    asked = [place for place, operation in enumerate(operations) if isinstance(operation, ToDevice)]
-    if len(asked) > 1:
+    requested = [index for index, operation in enumerate(operations) if isinstance(operation, ToDevice)]
+    if len(requested) > 1:
         raise ConfigError("A pipeline can hold only one ToDevice.")
     rest = [operation for operation in operations if not isinstance(operation, ToDevice)]
-    earliest = max((place + 1 for place, step in enumerate(rest) if not step.runs_on_device()), default=0)
-    border = asked[0] if asked else earliest
+    # The transfer has to follow the last operation that has no kernel.
+    earliest = max((index + 1 for index, step in enumerate(rest) if not step.runs_on_device()), default=0)
+    transfer_at = requested[0] if requested else earliest
     lacks_float64 = isinstance(device, OpenCLDevice) and not device.has_float64
-    if not asked and lacks_float64 and state.dtype == np.float64:
+    if not requested and lacks_float64 and state.dtype == np.float64:
         # The steps that need the full precision have to run on the host.
-        exact = (n + 1 for n, step in enumerate(rest) if isinstance(step, Normalize | ToIndices))
-        border = max([border, *exact])
-    if border < earliest:
+        after_exact = (n + 1 for n, step in enumerate(rest) if isinstance(step, Normalize | ToIndices))
+        transfer_at = max([transfer_at, *after_exact])
+    if transfer_at < earliest:
         raise ConfigError(f"{rest[earliest - 1]} has no kernel, so it must come before ToDevice.")
-    before, transfer = rest[:border], ToDevice()
+    before, transfer = rest[:transfer_at], ToDevice()
     if isinstance(device, OpenCLDevice):
         transfer.device = device
         dtype = state_after(before, state).dtype
+        # Values of a type that the kernels cannot read are converted before the transfer.
         are_indices = bool(before) and isinstance(before[-1], ToIndices)
         if (dtype not in C_TYPES and not are_indices) or (dtype == np.float64 and lacks_float64):
             before.append(Convert(state.precision))
-    return [*before, transfer, *rest[border:]]
+    return [*before, transfer, *rest[transfer_at:]]
 
 
 def describe_steps(
     loader: Loader, batch: Array, form: Form | None, operations: Sequence[Operation], raw: State
 ) -> Ends | None:
-    """Mark `batch` as sequences, if it holds those. If they are padded, return what measures their lengths.
+    """Give `batch` the axes of sequences, if the data has a sequence `form`.
 
-    The padding is NaN, so every operation has to pass it through untouched.
+    For padded sequences, return the object that finds their lengths in each batch, and otherwise None. It
+    finds them by the NaN in the padding, so operations that would lose or spread that NaN are refused.
     """
     if form is None:
         return None
     batch.axes, batch.lengths = form.axes, None
     if not form.is_padded:
         return None
-    for operation, result, *_ in plan(operations, raw):
-        keeps_steps = result.shape[-1 if result.layout == "NCT" else 0] == form.steps_of(raw.shape)
+    for step in plan(operations, raw):
+        operation, result = step.operation, step.result
+        time_axis = -1 if result.layout == "NCT" else 0
+        keeps_steps = result.shape[time_axis] == form.steps_of(raw.shape)
         keeps_nan = result.dtype.kind == "f" or isinstance(operation, ToIndices)
         if isinstance(operation, SoftmaxEach | StretchEach) or not (keeps_steps and keeps_nan):
             raise ConfigError(
@@ -193,9 +214,11 @@ def describe_steps(
 def at_input_size(preprocessing: Preprocessing) -> Preprocessing:
     """Return `preprocessing` without resizing and cropping, for images that have the right size."""
     steps = plan(preprocessing.operations(), preprocessing.raw_state(1))
-    sizing = [place for place, step in enumerate(steps) if type(step.operation) in (Resize, CenterCrop)]
-    shape = steps[sizing[-1]].result.shape if sizing else preprocessing.raw_shape
-    if shape == preprocessing.raw_shape and any(steps[place].result.shape != shape for place in sizing):
-        return preprocessing  # The steps zoom in, so an image of this size is a raw one and needs them.
-    rest = [settings for place, settings in enumerate(preprocessing.pipeline) if place not in sizing]
+    resizing = [index for index, step in enumerate(steps) if type(step.operation) in (Resize, CenterCrop)]
+    shape = steps[resizing[-1]].result.shape if resizing else preprocessing.raw_shape
+    if shape == preprocessing.raw_shape and any(steps[index].result.shape != shape for index in resizing):
+        # The steps enlarge an image and crop it back to its size. Raw and prepared images then look alike,
+        # so an image counts as raw.
+        return preprocessing
+    rest = [settings for index, settings in enumerate(preprocessing.pipeline) if index not in resizing]
     return dataclasses.replace(preprocessing, raw_shape=shape, pipeline=rest)

@@ -18,11 +18,11 @@ from veles_lite.loader.pipeline.operation import (
     Operation,
     PortableOperation,
     State,
-    allocated,
+    declare_buffer,
 )
 from veles_lite.memory import Array
 
-#: For each layout that has the channels first, the one that has them last.
+#: Maps each channels-first layout to its channels-last one. So a layout that is a key has its channels first.
 CHANNELS_LAST = {"NCHW": "NHWC", "NCT": "NTC"}
 
 
@@ -63,7 +63,7 @@ class ToDevice(Operation):
         return previous_state.replace(device=self.device, contiguous=True), None
 
     def generate_code(self) -> Code:
-        return _unchanged  # The loader owns the transfer, since it may have made it once for all batches.
+        return _unchanged  # The loader does the copying, since it may upload the whole data set just once.
 
 
 class Convert(PortableOperation):
@@ -78,20 +78,21 @@ class Convert(PortableOperation):
         return np.dtype(self.dtype) in C_TYPES
 
     def declare_state_and_memory(self, previous_state: State) -> tuple[State, AllocationQuery | None]:
-        return allocated(previous_state, dtype=self.dtype)
+        return declare_buffer(previous_state, dtype=self.dtype)
 
     def kernel_tables(self) -> tuple[Array | None, Array | None]:
         """Return the kernels' arguments ``mean`` and ``scale``. A plain conversion has neither."""
         return None, None
 
     def _numpy_code(self) -> Code:
+        # Values that may need rounding or saturating pass through a float64 buffer.
         is_direct = np.dtype(self.dtype).kind == "f" or np.can_cast(self.state.dtype, self.dtype)
         scratch = np.empty((0 if is_direct else self.state.batch_size, *self.state.shape))
 
         def convert(batch: np.ndarray, destination: np.ndarray, context: Context) -> np.ndarray:
-            first = destination if is_direct else scratch[: len(batch)]
-            np.copyto(first, batch, casting="unsafe")
-            return destination if is_direct else store_rounded(first, destination)
+            values = destination if is_direct else scratch[: len(batch)]
+            np.copyto(values, batch, casting="unsafe")
+            return destination if is_direct else store_rounded(values, destination)
 
         return convert
 
@@ -122,7 +123,10 @@ class ToIndices(Convert):
 
 
 class View(PortableOperation):
-    """Reads a sample's bytes as another type or shape, without a copy. One length may be -1."""
+    """Reads a sample's bytes as another type or shape, without a copy if they are contiguous.
+
+    One length in `shape` may be -1.
+    """
 
     IS_DETERMINISTIC = True
 
@@ -142,6 +146,7 @@ class View(PortableOperation):
         except (ValueError, TypeError):
             raise BadFormatError(f"{self} does not fit samples of {state.shape} {state.dtype}.") from None
         self._result = state.replace(shape=shape, dtype=dtype, contiguous=True, layout="NHWC")
+        # Only contiguous bytes can be read as another type or shape, so others are first copied to a buffer.
         return self._result, None if state.contiguous else AllocationQuery(state.shape, state.dtype)
 
     def _numpy_code(self) -> Code:
@@ -177,25 +182,28 @@ class ToLayout(PortableOperation):
         if (rank := len(state.shape)) != len(self.layout) - 1:
             needed = "sequences" if "T" in self.layout else "images"
             raise BadFormatError(f"{self} needs {needed}, but samples have the shape {state.shape}.")
-        were_first, are_first = state.layout in CHANNELS_LAST, self.layout in CHANNELS_LAST
-        #: How many axes of a sample go from its front to its end. Such a change transposes a matrix.
+        was_channels_first = state.layout in CHANNELS_LAST
+        is_channels_first = self.layout in CHANNELS_LAST
+        #: How many leading axes of a sample move to its end. Seen as a matrix whose rows are those axes, the
+        #: sample is then transposed.
         self.split = 0
-        if were_first != are_first:
-            self.split = rank - 1 if are_first else 1
+        if was_channels_first != is_channels_first:
+            self.split = rank - 1 if is_channels_first else 1
         #: The new order of a batch's axes.
         self.axes = (0, *(1 + (axis + self.split) % rank for axis in range(rank)))
         self._height = math.prod(state.shape[: self.split])
-        self._moves = self._height not in (1, state.size)
+        # A matrix with one row or one column is the same in memory as its transpose.
+        self._reorders_values = self._height not in (1, state.size)
         state = state.replace(shape=state.shape[self.split :] + state.shape[: self.split], layout=self.layout)
-        if self._moves and state.device is not None:
-            return allocated(state)
-        return state.replace(contiguous=state.contiguous and not self._moves), None
+        if self._reorders_values and state.device is not None:
+            return declare_buffer(state)
+        return state.replace(contiguous=state.contiguous and not self._reorders_values), None
 
     def _numpy_code(self) -> Code:
         return lambda batch, destination, context: batch.transpose(self.axes)
 
     def _ocl_code(self) -> Code:
-        if not self._moves:
+        if not self._reorders_values:
             return _unchanged
         state, width = self.state, self.state.size // self._height
         kernel = image_kernel("transpose", state, (self._height, width, 1), (width, self._height))
@@ -213,7 +221,7 @@ class ReverseChannels(Operation):
         if state.layout != "NHWC" or len(state.shape) != 3 or state.shape[2] not in (3, 4):
             raise BadFormatError(f"{self} needs colour images, but samples have the shape {state.shape}.")
         self._order = [2, 1, 0, 3][: state.shape[2]]
-        return allocated(state)
+        return declare_buffer(state)
 
     def generate_code(self) -> Code:
         return lambda batch, destination, context: np.take(batch, self._order, -1, destination)

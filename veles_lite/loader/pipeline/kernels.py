@@ -1,4 +1,4 @@
-"""Builds the kernels of pipeline operations."""
+"""Builds the kernels of pipeline operations, from the files in ``ocl/loader``."""
 
 from typing import Any
 
@@ -32,7 +32,7 @@ def arithmetic_type(state: State, *results: DTypeLike) -> np.dtype:
 
 
 def _build(
-    stem: str, name: str, state: State, result: DTypeLike, sizes: dict[str, int], **options: Any
+    source: str, name: str, state: State, result: DTypeLike, sizes: dict[str, int], **options: Any
 ) -> Kernel:
     """Return a kernel that reads batches like `state` and writes values of the type `result`."""
     builder = _Builder(None, name="pipeline")
@@ -42,11 +42,11 @@ def _build(
         "SOURCE": types[state.dtype],
         "RESULT": types[np.dtype(result)],
         "GIVES_INDICES": np.dtype(result) in _INDEX_TYPES,
-        "ANSWER": C_TYPES[state.precision],
+        "TARGET": C_TYPES[state.precision],
     }
     real = arithmetic_type(state, result)
     sizes = {"ROWS": state.batch_size, **sizes}
-    return builder.build_program(defines, dtype=real, sources=[stem], sizes=sizes, **options).kernel(name)
+    return builder.build_program(defines, dtype=real, sources=[source], sizes=sizes, **options).kernel(name)
 
 
 def over_runs(kernel: Kernel, lines: int, length: int) -> Kernel:

@@ -23,8 +23,8 @@ from veles_lite.loader.pipeline.operation import (
     Operation,
     PortableOperation,
     State,
-    allocated,
     call_checked,
+    declare_buffer,
 )
 from veles_lite.memory import Array
 from veles_lite.support.spelling import nearest_hint
@@ -37,7 +37,7 @@ class Normalize(Convert):
     """Computes ``(x - mean) / std``. Both are in the units of the samples, which for images are 0 to 255.
 
     Each is a number, or has a value per channel or per element. Given neither, the loader fits both
-    to its training samples, per channel. An infinite std leaves a value out.
+    to its training samples, per channel. Where the std is infinite, the result is 0.
     """
 
     IS_DETERMINISTIC = True
@@ -72,11 +72,12 @@ class Normalize(Convert):
 
     def _broadcast(self, values: np.ndarray, state: State) -> np.ndarray:
         """Broadcast `values` to the shape of a sample."""
-        per_plane = state.layout in CHANNELS_LAST and values.ndim == 1
+        if state.layout in CHANNELS_LAST and values.ndim == 1:  # The channels are a sample's first axis.
+            aligned = values.reshape(-1, *[1] * (len(state.shape) - 1))
+        else:
+            aligned = values
         try:
-            return np.broadcast_to(
-                values.reshape(-1, *[1] * (len(state.shape) - 1)) if per_plane else values, state.shape
-            )
+            return np.broadcast_to(aligned, state.shape)
         except ValueError:
             raise BadFormatError(
                 f"Normalize has values of the shape {values.shape}, unfit for samples of {state.shape}."
@@ -96,12 +97,13 @@ class Normalize(Convert):
         return mean, scale
 
     def _numpy_code(self) -> Code:
+        # Samples in float64 have their mean subtracted before they are narrowed, which keeps their digits.
         is_narrowing = self.state.dtype == np.float64 and self.dtype != "float64"
         mean, scale = self.coefficients(np.float64 if is_narrowing else self.dtype)
-        wide = np.empty((self.state.batch_size if is_narrowing else 0, *self.state.shape))
+        float64_buffer = np.empty((self.state.batch_size if is_narrowing else 0, *self.state.shape))
 
         def normalize(batch: np.ndarray, destination: np.ndarray, context: Context) -> np.ndarray:
-            values = wide[: len(batch)] if is_narrowing else destination
+            values = float64_buffer[: len(batch)] if is_narrowing else destination
             np.copyto(values, batch, casting="unsafe")
             values -= mean
             np.multiply(values, scale, out=destination, casting="unsafe")
@@ -114,7 +116,7 @@ class _PerSample(PortableOperation):
     """The base of normalisers that depend on each whole sample, and so have no inverse."""
 
     def declare_state_and_memory(self, previous_state: State) -> tuple[State, AllocationQuery | None]:
-        return allocated(previous_state, dtype=previous_state.precision)
+        return declare_buffer(previous_state, dtype=previous_state.precision)
 
     def _launcher(self, name: str, *arguments: float) -> Code:
         kernel = minibatch_kernel(name, self.state, self.state.precision)
@@ -129,7 +131,7 @@ class StretchEach(_PerSample):
     IS_DETERMINISTIC = True
 
     def __init__(self, interval: Sequence[float] = (-1, 1)) -> None:
-        self.interval = _interval(interval)
+        self.interval = _checked_interval(interval)
 
     def _numpy_code(self) -> Code:
         low, high = self.interval
@@ -179,6 +181,7 @@ class _Statistics(NamedTuple):
     most: np.ndarray
 
 
+#: A function that returns the statistics. It reads the data only when it is first called.
 _Measure = Callable[[], _Statistics]
 
 
@@ -190,67 +193,75 @@ def _measure(chunks: Iterable[np.ndarray]) -> _Statistics:
     least: Any = np.inf
     most: Any = -np.inf
     for chunk in chunks:
-        if origin is None:  # Sums of differences from a real sample do not cancel as raw sums would.
+        if origin is None:  # Measuring from the first sample keeps a large mean from swamping the variance.
             origin = chunk[0].astype(np.float64)
         shifted = chunk - origin
         count += len(chunk)
         total = total + shifted.sum(0)
         squares = squares + np.einsum("i...,i...->...", shifted, shifted)
-        least, most = (
-            np.minimum(least, chunk.min(0), dtype=float),
-            np.maximum(most, chunk.max(0), dtype=float),
-        )
+        least = np.minimum(least, chunk.min(0), dtype=float)
+        most = np.maximum(most, chunk.max(0), dtype=float)
     if origin is None or not np.isfinite(squares).all():
         raise LoaderError("A normaliser can only be fitted to training samples that are all finite numbers.")
-    return _Statistics(origin + total / count, (squares / count - (total / count) ** 2).clip(0), least, most)
+    shifted_mean = total / count
+    variance = (squares / count - shifted_mean**2).clip(0)
+    return _Statistics(origin + shifted_mean, variance, least, most)
 
 
 def would_blur(mean: ArrayLike, spread: ArrayLike, dtype: np.dtype) -> bool:
     """Return whether values within `spread` of `mean` lose their differences when cast to `dtype`."""
     limits, mean, spread = np.finfo(dtype), np.abs(mean), np.abs(spread)
-    is_lost = (mean * float(limits.eps) > _RESOLUTION * spread) | (spread * _RESOLUTION < float(limits.tiny))
-    return bool(((spread > 0) & (is_lost | (mean + spread > float(limits.max) * _RESOLUTION))).any())
+    is_rounded_away = mean * float(limits.eps) > _RESOLUTION * spread
+    is_too_small = spread * _RESOLUTION < float(limits.tiny)
+    is_too_large = mean + spread > float(limits.max) * _RESOLUTION
+    return bool(((spread > 0) & (is_rounded_away | is_too_small | is_too_large)).any())
 
 
-def _interval(interval: Any) -> tuple[float, float]:
+def _checked_interval(interval: Any) -> tuple[float, float]:
     if np.shape(interval) != (2,) or not interval[0] < interval[1]:
         raise ConfigError(f"An interval is (low, high), not {interval!r}.")
     return float(interval[0]), float(interval[1])
 
 
-def _or_one(spread: Any) -> np.ndarray:
+def _nonzero_divisor(spread: np.ndarray) -> np.ndarray:
+    """Return `spread` with 1 in place of 0, so that constant values can be divided by it."""
     return np.where(spread > 0, spread, 1)
 
 
 def _standard(measure: _Measure) -> Operation:
     """Return the normaliser that gives each channel the mean 0 and the deviation 1."""
-    mean, variance = (part.reshape(-1, part.shape[-1]) for part in measure()[:2])
-    return Normalize(mean.mean(0), _or_one(np.sqrt(variance.mean(0) + mean.var(0))))
+    mean, variance = (part.reshape(-1, part.shape[-1]) for part in (measure().mean, measure().variance))
+    # A channel's variance is the mean variance of its pixels plus the variance of their means.
+    return Normalize(mean.mean(0), _nonzero_divisor(np.sqrt(variance.mean(0) + mean.var(0))))
 
 
-def _onto(least: Any, most: Any, interval: Any) -> Operation:
+def _map_onto(least: Any, most: Any, interval: Any) -> Operation:
     """Return the normaliser that maps `least` and `most` to the ends of `interval`."""
-    low, high = _interval(interval)
-    std = _or_one((most - least) / (high - low))
+    low, high = _checked_interval(interval)
+    std = _nonzero_divisor((most - least) / (high - low))
     return Normalize((least + most) / 2 - (low + high) / 2 * std, std)
 
 
 def _range_linear(measure: _Measure, interval: Sequence[float] = (-1, 1)) -> Operation:
-    return _onto(measure().least.min(), measure().most.max(), interval)
+    return _map_onto(measure().least.min(), measure().most.max(), interval)
 
 
 def _external_mean(measure: _Measure, mean_source: Any, scale: float = 1) -> Operation:
     mean = map_npy(Path(mean_source)) if isinstance(mean_source, str | os.PathLike) else np.array(mean_source)
+    # A mean with two axes is a grey image, which serves all channels.
     return Normalize(mean[..., None] if mean.ndim == 2 else mean, 1 / scale)
 
 
+#: For each ``normalization_type``, a function of the statistics and of the user's parameters.
 _FITTERS: dict[str, Callable[..., Operation | None]] = {
     "none": lambda measure: None,
     "standard": _standard,
     "linear": lambda measure, interval=(-1, 1): StretchEach(interval),
     "range_linear": _range_linear,
-    "pointwise": lambda measure: _onto(measure().least, measure().most, (-1, 1)),
-    "mean_disp": lambda measure: Normalize(measure().mean, _or_one(measure().most - measure().least)),
+    "pointwise": lambda measure: _map_onto(measure().least, measure().most, (-1, 1)),
+    "mean_disp": lambda measure: Normalize(
+        measure().mean, _nonzero_divisor(measure().most - measure().least)
+    ),
     "internal_mean": lambda measure, scale=1: Normalize(measure().mean, 1 / scale),
     "external_mean": _external_mean,
     "exp": lambda measure: SoftmaxEach(),
@@ -269,8 +280,8 @@ def fit(
 ) -> Any:
     """Return the operation for a ``normalization_type``, or None. `chunks` are read only if it needs them.
 
-    The weights of a column that never varies are never trained, so any other value there would reach the
-    net as noise. With `drops_constants`, a normaliser that scales each column leaves those out.
+    A net learns nothing about a column that is constant in training, so any other value there would reach it
+    as noise. With `drops_constants`, a normaliser that scales each column turns such columns into zeros.
     """
     measure = functools.cache(lambda: _measure(chunks))
     operation = call_checked(_FITTERS[name], f"The normalization {name!r}", parameters, measure)

@@ -1,4 +1,8 @@
-"""The base of pipeline operations. Each declares its result and its memory first, then only fills buffers."""
+"""The base class of pipeline operations, and the records that they exchange.
+
+An operation works in two phases. First it declares the `State` of its result and the buffer that it needs.
+Then it returns a function that fills that buffer for each batch, so that a batch need not allocate anything.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +29,8 @@ Code = Callable[[Any, Any, "Context"], Any]
 #: The top, left, height and width of a part of an image: numbers, or arrays with one for each image.
 Box = tuple[Any, Any, Any, Any]
 
-_types: dict[str, type[Operation]] = {}
+#: The operations' classes by their `MAPPING`. Defining a subclass registers it.
+_REGISTRY: dict[str, type[Operation]] = {}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,12 +87,15 @@ class Context:
 
 
 class Operation:
-    """A step of a pipeline. Subclasses define `generate_code`, and say what they change or need.
+    """A step of a pipeline. A subclass defines `generate_code`.
+
+    If the result differs from the input in shape or type, it defines `declare_state_and_memory` too.
 
     Keep each argument of the constructor in an attribute of the same name, so that it can be stored.
     """
 
-    #: The operation's ``"type"`` in a list of dicts; by default its class's name in snake case.
+    #: The operation's ``"type"`` in a list of dicts; by default its class's name in snake case. A name
+    #: that starts with an underscore is not registered.
     MAPPING: ClassVar[str]
     #: Whether validation, testing and prediction leave the operation out.
     training_only: ClassVar[bool] = False
@@ -101,21 +109,22 @@ class Operation:
         super().__init_subclass__(**kwargs)
         if "MAPPING" not in vars(cls):
             cls.MAPPING = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", cls.__name__).lower()
-        taken = _types.get(cls.MAPPING)
-        if taken is not None and taken.__module__.startswith(f"{__package__}."):
+        registered = _REGISTRY.get(cls.MAPPING)
+        if registered is not None and registered.__module__.startswith(f"{__package__}."):
             raise ConfigError(
                 f"{cls.MAPPING!r} is a built-in operation: give {cls.__name__} another MAPPING."
             )
         if not cls.MAPPING.startswith("_"):
-            _types[cls.MAPPING] = cls
+            _REGISTRY[cls.MAPPING] = cls
 
     def __repr__(self) -> str:
+        # Long arrays, such as a mean image, are left out.
         shown = (f"{name}={value!r}" for name, value in settings_of(self).items() if np.size(value) <= 4)
         return f"{type(self).__name__}({', '.join(shown)})"
 
     def declare_state_and_memory(self, previous_state: State) -> tuple[State, AllocationQuery | None]:
         """Return the state of the result, and the buffer that it needs. By default both match the input."""
-        return allocated(previous_state)
+        return declare_buffer(previous_state)
 
     def generate_code(self) -> Code:
         """Return a function ``f(batch, destination, context)``, whose result is usually `destination`."""
@@ -160,7 +169,7 @@ class PortableOperation(Operation):
         raise NotImplementedError
 
 
-def allocated(state: State, **changes: Any) -> tuple[State, AllocationQuery]:
+def declare_buffer(state: State, **changes: Any) -> tuple[State, AllocationQuery]:
     """Declare a result that is `state` with `changes`, and that needs a buffer of its own."""
     state = state.replace(contiguous=True, **changes)
     return state, AllocationQuery(state.shape, state.dtype)
@@ -183,13 +192,16 @@ def as_operation(item: Any) -> Operation:
         raise ConfigError(f'A pipeline holds operations, or dicts with a "type", not {item!r}.{hint}')
     arguments = dict(item)
     name = arguments.pop("type")
-    if name not in _types:
-        raise ConfigError(f"There is no operation {name!r}. {nearest_hint(name, _types)}")
-    return call_checked(_types[name], f"The operation {name!r}", arguments)
+    if name not in _REGISTRY:
+        raise ConfigError(f"There is no operation {name!r}. {nearest_hint(name, _REGISTRY)}")
+    return call_checked(_REGISTRY[name], f"The operation {name!r}", arguments)
 
 
 def call_checked(function: Callable[..., Any], who: str, arguments: Mapping[str, Any], *first: Any) -> Any:
-    """Call `function` with `arguments` that a user typed. A wrong or missing one raises `ConfigError`."""
+    """Call `function` with `arguments` that a user typed. A wrong or missing one raises `ConfigError`.
+
+    `who` is the subject of the error's message, and `first` are positional arguments that go before.
+    """
     signature = inspect.signature(function)
     try:
         signature.bind(*first, **arguments)

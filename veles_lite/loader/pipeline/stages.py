@@ -26,7 +26,10 @@ class Step(NamedTuple):
 
 
 def plan(operations: Iterable[Operation], state: State) -> list[Step]:
-    """Return a step for a copy of each operation, starting from `state`. Nothing is allocated."""
+    """Work out the state after each operation, starting from `state`. No buffer is allocated.
+
+    The steps hold copies of the operations, since planning stores each one's input state in it.
+    """
     steps, seen = [], Counter[str]()
     for operation in map(copy.copy, operations):
         if state.device is not None and not operation.runs_on_device():
@@ -36,6 +39,7 @@ def plan(operations: Iterable[Operation], state: State) -> list[Step]:
         if query is not None:
             shape = (state.batch_size, *query.shape)
             refuse_oversized(f"The result of {operation}", shape, query.dtype, state.device)
+        # The stream is named by the operation's type, so adding one of another type changes no draws.
         seen[operation.MAPPING] += 1
         key = prng.stream_key("pipeline", operation.MAPPING, seen[operation.MAPPING])
         steps.append(Step(operation, state, query, key))
@@ -60,18 +64,14 @@ def allocate(state: State, query: AllocationQuery | None = None) -> Any:
 
 
 class HostStages:
-    """Runs steps on ndarrays. Each thread needs its own, since the results live in its buffers."""
+    """Runs steps on ndarrays. Each thread needs its own instance, since the results live in its buffers."""
 
     def __init__(self, steps: Sequence[Step]) -> None:
-        self._stages = [
-            (
-                step,
-                step.operation.generate_code(),
-                step.query and allocate(step.result, step.query),
-                Context(_host_draws(step)),
-            )
-            for step in steps
-        ]
+        self._stages = []
+        for step in steps:
+            code = step.operation.generate_code()
+            destination = None if step.query is None else allocate(step.result, step.query)
+            self._stages.append((step, code, destination, Context(_host_draws(step))))
 
     def __call__(self, batch: Any, indices: np.ndarray, epoch: int = 0, training: bool = False) -> Any:
         count = len(indices)
@@ -88,11 +88,15 @@ class DeviceStages:
     """Runs steps on Arrays, from `input` to `output`. Those are the same Array if all steps work in place."""
 
     def __init__(self, steps: Sequence[Step], state: State, output: Array, indices: Array) -> None:
-        last = max((place for place, step in enumerate(steps) if step.query), default=-1)
-        self.input = output if last < 0 else allocate(state)
+        # The last step that asks for a buffer writes straight into `output`.
+        last_writer = max((index for index, step in enumerate(steps) if step.query), default=None)
+        self.input = output if last_writer is None else allocate(state)
         self._stages = []
-        for place, step in enumerate(steps):
-            destination = output if place == last else step.query and allocate(step.result, step.query)
+        for index, step in enumerate(steps):
+            if index == last_writer:
+                destination: Array | None = output
+            else:
+                destination = None if step.query is None else allocate(step.result, step.query)
             context = Context(_device_draws(step))
             context.indices = indices
             self._stages.append((step.operation.generate_code(), destination, context))
@@ -118,6 +122,7 @@ def regions_seen(steps: Sequence[Step], indices: np.ndarray, epoch: int = 0) -> 
             top, left, height, width = (np.broadcast_to(np.ravel(each), len(indices)) for each in box)
             size = step.operation.state.shape[:2]
             fractions = np.column_stack([top, left, top + height, left + width]) / (*size, *size)
+            # The box is a part of what the earlier steps left, so it is mapped into that region.
             corner = np.tile(regions[:, :2], 2)
             regions = corner + fractions * (np.tile(regions[:, 2:], 2) - corner)
     return regions
@@ -134,27 +139,34 @@ def _check_result(step: Step, batch: Any, count: int) -> None:
 
 
 def _host_draws(step: Step) -> Callable[[np.ndarray, int], np.ndarray]:
-    """Return a function that gives each index the numbers of `prng.uniform`, but reuses one generator."""
+    """Return the function behind ``context.draws`` on the host.
+
+    It gives each sample the same numbers as `prng.uniform` does, but reuses one generator and its buffers.
+    One block of Philox has four 64-bit words, which make the sample's eight draws.
+    """
     philox = np.random.Philox(key=int(step.key))
-    position = philox.state
-    counter = position["state"]["counter"]
+    generator_state = philox.state
+    counter = generator_state["state"]["counter"]
     words = np.zeros((step.result.batch_size, DRAWS // 2), "<u8")
     draws = np.zeros((len(words), DRAWS), np.float32)
 
     def draw(indices: np.ndarray, epoch: int) -> np.ndarray:
         counter[1] = epoch
-        for row, counter[0] in enumerate(indices):
-            philox.state = position
+        for row, index in enumerate(indices):
+            counter[0] = index
+            philox.state = generator_state  # This moves the generator to the sample's block.
             words[row] = philox.random_raw(DRAWS // 2)
-        halves = words.view("<u4")
-        halves >>= 8  # A float32 holds 24 random bits.
-        np.copyto(draws, halves, casting="unsafe")
+        bits = words.view("<u4")
+        bits >>= 8  # A float32 holds 24 random bits.
+        np.copyto(draws, bits, casting="unsafe")
         return np.multiply(draws, np.float32(2**-24), out=draws)[: len(indices)]
 
     return draw
 
 
 def _device_draws(step: Step) -> Callable[[Array, int], Array]:
+    """Return the function behind ``context.draws`` on a device."""
+    # The kernel reads no samples, so their type is arbitrary.
     state = step.result.replace(shape=(DRAWS,), dtype=np.uint8)
     kernel = minibatch_kernel("draw", state, np.uint8).spread(state.batch_size)
     draws = allocate(state.replace(dtype=np.float32))
