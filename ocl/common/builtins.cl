@@ -1,8 +1,8 @@
-/* Declares the builtins that the kernels in this folder call, each for all widths.
+/* Declares the OpenCL builtins that the package's kernels call, each for all vector widths.
  *
- * PoCL 3 spends 0.4 s of every build on its header of all builtins, several times what most programs take
- * themselves. So it is told to skip that, by the header's own guard, and gets these instead.
- * A program that calls any other builtin still builds, the slow way.
+ * PoCL 3 spends 0.4 s of every build on parsing its header of all builtins, which is several times what most
+ * programs take themselves. So the host defines that header's include guard, and adds this file in its place.
+ * A program that calls any other builtin still builds, with the full header.
  */
 #if OWN_BUILTINS
 #define BUILTIN __attribute__((overloadable))

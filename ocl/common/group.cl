@@ -1,16 +1,18 @@
-/* What work-items work out together. Values meet in a tree of fixed shape, so that a result has the same bits
- * each time. On a CPU every work-item is alone, and all of this is a plain loop.
+/* Lets the work-items of a GPU share one sum, or another reduction. They combine their values in a tree of
+ * fixed shape, so a result has the same bits each time. On a CPU every work-item is alone, and these macros
+ * become plain loops.
  *
- * A group is a whole work-group, launched by Kernel._in_groups: its work-items share one item's values.
- * A team is a column of a work-group, launched by Kernel._in_teams: neighbouring teams take neighbouring
- * items, so that loads stay coalesced while each team shares out its item's rows.
+ * A group is a whole work-group, launched by Kernel.in_groups. Its work-items share the values of one item.
+ * A team is one column of a two-dimensional work-group, launched by Kernel.in_teams. Its work-items share the
+ * rows of one item, and neighbouring teams take neighbouring items, so that their loads are coalesced.
+ * `leads_group` and `leads_team` are true for the one work-item that should store the result.
  */
 #include "vector.cl"
 
 #if GPU_PROFILE
 #define SCRATCH(type, name) __local type name[256]
-/* Gives each of the work-items along an `axis` the `combine` of all their `value`s. They number a power of two,
- * and all of the work-group must get here. */
+/* An all-reduce: it combines the `value`s of the work-items along `axis`, and leaves the result in each of
+ * them. Their number must be a power of two, and all work-items of the work-group must get here. */
 #define ACROSS(axis, scratch, value, combine)                                                     \
     do {                                                                                          \
         const int me_ = get_local_id(axis), step_ = axis ? get_local_size(0) : 1;                 \
@@ -27,7 +29,8 @@
 #define PLACE_ALONG(axis) ((int)get_local_id(axis))
 #define SIZE_ALONG(axis) ((int)get_local_size(axis))
 #define FOR_GROUP_ITEM(i, count) const int i = get_group_id(0);
-/* A spare team repeats the last item, and has no leader. Vectors must not overlap. */
+/* A team beyond `count` repeats the last item, so that it reaches the barriers, but has no leader to store
+ * it. On a GPU, the `length` of FOR_TEAM_VECTOR must be a multiple of WIDTH. */
 #define FOR_TEAM_ITEM(i, count) \
     const int i = MIN((int)get_global_id(0), (count) - 1), leads_team = i == get_global_id(0) && !PLACE_ALONG(1);
 #define FOR_TEAM_VECTOR(at, length) FOR_TEAM_ITEM(at##_item, (length) / WIDTH) const int at = at##_item * WIDTH;

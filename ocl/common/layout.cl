@@ -1,4 +1,4 @@
-/* Conversions for veles_lite.functional. */
+/* Converts results of pooling for veles_lite.functional. Each value is an item of its own. */
 #include "vector.cl"
 
 /* Turns offsets into flat NHWC images into PyTorch's indices, y * width + x. */

@@ -1,8 +1,11 @@
-/* Loops and reductions over lines. In an array (outer, LENGTH, INNER), a line runs along the middle axis.
+/* Loops and reductions along one axis, for softmax, the reductions and the per-sample normalisations.
  *
- * A vector lies ALONG its line if INNER is 1; on a GPU a work-group of TEAM items then shares the line.
- * Otherwise each lane has a line of its own. Kernels are written once for both ways, since a reduction
- * gives a vec in either. znicz/compute/lines.py picks the way and launches them.
+ * Layout: an array is (outer, LENGTH, INNER), and a line is all values along its middle axis.
+ * Split: there are two ways, of which znicz/compute/lines.py picks one. With ALONG, which needs INNER to be
+ * 1, a vector holds neighbouring values of one line, and on a GPU a work-group of TEAM items shares that
+ * line. Without it, each lane of a vector follows a line of its own, and an item is WIDTH neighbouring lines.
+ * A reduction gives a vec in either way, so a kernel is written only once.
+ * Speed: in both ways, loads run along memory.
  */
 #include "group.cl"
 #include "vector_math.cl"
@@ -13,10 +16,11 @@
 #define FIRST_LANE(v) (v).s0
 #endif
 
-/* Memory would be idle during the passes over a cached line, so they prefetch the lines ahead. */
+/* Prefetches a later line, so that memory is busy while a kernel makes its passes over the present one. */
 #define ASK_AHEAD(p) PREFETCH((p) + 64 * CACHE_LINE)
 
-/* FOR_EACH_LINE(outer, inner, count) gives the lines, for `outer` below `count`. It opens the kernel. */
+/* FOR_EACH_LINE(outer, inner, count) loops over the lines whose index `outer` is below `count`.
+ * It declares local memory, so it must stand at the top level of the kernel. */
 #if TEAM > 1
 #define MEMBER ((int)get_local_id(0))
 #define FOR_EACH_LINE(outer, inner, count) \
@@ -35,9 +39,9 @@
             FOR_OWN_VECTORS(inner, outer##_item - outer * (INNER / WIDTH), INNER)
 #endif
 
-/* FOR_PLACES gives the offset `at` of each vector of a line, and PLACES has its lanes' indices in the line.
- * The last vector steps back to end at the edge: FRESH puts `otherwise` in the lanes that came before.
- * GET and PUT reach an array that has one value for each line. */
+/* FOR_PLACES loops over the vectors of a line. It sets the offset `at`, and PLACES has each lane's index in
+ * the line. The last vector starts early, to end with the line, so some of its lanes have been seen before.
+ * FRESH replaces those by `otherwise`. GET and PUT access an array that has one value for each line. */
 #if ALONG
 #define STRIDE (WIDTH * TEAM)
 #define OFFSET(index) MIN(index, LENGTH - WIDTH)
@@ -56,6 +60,7 @@
 #define FOR_PLACES(from, to) \
     for (int index = (from) + MEMBER * WIDTH, at = OFFSET(index); index < (to); index += STRIDE, at = OFFSET(index))
 
+/* NARROW_n reduces the n lanes of a vector to one value, by halving it repeatedly. */
 #define NARROW_1(OP, v, result) result = v;
 #define NARROW_2(OP, v, result) result = OP(v.lo, v.hi);
 #define NARROW_4(OP, v, result) const JOIN(dtype, 2) two = OP(v.lo, v.hi); NARROW_2(OP, two, result)
@@ -71,17 +76,18 @@
 #define GATHER(OP, v)
 #endif
 
-/* Declares `total` and reduces `term`, an expression in `at`, into it by OP. Summing in runs limits rounding. */
+/* Declares `total`, and reduces `term` into it with OP. `term` is an expression in `at`.
+ * The line is reduced in runs, since two levels of short sums round less than one long sum. */
 #define RUN (128 * STRIDE)
 #define FOLD(total, OP, neutral, from, to, term)                   \
     vec total = neutral;                                           \
     for (int run = from; run < (to); run += RUN) {                 \
-        vec of_run = neutral;                                      \
+        vec run_total = neutral;                                   \
         FOR_PLACES(run, MIN(run + RUN, to)) {                      \
             const vec whole = term, fresh = FRESH(whole, neutral); \
-            of_run = OP(of_run, fresh);                            \
+            run_total = OP(run_total, fresh);                      \
         }                                                          \
-        total = OP(total, of_run);                                 \
+        total = OP(total, run_total);                              \
     }                                                              \
     GATHER(OP, total)
 

@@ -1,4 +1,5 @@
-/* The mean and the sum of squared deviations of a vector of columns. */
+/* Helpers for batch normalisation, which take the mean and the sum of squared deviations of a matrix's
+ * columns. Each lane of a vector has one column, and the rows lie `row_step` values apart. */
 #include "vector.cl"
 
 #define RUN_ROWS 64
@@ -7,9 +8,10 @@ typedef struct {
     vec mean, squares;
 } Moments;
 
-/* Adds `rows` rows to the `moments` of `before` earlier ones, and prefetches as many vectors from `ahead` on.
- * Sums are taken about the mean of the rows so far, a run at a time: a plain sum of squares loses the
- * variance of data that lies far from zero. */
+/* Returns `moments`, which cover `before` rows, updated with `rows` more. Unless `ahead` is null, it
+ * prefetches one vector from there for each row. The deviations are taken from the mean so far, which is
+ * updated after each run of rows. A plain sum of squares would lose the variance of data that lies far from
+ * zero. */
 INLINE Moments with_rows(Moments moments, const int before, __global const dtype *column, const int rows,
                          const int row_step, __global const dtype *ahead) {
     if (!before) moments.mean = LOAD(column), moments.squares = 0;

@@ -1,14 +1,15 @@
 /* Works on the ends of padded sequences, in place, so that layers can run as if there were no padding.
  *
  * Layout: `values` is (BATCH, STEPS, CHANNELS).
- * Split: a group of group.cl takes a sample. Speed: the real steps are not touched, but for the last few.
+ * Split: a group of group.cl takes a sample.
+ * Speed: the kernels touch only the padding and the last few real steps.
  */
 #include "group.cl"
 #include "lengths.cl"
 
 #define STEP(sample, step) (values + ((sample) * STEPS + (step)) * CHANNELS)
 
-/* Padding comes as NaN. */
+/* Finds the length of each sample. The loader marks the padding with NaN, which is unequal to itself. */
 __kernel void count_steps(__global const dtype *restrict values, __global dtype *restrict counts SIZES) {
     FOR_EACH(sample, BATCH) {
         int count = STEPS;
@@ -45,8 +46,9 @@ __kernel void fold_into_last_step(__global dtype *restrict values, LENGTHS SIZES
     }
 }
 
-/* `factors` has a row for each count, with one for each of the `last` steps, from the end backwards.
- * `saved` gets what those held, and without `factors` gives it back. */
+/* Multiplies the `last` real steps of each sample by `factors`, and first copies them to `saved`. If
+ * `factors` is null, it restores them from `saved` instead. `factors` is (counts, last), from the final step
+ * backwards. */
 __kernel void scale_last_steps(__global dtype *restrict values, __global const dtype *restrict factors,
                                __global dtype *restrict saved, const int last, LENGTHS SIZES) {
     FOR_GROUP_ITEM(sample, BATCH) {

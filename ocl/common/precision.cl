@@ -1,4 +1,4 @@
-/* Opens every program: `dtype` is the unit's floating-point type. */
+/* The host puts this file first in each program. It defines `dtype`, the unit's floating-point type. */
 #if sizeof_dtype == 8
 #pragma OPENCL EXTENSION cl_khr_fp64 : enable
 #define dtype double
@@ -6,8 +6,8 @@
 #define dtype float
 #endif
 
-/* Our CPU kernels have vectors of their own, and one work-item in a group. Intel's CPU runtime would spend
- * nine tenths of a build on vectors across work-items. */
+/* The built-in CPU kernels use explicit vectors, and have one work-item in a group. Without this hint,
+ * Intel's CPU runtime would spend nine tenths of a build on vectorising across work-items. */
 #if ALL_BUILT_IN && !GPU_PROFILE && defined(cl_intel_vec_len_hint)
 #define __kernel __kernel __attribute__((intel_vec_len_hint(1)))
 #endif

@@ -1,4 +1,5 @@
-/* Shows that a device can build and run a kernel, with what the others need of OpenCL C 1.2. */
+/* Tests whether a device can build and run a kernel. It uses the features of OpenCL C 1.2 that the other
+ * kernels rely on: inlined functions, vectors, local memory, barriers and null pointers. */
 static inline __attribute__((always_inline)) float4 squared(const float4 x) { return x * x; }
 
 __kernel void squares(__global float *restrict out, __global const float *absent) {

@@ -8,11 +8,11 @@
 #define HIGH_HALF(a, b) mul_hi(a, b)
 #endif
 
-/* Draws 8 * block to 8 * block + 7 of the stream `key` at `step`, in [0, 1). */
+/* Writes eight numbers in [0, 1) to `draws`: those from 8 * block on, of the stream `key` at `step`. */
 static inline __attribute__((always_inline)) void uniform_block(const ulong key, const ulong step,
                                                                 const ulong block, float *draws) {
     const ulong factors[2] = {0xD2E7470EE14C6C93UL, 0xCA5A826395121157UL};
-    ulong words[4] = {block + 1, step, 0, 0}; /* NumPy counts before it draws. */
+    ulong words[4] = {block + 1, step, 0, 0}; /* NumPy increments its counter before it draws. */
     ulong keys[2] = {key, 0};
     _Pragma("unroll") for (int pass = 0; pass < 10; pass++) {
         const ulong first = words[0], third = words[2];
@@ -29,7 +29,7 @@ static inline __attribute__((always_inline)) void uniform_block(const ulong key,
     }
 }
 
-/* draws[which]. A GPU keeps an array in registers only while all its indices are constants. */
+/* Returns draws[which]. A GPU keeps an array in registers only while all its indices are constants. */
 static inline __attribute__((always_inline)) float draw_among(const float *draws, const int which) {
 #if GPU_PROFILE
     float chosen = 0; /* NVIDIA's compiler would turn a chain of choices into an index again. */
@@ -40,8 +40,8 @@ static inline __attribute__((always_inline)) float draw_among(const float *draws
 #endif
 }
 
-static inline float uniform_at(const ulong key, const ulong step, const ulong place) {
+static inline float uniform_at(const ulong key, const ulong step, const ulong index) {
     float draws[DRAWS_PER_BLOCK];
-    uniform_block(key, step, place / DRAWS_PER_BLOCK, draws);
-    return draw_among(draws, place % DRAWS_PER_BLOCK);
+    uniform_block(key, step, index / DRAWS_PER_BLOCK, draws);
+    return draw_among(draws, index % DRAWS_PER_BLOCK);
 }

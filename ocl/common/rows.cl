@@ -1,9 +1,9 @@
 /* A loop over a matrix whose vectors must not cross the end of a row. */
 #include "vector.cl"
 
-/* Gives each `row` of `rows`, and the start `at` of each vector in its `length` >= WIDTH values; launch it
- * with spread_rows. A CPU work-item takes whole rows, since the last two vectors of a row may overlap,
- * so a kernel that uses this must not update an array in place. A GPU work-item takes one vector. */
+/* Loops over each `row` of `rows`, and over the start `at` of each vector in its `length` >= WIDTH values.
+ * Launch it with spread_rows. A GPU work-item takes one vector, and a CPU work-item takes whole rows. The
+ * last two vectors of a row may overlap, so a kernel that uses this must not update an array in place. */
 #define FOR_EACH_IN_ROWS(row, at, rows, length) \
     FOR_SHARE_IN_ROWS(row, at, rows, length, get_global_id(0), get_global_size(0))
 #if GPU_PROFILE

@@ -1,4 +1,5 @@
-/* Transposes WIDTH vectors in registers, by log2(WIDTH) rounds of one shuffle for each. */
+/* Transposes a square of WIDTH vectors in registers. Each of log2(WIDTH) rounds moves the even lanes to the
+ * first half of the vectors, and the odd lanes to the second. */
 #include "vector.cl"
 
 #define EACH_LANE(i) UNROLL for (int i = 0; i < WIDTH; i++)
@@ -6,12 +7,12 @@
 INLINE void transpose_square(vec *square) {
 #if WIDTH > 1
     UNROLL for (int span = 1; span < WIDTH; span *= 2) {
-        vec dealt[WIDTH];
+        vec shuffled[WIDTH];
         UNROLL for (int i = 0; i < WIDTH / 2; i++) {
-            dealt[i] = (vec)(square[2 * i].even, square[2 * i + 1].even);
-            dealt[i + WIDTH / 2] = (vec)(square[2 * i].odd, square[2 * i + 1].odd);
+            shuffled[i] = (vec)(square[2 * i].even, square[2 * i + 1].even);
+            shuffled[i + WIDTH / 2] = (vec)(square[2 * i].odd, square[2 * i + 1].odd);
         }
-        EACH_LANE(i) square[i] = dealt[i];
+        EACH_LANE(i) square[i] = shuffled[i];
     }
 #endif
 }

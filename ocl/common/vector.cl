@@ -1,8 +1,13 @@
-/* What lets one kernel serve both profiles: a vector type of WIDTH lanes, and a loop that splits work.
+/* The macros that let one kernel serve both CPUs and GPUs: the type `vec` of WIDTH lanes, and FOR_EACH, a
+ * loop that splits its work among the work-items. GPU_PROFILE says which of the two a program is built for.
  *
- * WIDTH comes from device.vector_width(): a register's worth on a CPU, 1 on a GPU. The kernels in this folder
- * ask device._lanes(), which gives a GPU up to 16 bytes where all their vectors will be aligned. The helpers
- * are macros on plain operators because PoCL calls builtins such as vload, fma, min and select out of line.
+ * The host defines WIDTH. With device.vector_width() it fills a register on a CPU, and is 1 on a GPU. The
+ * built-in kernels use device.lanes(), which gives a GPU up to 16 bytes where all vectors will be aligned.
+ * The helpers are macros on plain operators, because PoCL does not inline builtins such as vload, fma and
+ * min.
+ *
+ * A kernel whose parameters end in SIZES gets its sizes either as arguments or as constants, and passes them
+ * on to a function with PASS_SIZES; see AcceleratedUnit.build_program.
  */
 #ifndef WIDTH
 #define WIDTH 1
@@ -10,10 +15,11 @@
 
 #define JOIN_(a, b) a##b
 #define JOIN(a, b) JOIN_(a, b)
-/* A builtin's name, such as as_float4. The width is joined last, since Apple's float4 is a macro itself. */
+/* Makes a builtin's name, such as as_float4. The width is joined last, since Apple's float4 is a macro
+ * itself. */
 #define NAME_AT_WIDTH(prefix, lane) JOIN(JOIN(prefix, lane), WIDTH)
 #define UNROLL _Pragma("unroll")
-/* Before a short loop, which the compiler's own vectors and unrolling would only slow down. */
+/* This goes before a short loop, which the compiler's own vectorising and unrolling would only slow down. */
 #if !GPU_PROFILE && defined(__clang__)
 #define PLAIN_LOOP _Pragma("clang loop vectorize(disable) unroll(disable)")
 #else
@@ -24,9 +30,9 @@
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
 
 /* PoCL compiles a kernel for the nearest processor that its LLVM knows, which can mean AVX2 and half the
- * registers on one with AVX-512. A function of its own keeps its own target, so in a program
- * built with USE_AVX512 each kernel only calls a HOT function. That one cannot use get_global_id, or PoCL
- * would inline it again; FOR_SHARE is its FOR_EACH. */
+ * registers on one with AVX-512. A function that is not inlined can name its own target. So in a program
+ * built with USE_AVX512, each kernel only calls a HOT function, which does the work. That function must not
+ * use get_global_id, or PoCL would inline it again. It uses FOR_SHARE in place of FOR_EACH. */
 #if USE_AVX512 && defined(__x86_64__)
 #define HOT_TARGET \
     __attribute__((target("avx512f,avx512vl,avx512dq,avx512bw"), min_vector_width(512)))
@@ -37,11 +43,13 @@
 #define INLINE static inline __attribute__((always_inline))
 #define HOT INLINE void
 #endif
-/* A function that is compiled once and on its own, which makes a large program much quicker to build. */
+/* This marks a function that is compiled once and on its own, which makes a large program much quicker to
+ * build. */
 #define APART __attribute__((noinline)) HOT_TARGET
 
-/* Opens a kernel whose body is a HOT function, with `worker` and `workers` for FOR_SHARE. Define its two lists
- * first, as name_PARAMETERS and name_ARGUMENTS, since OpenCL C 1.2 has no variadic macros. SIZES follow them. */
+/* Opens a kernel whose body is a HOT function, with `worker` and `workers` for FOR_SHARE. Define its two
+ * lists first, as name_PARAMETERS and name_ARGUMENTS, since OpenCL C 1.2 has no variadic macros. SIZES follow
+ * them. */
 #define HOT_KERNEL(name)                                                                 \
     HOT name##_share(const int worker, const int workers, name##_PARAMETERS SIZES);      \
     __kernel void name(name##_PARAMETERS SIZES) {                                        \
@@ -49,7 +57,7 @@
     }                                                                                    \
     HOT name##_share(const int worker, const int workers, name##_PARAMETERS SIZES)
 
-/* A literal that is no double in a float build. */
+/* REAL(x) is a literal of the type dtype. A bare 0.5 would be a double, which some devices lack. */
 #if sizeof_dtype == 8
 #define REAL(x) x
 #define mask_lane long
@@ -83,7 +91,8 @@ typedef JOIN(mask_lane, WIDTH) mask;
 #define TO_MASK(v) CONVERT(v, mask_lane)
 #endif
 
-/* Vectors at any element of a global array. A GPU loads only an aligned one in one instruction. */
+/* LOAD and STORE access a vector at any element of a global array. On a GPU, only an aligned vector takes a
+ * single instruction, so the built-in kernels keep theirs aligned there. */
 #if GPU_PROFILE && ALL_BUILT_IN
 typedef vec loose_vec;
 typedef ivec loose_ivec;
@@ -111,7 +120,7 @@ typedef ivec __attribute__((aligned(4))) loose_ivec;
 #endif
 #define CACHE_LINE (64 / sizeof_dtype) /* the values in a cache line */
 
-/* 0, 1, 2, ... across an ivec. */
+/* LANES is the ivec (0, 1, 2, ...). */
 #define LANES_1 0
 #define LANES_2 (ivec)(0, 1)
 #define LANES_4 (ivec)(0, 1, 2, 3)
@@ -119,8 +128,9 @@ typedef ivec __attribute__((aligned(4))) loose_ivec;
 #define LANES_16 (ivec)(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15)
 #define LANES (JOIN(LANES_, WIDTH))
 
-/* An axis of `length` >= WIDTH is covered by VECTORS(length) vectors. The last one steps back to end at
- * the edge, so nothing needs a tail loop; one work-item must own it together with the one it overlaps. */
+/* An axis of `length` >= WIDTH is covered by VECTORS(length) vectors. The last one starts early, to end with
+ * the axis, so no loop is needed for a remainder. One work-item must own it and the vector that it
+ * overlaps. */
 #define VECTORS(length) CEIL_DIV(length, WIDTH)
 #define VECTOR_START(index, length) MIN((index) * WIDTH, (length) - WIDTH)
 
@@ -143,5 +153,5 @@ typedef ivec __attribute__((aligned(4))) loose_ivec;
     for (int at = (index) * WIDTH; at >= 0;  \
          at = at + WIDTH < (length) && at + 2 * WIDTH > (length) ? (length) - WIDTH : -1)
 
-/* The same over a flat array; launch it with Kernel.spread(length / WIDTH). */
+/* Loops over this work-item's vectors of a flat array; launch it with Kernel.spread(length / WIDTH). */
 #define FOR_EACH_VECTOR(at, length) FOR_EACH(at##_item, (length) / WIDTH) FOR_OWN_VECTORS(at, at##_item, length)

@@ -1,7 +1,8 @@
 /* Mathematical functions on a vec. Use these, never the builtins themselves.
  *
  * On an AVX-512 processor that its compiler does not know, PoCL 3.0 generates AVX2 code but links the
- * AVX-512 library, and a builtin on a 512-bit vector then aborts the process. So those go by halves.
+ * AVX-512 library, and a builtin on a 512-bit vector then aborts the process. So such a vector is split in
+ * two.
  */
 #include "vector.cl"
 
@@ -42,7 +43,8 @@ INLINE vec vec_abs(const vec x) { return x < 0 ? -x : x; }
 #define BITS_AS(type, v) NAME_AT_WIDTH(as_, type)(v)
 #endif
 
-/* The nearest float16. Adding `shift` pushes out all bits below its last place, which is 2^-10 of `power`. */
+/* Rounds to the nearest float16. `power` is the power of two in x, and a float16's last bit is 2^-10 of that.
+ * Adding and subtracting `shift` rounds away all lower bits. */
 INLINE vec vec_float16(const vec x) {
     const vec size = vec_abs(x);
     const vec power = BITS_AS(dtype, BITS_AS(mask_lane, size) & BITS_AS(mask_lane, (vec)INFINITY));
@@ -58,11 +60,13 @@ VECTOR_BUILTIN(tanh)
 VECTOR_BUILTIN(erf)
 VECTOR_BUILTIN(erfc)
 #else
-/* PoCL calls its own out of line, which spills every register, and they are several times slower. */
+/* PoCL does not inline its own versions of these, so a call spills every register and is several times
+ * slower. */
 
-/* 2^n exp(r), with the whole number n that leaves |r| <= ln(2) / 2. Adding 1.5 * 2^23 rounds n into the
- * lowest bits. The scale is 2^(n - 1), which keeps n = 128 finite. Results below 2.5e-38 are 0.
- * Polynomials here are summed in pairs of terms, since a long chain of products leaves the core waiting. */
+/* Computes exp(x) as 2^n exp(r), with the whole number n that leaves |r| <= ln(2) / 2. Adding 1.5 * 2^23
+ * rounds n into the lowest bits. The scale is 2^(n - 1), which keeps n = 128 finite. Results below 2.5e-38
+ * are 0. The polynomial is summed in pairs of terms, since one long chain of products would leave the core
+ * waiting. */
 INLINE vec vec_exp(const vec x) {
     const vec rounded = x * 1.44269504f + 12582912.0f, n = rounded - 12582912.0f;
     const vec r = x - n * 0.693145752f - n * 1.42860677e-6f, s = r * r;

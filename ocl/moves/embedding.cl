@@ -11,32 +11,35 @@ INLINE bool is_row(const TOKEN index, const int tokens) {
     return index >= 0 && index < tokens && index == (int)index;
 }
 
-/* An invalid token gives NaN, so that it is noticed. Tokens from `real` on lie in a short batch's spare rows. */
+/* An invalid token gives NaN, so that it is noticed. Tokens from `valid` on are a short batch's spare
+ * rows. */
 __kernel void look_up(__global const TOKEN *restrict indices, __global const dtype *restrict table,
-                      __global dtype *restrict output, const int real SIZES) {
-    FOR_GROUP_ITEM(place, COUNT) {
-        __global dtype *to = output + place * SIZE;
-        if (place < real && is_row(indices[place], TOKENS))
-            FOR_IN_GROUP(at, SIZE) to[at] = table[(int)indices[place] * SIZE + at];
+                      __global dtype *restrict output, const int valid SIZES) {
+    FOR_GROUP_ITEM(position, COUNT) {
+        __global dtype *to = output + position * SIZE;
+        if (position < valid && is_row(indices[position], TOKENS))
+            FOR_IN_GROUP(at, SIZE) to[at] = table[(int)indices[position] * SIZE + at];
         else
-            FOR_IN_GROUP(at, SIZE) to[at] = place < real ? NAN : 0;
+            FOR_IN_GROUP(at, SIZE) to[at] = position < valid ? NAN : 0;
     }
 }
 
+/* Tokens have no gradient, so the layer's err_input is zero. */
 __kernel void clear_indices(__global dtype *restrict err_input SIZES) {
-    FOR_EACH(place, COUNT) err_input[place] = 0;
+    FOR_EACH(position, COUNT) err_input[position] = 0;
 }
 
+/* The row `fixed_row` gets no gradient, like PyTorch's padding_idx. */
 __kernel void sum_into_rows(__global const TOKEN *restrict indices, __global const dtype *restrict errors,
-                            __global dtype *restrict gradient, const int real, const int fixed_row,
+                            __global dtype *restrict gradient, const int valid, const int fixed_row,
                             const int rows_each SIZES) {
     FOR_GROUP_ITEM(range, CEIL_DIV(TOKENS, rows_each)) {
         const int first = range * rows_each, end = MIN(first + rows_each, TOKENS);
         for (int row = first; row < end; row++) FOR_IN_GROUP(at, SIZE) gradient[row * SIZE + at] = 0;
-        for (int place = 0; place < real; place++) {
-            const TOKEN index = indices[place];
+        for (int position = 0; position < valid; position++) {
+            const TOKEN index = indices[position];
             if (index >= first && is_row(index, end) && index != fixed_row)
-                FOR_IN_GROUP(at, SIZE) gradient[(int)index * SIZE + at] += errors[place * SIZE + at];
+                FOR_IN_GROUP(at, SIZE) gradient[(int)index * SIZE + at] += errors[position * SIZE + at];
         }
     }
 }

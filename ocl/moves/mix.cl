@@ -4,7 +4,7 @@
  * Layout: the target is (planes, rows, columns, depth). The entries of row i are starts[i] to starts[i + 1],
  * and those of the columns follow those of the rows. Each has a weight, and an offset in the source's plane.
  * A cell whose row or column has no entries gets `fill`.
- * Work split: on a CPU an item takes a run of cells, and on a GPU one vector.
+ * Split: on a CPU an item takes a run of cells, and on a GPU one vector.
  * Speed: vectors run along the depth, up to four for each look into the tables.
  */
 #include "vector.cl"
@@ -53,7 +53,7 @@ __kernel void mix_places(__global const dtype *restrict source, __global dtype *
     for (int cell = first; cell < end; cell++) {
         const int across = rows + column;
         const int4 spans = (int4)(starts[row], starts[row + 1], starts[across], starts[across + 1]);
-        /* Adding to minus zero changes no bit. */
+        /* A sum starts at minus zero, so that a value that is only copied keeps even the sign of a zero. */
         const dtype start = spans.x < spans.y && spans.z < spans.w ? REAL(-0.0) : fill;
         __global const dtype *from = source + plane * source_plane;
         __global dtype *to = target + cell * depth;

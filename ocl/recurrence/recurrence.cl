@@ -1,22 +1,22 @@
 /* Takes an LSTM or a GRU through all steps in one direction, or back again, in one launch.
  *
- * Layout: `gates` and the deltas are (BATCH, STEPS, GATES, UNITS). `memory`, which the gradient needs,
- * and `earlier`, the hidden state before each step, are (BATCH, STEPS, UNITS). The layer's own arrays have
- * rows of `stride` values, of which this direction has those from `offset` on.
- * Split: samples do not depend on each other, so a group of group.cl takes SHARE of them, and never waits.
- * At each step it computes one matrix product for all those samples, and then their cells.
+ * Layout: `gates` and the deltas are (BATCH, STEPS, GATES, UNITS). `memory` and `earlier` are (BATCH, STEPS,
+ * UNITS); `Trace` in znicz/compute/recurrence.py says what they hold. The layer's output and initial states
+ * have rows of `stride` values, of which this direction has those from `offset` on.
+ * Split: samples do not depend on each other, so a group of group.cl takes SHARE of them, and never waits for
+ * another group. At each step it computes one matrix product for all those samples, and then their cells.
  * Speed: the products with the input, and those for the weights' gradients, are done for all steps at once,
- * by other launches. The rest uses only the weights and the scratch memory `room`, which stay in the cache.
+ * by other launches. The rest uses only the weights and the `scratch` memory, which stay in the cache.
  */
 #include "recurrent_cells.cl"
 #include "recurrent_product.cl"
 
 #if GPU_PROFILE
-#define MEET barrier(CLK_GLOBAL_MEM_FENCE)
+#define SYNC_GROUP barrier(CLK_GLOBAL_MEM_FENCE)
 #define WALKING_KERNEL(name) __kernel void name(name##_PARAMETERS SIZES)
 #define FOR_SHARES(share) const int share = get_group_id(0);
 #else
-#define MEET
+#define SYNC_GROUP
 #define WALKING_KERNEL HOT_KERNEL
 #define FOR_SHARES(share) FOR_SHARE(share, CEIL_DIV(BATCH, SHARE), worker, workers)
 #endif
@@ -26,10 +26,10 @@ enum { ALL_STEPS, LAST_HIDDEN, LAST_CELL };
 #define READ __global const dtype *
 #define WRITTEN __global dtype *
 /* Rows from `samples` on are spare, and have no steps. Without `lengths`, the `counts` are the lengths. */
-#define WALK_PARAMETERS                                                                     \
-    const int samples, READ counts, __global const int *lengths, READ packed, WRITTEN room, \
-    const int room_each, const int returns, const int reverses, const int stride, const int offset
-#define WALK samples, counts, lengths, packed, room, room_each, returns, reverses, stride, offset
+#define WALK_PARAMETERS                                                                        \
+    const int samples, READ counts, __global const int *lengths, READ packed, WRITTEN scratch, \
+    const int scratch_size, const int returns, const int reverses, const int stride, const int offset
+#define WALK samples, counts, lengths, packed, scratch, scratch_size, returns, reverses, stride, offset
 
 #define LENGTH(row) length_of(first + (row), samples, counts, lengths, STEPS)
 INLINE int length_of(const int sample, const int samples, READ counts, __global const int *lengths,
@@ -39,34 +39,37 @@ INLINE int length_of(const int sample, const int samples, READ counts, __global 
     return counts[sample] > 0 ? (int)MIN(counts[sample], (dtype)steps) : 0;
 }
 
-/* A group's room holds the result of its product, SLOTS slots for each vector of units, and the left operand.
- * The last vector may overlap the one before, so whatever is updated in place lies in the slots. */
-#define OPEN_SHARE(columns)                                                                         \
-    const int first = share * SHARE, rows = MIN(SHARE, BATCH - first);                              \
-    const int panels = CEIL_DIV(columns, PANEL), whole_rows = CEIL_DIV(SHARE, ROWS) * ROWS;         \
-    __global dtype *sums = room + share * room_each, *slots = sums + whole_rows * panels * PANEL;   \
-    __global dtype *left = slots + SHARE * SLOTS * VECTORS(UNITS) * WIDTH;                          \
-    int longest = 0;                                                                                \
+/* A group's scratch memory holds the result of its product, SLOTS slots for each vector of units, and the
+ * left operand. The last vector may overlap the one before, so whatever is updated in place lies in the
+ * slots. */
+#define OPEN_SHARE(columns)                                                                              \
+    const int first = share * SHARE, rows = MIN(SHARE, BATCH - first);                                   \
+    const int panels = CEIL_DIV(columns, PANEL), padded_rows = CEIL_DIV(SHARE, ROWS) * ROWS;             \
+    __global dtype *sums = scratch + share * scratch_size, *slots = sums + padded_rows * panels * PANEL; \
+    __global dtype *left = slots + SHARE * SLOTS * VECTORS(UNITS) * WIDTH;                               \
+    int longest = 0;                                                                                     \
     for (int row = 0; row < rows; row++) longest = MAX(longest, LENGTH(row))
 #define SUMS(row) (sums + (row) * panels * PANEL)
 #define SLOT(number) (slots + ((row * SLOTS + (number)) * VECTORS(UNITS) + index) * WIDTH)
 #define FOR_UNITS                             \
     FOR_IN_GROUP(index, VECTORS(UNITS))       \
         for (int at = VECTOR_START(index, UNITS); at >= 0; at = -1)
-/* Returns how many rows are still needed after `count` steps: up to the last one that is longer. */
+/* Returns how many rows the product still needs after `count` steps: all up to the last longer sample. */
 INLINE int rows_beyond(const int count, int rows, const int first, const int samples, READ counts,
                        __global const int *lengths, const int steps) {
     while (rows && length_of(first + rows - 1, samples, counts, lengths, steps) <= count) rows--;
     return rows;
 }
-#define BUSY_ROWS(turn) rows_beyond(turn, rows, first, samples, counts, lengths, STEPS)
-#define PLACE(step) ((long)(first + row) * STEPS + (step))
+#define ACTIVE_ROWS(turn) rows_beyond(turn, rows, first, samples, counts, lengths, STEPS)
+/* A `turn` counts the steps that have been taken. This is the row of a sample's step in the per-step
+ * arrays. */
+#define ROW_AT(step) ((long)(first + row) * STEPS + (step))
 /* This is the position to prefetch, two rows ahead. A whole step ahead is too early, because rows often lie a
  * power of two apart and then evict each other from the cache. */
-#define SOON(way) (place + 2 * STEPS + (row + 2 < rows ? 0 : (way) - (long)rows * STEPS))
-#define OWN(array, place) ((array) + (long)(place) * stride + offset + at)
-#define GATE(array, place, g) ((array) + ((place) * GATES + (g)) * UNITS + at)
-#define UNIT(array, place) ((array) + (place) * UNITS + at)
+#define AHEAD(direction) (step_row + 2 * STEPS + (row + 2 < rows ? 0 : (direction) - (long)rows * STEPS))
+#define IN_LAYER(array, step_row) ((array) + (long)(step_row) * stride + offset + at)
+#define GATE(array, step_row, g) ((array) + ((step_row) * GATES + (g)) * UNITS + at)
+#define UNIT(array, step_row) ((array) + (step_row) * UNITS + at)
 
 #if !BACKWARD
 
@@ -80,52 +83,53 @@ enum { HIDDEN, CELL, SLOTS };
 WALKING_KERNEL(walk_forward) {
     FOR_SHARES(share) {
         OPEN_SHARE(GATES * UNITS);
-        for (int row = 0; row < whole_rows; row++) FOR_UNITS {
+        for (int row = 0; row < padded_rows; row++) FOR_UNITS {
             const bool starts = row < rows && first + row < samples;
-            const vec hidden = first_hidden && starts ? LOAD(OWN(first_hidden, first + row)) : (vec)0;
+            const vec hidden = first_hidden && starts ? LOAD(IN_LAYER(first_hidden, first + row)) : (vec)0;
             STORE(UNIT(left, row), hidden);
             if (row >= rows) continue;
             STORE(SLOT(HIDDEN), hidden);
-            STORE(SLOT(CELL), first_cell && starts ? LOAD(OWN(first_cell, first + row)) : (vec)0);
+            STORE(SLOT(CELL), first_cell && starts ? LOAD(IN_LAYER(first_cell, first + row)) : (vec)0);
             for (int step = LENGTH(row); step < STEPS; step++) {
-                if (returns == ALL_STEPS) STORE(OWN(output, PLACE(step)), (vec)0);
-                if (memory) STORE(UNIT(earlier, PLACE(step)), (vec)0);
+                if (returns == ALL_STEPS) STORE(IN_LAYER(output, ROW_AT(step)), (vec)0);
+                if (memory) STORE(UNIT(earlier, ROW_AT(step)), (vec)0);
             }
         }
         for (int turn = 0; turn < longest; turn++) {
-            MEET;
-            multiply(left, BUSY_ROWS(turn), UNITS, packed, panels, sums);
-            MEET;
+            SYNC_GROUP;
+            multiply(left, ACTIVE_ROWS(turn), UNITS, packed, panels, sums);
+            SYNC_GROUP;
             for (int row = 0; row < rows; row++) {
                 const int length = LENGTH(row), at = UNITS - WIDTH;
                 if (turn >= length) continue;
-                const long place = PLACE(reverses ? length - 1 - turn : turn), next = SOON(reverses ? -1 : 1);
+                const long step_row = ROW_AT(reverses ? length - 1 - turn : turn),
+                    next = AHEAD(reverses ? -1 : 1);
                 Gates last; /* The last vector is read first, because the one before overwrites a part of it. */
-                if (UNITS % WIDTH) EACH_GATE(g) last.of[g] = LOAD(GATE(gates, place, g));
+                if (UNITS % WIDTH) EACH_GATE(g) last.of[g] = LOAD(GATE(gates, step_row, g));
                 FOR_UNITS {
-                    Gates own, recurrent;
+                    Gates own_gates, recurrent;
                     EACH_GATE(g) {
-                        own.of[g] = at % WIDTH ? last.of[g] : LOAD(GATE(gates, place, g));
+                        own_gates.of[g] = at % WIDTH ? last.of[g] : LOAD(GATE(gates, step_row, g));
                         recurrent.of[g] = LOAD(GATE(SUMS(row), 0, g));
                         if (bias) recurrent.of[g] += LOAD(GATE(bias, 0, g));
                         PREFETCH(GATE(gates, next, g));
                     }
                     const vec before = LOAD(SLOT(HIDDEN));
                     State state = {before, LOAD(SLOT(CELL))};
-                    const vec kept = advance(&own, &recurrent, &state);
+                    const vec saved = cell_forward(&own_gates, &recurrent, &state);
                     STORE(UNIT(left, row), state.hidden), STORE(SLOT(HIDDEN), state.hidden);
                     STORE(SLOT(CELL), state.cell);
                     if (returns == ALL_STEPS)
-                        STORE(OWN(output, place), state.hidden), PREFETCH(OWN(output, next));
+                        STORE(IN_LAYER(output, step_row), state.hidden), PREFETCH(IN_LAYER(output, next));
                     if (!memory) continue;
-                    EACH_GATE(g) STORE(GATE(gates, place, g), own.of[g]);
-                    STORE(UNIT(memory, place), kept), PREFETCH(UNIT(memory, next));
-                    STORE(UNIT(earlier, place), before), PREFETCH(UNIT(earlier, next));
+                    EACH_GATE(g) STORE(GATE(gates, step_row, g), own_gates.of[g]);
+                    STORE(UNIT(memory, step_row), saved), PREFETCH(UNIT(memory, next));
+                    STORE(UNIT(earlier, step_row), before), PREFETCH(UNIT(earlier, next));
                 }
             }
         }
         for (int row = 0; row < rows && returns != ALL_STEPS; row++)
-            FOR_UNITS STORE(OWN(output, first + row), LOAD(SLOT(returns == LAST_CELL ? CELL : HIDDEN)));
+            FOR_UNITS STORE(IN_LAYER(output, first + row), LOAD(SLOT(returns == LAST_CELL ? CELL : HIDDEN)));
     }
 }
 
@@ -133,16 +137,17 @@ WALKING_KERNEL(walk_forward) {
 
 enum { HIDDEN, CELL, TOTALS, LAST_TOTAL = TOTALS + GATES, SLOTS };
 
-/* Gradients fade from step to step. Once subnormal they would slow some processors down a hundredfold. */
+/* Gradients shrink from step to step. Tiny ones become 0, since subnormals slow some CPUs down a
+ * hundredfold. */
 #if sizeof_dtype == 8
-#define FADED 1e-290
+#define TINY 1e-290
 #else
-#define FADED 1e-30f
+#define TINY 1e-30f
 #endif
-INLINE vec unless_faded(const vec x) { return vec_abs(x) < FADED ? (vec)0 : x; }
+INLINE vec flush_tiny(const vec x) { return vec_abs(x) < TINY ? (vec)0 : x; }
 
-/* An LSTM's recurrent deltas are its `deltas`. `totals` gets each sample's sums of both kinds, for the biases,
- * as (BATCH, GATES, UNITS) each. The gradients of the first state and of the counts may be null. */
+/* An LSTM's recurrent deltas are its `deltas`. `totals` gets each sample's sums of both kinds, for the
+ * biases, as (BATCH, GATES, UNITS) each. The gradients of the first state and of the counts may be null. */
 #define walk_backward_PARAMETERS                                                                        \
     READ gates, READ memory, READ earlier, READ err_output, WRITTEN deltas, WRITTEN recurrent_deltas,   \
     WRITTEN totals, WRITTEN recurrent_totals, WRITTEN err_hidden, WRITTEN err_cell, WRITTEN err_counts, \
@@ -153,48 +158,52 @@ INLINE vec unless_faded(const vec x) { return vec_abs(x) < FADED ? (vec)0 : x; }
 WALKING_KERNEL(walk_backward) {
     FOR_SHARES(share) {
         OPEN_SHARE(UNITS);
-        for (int row = 0; row < whole_rows; row++) FOR_UNITS {
+        for (int row = 0; row < padded_rows; row++) FOR_UNITS {
             EACH_GATE(g) STORE(GATE(left, row, g), (vec)0);
             STORE(SUMS(row) + at, (vec)0);
             if (row >= rows) continue;
             for (int slot = 0; slot < SLOTS; slot++) STORE(SLOT(slot), (vec)0);
             if (returns != ALL_STEPS && first + row < samples)
-                STORE(SLOT(returns == LAST_CELL ? CELL : HIDDEN), LOAD(OWN(err_output, first + row)));
+                STORE(SLOT(returns == LAST_CELL ? CELL : HIDDEN), LOAD(IN_LAYER(err_output, first + row)));
             for (int step = LENGTH(row); step < STEPS; step++) EACH_GATE(g) {
-                STORE(GATE(deltas, PLACE(step), g), (vec)0);
-                if (GATES == 3) STORE(GATE(recurrent_deltas, PLACE(step), g), (vec)0);
+                STORE(GATE(deltas, ROW_AT(step), g), (vec)0);
+                if (GATES == 3) STORE(GATE(recurrent_deltas, ROW_AT(step), g), (vec)0);
             }
         }
         for (int turn = longest - 1; turn >= 0; turn--) {
             for (int row = 0; row < rows; row++) {
                 const int length = LENGTH(row);
                 if (turn >= length) continue;
-                const long place = PLACE(reverses ? length - 1 - turn : turn), next = SOON(reverses ? 1 : -1);
+                const long step_row = ROW_AT(reverses ? length - 1 - turn : turn),
+                    next = AHEAD(reverses ? 1 : -1);
                 FOR_UNITS {
                     State errors = {LOAD(SLOT(HIDDEN)) + LOAD(SUMS(row) + at), LOAD(SLOT(CELL))};
                     if (returns == ALL_STEPS)
-                        errors.hidden += LOAD(OWN(err_output, place)), PREFETCH(OWN(err_output, next));
-                    errors.hidden = unless_faded(errors.hidden), errors.cell = unless_faded(errors.cell);
-                    Gates own, recurrent;
-                    EACH_GATE(g) own.of[g] = LOAD(GATE(gates, place, g)), PREFETCH(GATE(gates, next, g));
+                        errors.hidden += LOAD(IN_LAYER(err_output, step_row)),
+                            PREFETCH(IN_LAYER(err_output, next));
+                    errors.hidden = flush_tiny(errors.hidden), errors.cell = flush_tiny(errors.cell);
+                    Gates own_gates, recurrent;
+                    EACH_GATE(g) own_gates.of[g] = LOAD(GATE(gates, step_row, g)),
+                        PREFETCH(GATE(gates, next, g));
                     PREFETCH(UNIT(memory, next));
                     if (GATES == 3) PREFETCH(UNIT(earlier, next));
-                    retreat(&own, &recurrent, &errors, LOAD(UNIT(memory, place)), LOAD(UNIT(earlier, place)));
+                    cell_backward(&own_gates, &recurrent, &errors, LOAD(UNIT(memory, step_row)),
+                                  LOAD(UNIT(earlier, step_row)));
                     STORE(SLOT(HIDDEN), errors.hidden), STORE(SLOT(CELL), errors.cell);
                     EACH_GATE(g) {
                         STORE(GATE(left, row, g), recurrent.of[g]);
-                        STORE(GATE(deltas, place, g), own.of[g]), PREFETCH(GATE(deltas, next, g));
-                        STORE(SLOT(TOTALS + g), LOAD(SLOT(TOTALS + g)) + own.of[g]);
+                        STORE(GATE(deltas, step_row, g), own_gates.of[g]), PREFETCH(GATE(deltas, next, g));
+                        STORE(SLOT(TOTALS + g), LOAD(SLOT(TOTALS + g)) + own_gates.of[g]);
                         if (GATES == 4) continue;
-                        STORE(GATE(recurrent_deltas, place, g), recurrent.of[g]);
+                        STORE(GATE(recurrent_deltas, step_row, g), recurrent.of[g]);
                         PREFETCH(GATE(recurrent_deltas, next, g));
                     }
                     STORE(SLOT(LAST_TOTAL), LOAD(SLOT(LAST_TOTAL)) + recurrent.of[GATES - 1]);
                 }
             }
-            MEET;
-            multiply(left, BUSY_ROWS(turn), GATES * UNITS, packed, panels, sums);
-            MEET;
+            SYNC_GROUP;
+            multiply(left, ACTIVE_ROWS(turn), GATES * UNITS, packed, panels, sums);
+            SYNC_GROUP;
         }
         for (int row = 0; row < rows; row++) FOR_UNITS {
             EACH_GATE(g) { /* The deltas and the recurrent deltas can differ only in the last gate. */
@@ -202,8 +211,9 @@ WALKING_KERNEL(walk_backward) {
                 const int slot = g < GATES - 1 ? TOTALS + g : LAST_TOTAL;
                 STORE(GATE(recurrent_totals, first + row, g), LOAD(SLOT(slot)));
             }
-            if (err_hidden) STORE(OWN(err_hidden, first + row), LOAD(SLOT(HIDDEN)) + LOAD(SUMS(row) + at));
-            if (err_cell) STORE(OWN(err_cell, first + row), LOAD(SLOT(CELL)));
+            if (err_hidden) STORE(IN_LAYER(err_hidden, first + row),
+                                  LOAD(SLOT(HIDDEN)) + LOAD(SUMS(row) + at));
+            if (err_cell) STORE(IN_LAYER(err_cell, first + row), LOAD(SLOT(CELL)));
             if (err_counts && !index) err_counts[first + row] = 0;
         }
     }

@@ -1,8 +1,10 @@
 /* The product of one step of recurrence.cl: a few rows by the recurrent weights, or by their transpose.
  *
- * Layout: the packed matrix has whole panels of register_block.cl, with zeros beyond its last column. On a CPU
- * it is (panels, depth, PANEL), so that all rows read a panel from one run of memory. On a GPU it is
+ * Layout: the packed matrix has whole panels of register_block.cl, with zeros beyond its last column. On a
+ * CPU it is (panels, depth, PANEL), so that all rows read a panel from one run of memory. On a GPU it is
  * (depth, panels), so that neighbours read neighbouring values.
+ * Split: the work-items of a group share out the panels, and each multiplies its own by all rows.
+ * Speed: the weights are packed once for all steps, and a block of sums stays in registers.
  */
 #include "group.cl"
 #include "register_block.cl"
@@ -25,7 +27,7 @@ __kernel void pack_recurrent(__global const dtype *restrict weights, __global dt
     }
 }
 
-/* `sums` gets `rows` rows of whole panels, and up to ROWS - 1 more. The group shares out the panels. */
+/* `sums` gets `rows` rows of whole panels, and up to ROWS - 1 more. */
 INLINE void multiply(__global const dtype *left, const int rows, const int depth, __global const dtype *packed,
                      const int panels, __global dtype *sums) {
     FOR_IN_GROUP(panel, panels) {

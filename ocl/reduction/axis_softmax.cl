@@ -1,6 +1,6 @@
 /* Softmax along an axis, or with LOGARITHM its logarithm, forward and backward.
  *
- * Layout and work: see lines.cl.
+ * Layout and split: see lines.cl.
  * Speed: a line comes from memory once, and its later passes find it in the cache. Each value costs one
  * exponential.
  */
@@ -8,7 +8,7 @@
 
 #define SHIFTED (LOAD(x + at) - largest)
 
-INLINE vec stored(__global dtype *target, const vec value) {
+INLINE vec store_and_return(__global dtype *target, const vec value) {
     STORE(target, value);
     return value;
 }
@@ -20,15 +20,17 @@ __kernel void softmax_lines(__global const dtype *input, __global dtype *output,
         __global dtype *y = output + outer * LENGTH * INNER + inner;
         FOLD(largest, MAX, -INFINITY, 0, LENGTH, LOAD(x + at));
 #if LOGARITHM
-        /* The maximum's power, 1, stays out of the sum, where it would round away a small loss. */
+        /* The largest value adds exp(0) = 1 to the sum, which would round a tiny rest away. So log1p adds
+         * it. */
         SUM(winners, SHIFTED == 0 ? (vec)1 : (vec)0);
         SUM(others, SHIFTED == 0 ? (vec)0 : vec_exp(SHIFTED));
         const vec logarithm = vec_log1p(others + (winners - 1));
         FOR_PLACES(0, LENGTH) STORE(y + at, SHIFTED - logarithm);
 #else
-        SUM(sum, (ASK_AHEAD(x + at), ASK_AHEAD(y + at), stored(y + at, vec_exp(SHIFTED))));
-        const vec share = 1 / sum;
-        FOR_PLACES(0, LENGTH) STORE(y + at, LOAD(y + at) * FRESH(share, 1));
+        SUM(sum, (ASK_AHEAD(x + at), ASK_AHEAD(y + at), store_and_return(y + at, vec_exp(SHIFTED))));
+        const vec reciprocal = 1 / sum;
+        /* FRESH keeps the lanes in which the last vector overlaps from being scaled twice. */
+        FOR_PLACES(0, LENGTH) STORE(y + at, LOAD(y + at) * FRESH(reciprocal, 1));
 #endif
     }
 }

@@ -1,6 +1,7 @@
 /* Turns logits into probabilities, and finds the index of each row's largest.
  *
- * Layout: (rows, classes). Work split: a group (see group.cl) takes one row.
+ * Layout: (rows, classes).
+ * Split: a group of group.cl takes one row.
  * Speed: exponentials, which cost the most, are taken a vector at a time.
  */
 #include "group.cl"
@@ -9,7 +10,7 @@
 __kernel void softmax(__global const dtype *restrict logits, __global dtype *restrict output,
                       __global int *restrict max_idx, const int rows, const int classes) {
     SCRATCH(dtype, values);
-    SCRATCH(int, places);
+    SCRATCH(int, indices);
     FOR_GROUP_ITEM(row, rows) {
         __global const dtype *x = logits + row * classes;
         __global dtype *y = output + row * classes;
@@ -19,7 +20,7 @@ __kernel void softmax(__global const dtype *restrict logits, __global dtype *res
         dtype largest = own_largest;
         ACROSS_GROUP(values, largest, MAX);
         if (own_largest < largest) best = classes;
-        ACROSS_GROUP(places, best, MIN);
+        ACROSS_GROUP(indices, best, MIN);
         if (leads_group) max_idx[row] = best;
 
         FOR_IN_GROUP(v, VECTORS(classes))
@@ -27,7 +28,7 @@ __kernel void softmax(__global const dtype *restrict logits, __global dtype *res
         dtype sum = 0;
         FOR_IN_GROUP(i, classes) sum += y[i];
         ACROSS_GROUP(values, sum, PLUS);
-        const dtype share = 1 / sum;
-        FOR_IN_GROUP(i, classes) y[i] *= share;
+        const dtype reciprocal = 1 / sum;
+        FOR_IN_GROUP(i, classes) y[i] *= reciprocal;
     }
 }

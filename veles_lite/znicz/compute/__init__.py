@@ -1,1 +1,1 @@
-"""What launches the layers' kernels, and its NumPy twins."""
+"""The arithmetic behind the layers: code that builds and launches their kernels, and its NumPy versions."""

@@ -18,18 +18,24 @@ from veles_lite.znicz.compute.rows import channels_of, spread_rows
 _FORWARD_KERNELS = "part_moments", "merge_moments", "normalise"
 _BACKWARD_KERNELS = "part_gradients", "merge_gradients", "input_gradient"
 
+#: Shorter parts would cost more to merge than they save.
 _LEAST_PART_ROWS = 16
-#: On a CPU, a part of each array and the next part fit the second-level cache, unless rows are very long.
+#: The size of a CPU's part. This part of each array and the next one then fit the second-level cache.
 _CPU_PART_BYTES = 64 * 1024
 #: On a GPU, up to this many rows are a single part, which saves the first stage's launch.
 _MOST_ROWS_IN_ONE_PART = 2048
-_GPU_GROUP, _MOST_GPU_PARTS, _ROWS_PER_WORK_ITEM = 256, 256, 8
+_GPU_GROUP_SIZE, _MOST_GPU_PARTS, _ROWS_PER_WORK_ITEM = 256, 256, 8
+#: About this many work-groups keep a large GPU busy.
+_GPU_GROUPS = 512
+#: A work-group spans up to this many neighbouring vectors of a row, so that its loads coalesce.
+_MOST_VECTORS_ACROSS = 8
 
 
 class BatchNormKernels:
     """The three kernels of one direction, for the input `x` of `unit`.
 
-    `given` are the first stage's sums, if a fused neighbour provides them.
+    They are `sum_parts`, `merge` and `finish`. If a fused neighbouring layer takes the first stage's sums
+    as it writes its result, those are `fused_sums`.
     """
 
     def __init__(
@@ -37,13 +43,14 @@ class BatchNormKernels:
         unit: AcceleratedUnit,
         x: Array,
         activation: Activation,
-        given: ChannelSums | None,
+        fused_sums: ChannelSums | None,
         is_backward: bool,
     ) -> None:
         device, channels = unit.device, channels_of(x)
         rows, width = x.size // channels, device.lanes(x.dtype, channels)
+        is_gpu = device.profile == "gpu"
         #: Whether `merge` takes further arguments, with which it can write the result in the same launch.
-        self.merge_can_finish = is_gpu = device.profile == "gpu"
+        self.merge_can_finish = is_gpu
         #: The number of vectors in a row.
         self.vectors = channels // width
         self.program = unit.build_program(
@@ -61,21 +68,23 @@ class BatchNormKernels:
             for kernel in (self._sum_parts, self.merge):
                 kernel.in_teams(self.vectors, self._part_rows, team, parts)
         else:
-            fitting = max(2 * _LEAST_PART_ROWS, _CPU_PART_BYTES // (channels * x.itemsize))
+            rows_that_fit = max(2 * _LEAST_PART_ROWS, _CPU_PART_BYTES // (channels * x.itemsize))
             # Equally long sums within and across parts keep the rounding error and the serial work least.
-            self._part_rows = max(_LEAST_PART_ROWS, min(fitting, math.isqrt(rows)))
+            self._part_rows = max(_LEAST_PART_ROWS, min(rows_that_fit, math.isqrt(rows)))
             parts = ceil_div(rows, self._part_rows)
             spread_rows(self._sum_parts, parts, channels, self._part_rows)
             self.merge.spread(self.vectors, width * parts)
-        self._parts, self._given = unit.allocate("parts_", (parts, 2, channels), x.dtype), given
+        # Both directions take two sums for each channel.
+        self._parts = unit.allocate("parts_", (parts, 2, channels), x.dtype)
+        self._fused_sums = fused_sums
 
     def sum_parts(self, rows: int, *operands: Array | None) -> tuple[Array | None, int]:
         """Run the first stage on the first `rows` rows, and return its sums and the rows of one part.
 
         The sums are None if `merge` reads the rows itself.
         """
-        if self._given is not None:
-            return self._given.parts, self._given.part_rows
+        if self._fused_sums is not None:
+            return self._fused_sums.parts, self._fused_sums.part_rows
         if self.merge_can_finish and len(self._parts) == 1:
             return None, self._part_rows
         self._sum_parts(*operands, self._parts, rows, self._part_rows)
@@ -83,7 +92,7 @@ class BatchNormKernels:
 
 
 class PaddedKernels:
-    """The further kernels for padded sequences, which leave the padding out; see ``batch_norm_padded.cl``."""
+    """The extra kernels that keep the padding of sequences out of the sums; see ``batch_norm_padded.cl``."""
 
     def __init__(self, unit: AcceleratedUnit, x: Array) -> None:
         (batch, steps, *_), channels = x.shape, channels_of(x)
@@ -104,9 +113,8 @@ class PaddedKernels:
 def _gpu_parts(rows: int, vectors: int) -> tuple[int, int]:
     """Return how many work-items sum one vector of channels together, and over how many rows."""
     if rows <= _MOST_ROWS_IN_ONE_PART:
-        return min(_GPU_GROUP // 2, ceil_div(rows, _ROWS_PER_WORK_ITEM)), rows
-    # A work-group spans up to 8 vectors, so that its loads coalesce, and there are about 512 work-groups.
-    across = min(8, 1 << (vectors - 1).bit_length())
-    parts = min(_MOST_GPU_PARTS, -(-2 * _MOST_GPU_PARTS * across // vectors))
-    team = _GPU_GROUP // across
+        return min(_GPU_GROUP_SIZE // 2, ceil_div(rows, _ROWS_PER_WORK_ITEM)), rows
+    across = min(_MOST_VECTORS_ACROSS, 1 << (vectors - 1).bit_length())  # This is a power of two.
+    parts = min(_MOST_GPU_PARTS, ceil_div(_GPU_GROUPS * across, vectors))
+    team = _GPU_GROUP_SIZE // across
     return team, max(_ROWS_PER_WORK_ITEM * team, ceil_div(rows, parts))

@@ -1,4 +1,8 @@
-"""Launches the kernels built on ``lines.cl``, which reduce or scan the values along an axis."""
+"""Launches the kernels built on ``lines.cl``, which reduce or scan the values along an axis.
+
+Softmax, the reductions, cumulative sums and the per-sample normalisations use these kernels. A *line* is all
+values along that axis, and a *team* is the work-items of a GPU that share one line.
+"""
 
 from __future__ import annotations
 
@@ -28,14 +32,15 @@ class Lines(NamedTuple):
     def along(cls, shape: Sequence[int], first: int, count: int = 1) -> Lines:
         """Return the lines that run over `count` axes of `shape`, from the axis `first` on."""
         first %= len(shape)
-        return cls(*map(math.prod, (shape[:first], shape[first : first + count], shape[first + count :])))
+        end = first + count
+        return cls(math.prod(shape[:first]), math.prod(shape[first:end]), math.prod(shape[end:]))
 
 
 class LineProgram:
     """Builds the kernel file `source` for `lines`. Sizes are arguments, so most shapes share one build.
 
-    Vectors lie along a line if it is contiguous. A kernel that must go value by value turns that off, with
-    ``ALONG`` in `defines`.
+    If a line is contiguous in memory, a vector holds neighbouring values of it. Otherwise each lane of a
+    vector follows a line of its own. ``"ALONG": False`` in `defines` asks for the second way in any case.
     """
 
     def __init__(
@@ -70,13 +75,16 @@ class LineProgram:
 
 
 class GradientAfterKernels(GradientDescentBase):
-    """A gradient unit whose kernels read what the layer's kernels have saved. NumPy computes that again."""
+    """The base of gradient units whose kernels read arrays that the forward unit's kernels have saved.
+
+    The forward unit's NumPy code saves nothing, so if that unit is forced onto NumPy, this one is too.
+    """
 
     def link_forward(self, forward: Forward) -> Self:
         self.force_numpy = self.force_numpy or forward.force_numpy
         return super().link_forward(forward)
 
-    def _require_findings(self, findings: object) -> None:
-        """Raise `ConfigError` if `findings`, the arrays that the layer's kernels save, do not exist."""
-        if not findings:
+    def _require_findings(self, saved: object) -> None:
+        """Raise `ConfigError` if the forward unit's kernels have left no `saved` arrays."""
+        if not saved:
             raise ConfigError(f"{self} runs on OpenCL only after a layer that does. Give both one device.")

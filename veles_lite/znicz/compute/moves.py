@@ -25,11 +25,15 @@ Shape = tuple[int, ...]
 #: A function that moves values from one Array to another on the device.
 Launch = Callable[[Array, Array], object]
 
-_GPU_TILE, _GPU_GROUP = 32, 256
+#: The side of the tiles in which a GPU transposes, which must equal the kernel's ``TILE``.
+_GPU_TILE = 32
+_GPU_GROUP_SIZE = 256
 #: A copy does not care what its values mean, so it moves unsigned integers of their size.
 _UNSIGNED = {4: "uint", 8: "ulong"}
-#: A CPU's tile fits the L1 cache. A tile that transposes is a few cache lines, a strip, wide.
-_CPU_TILE_VALUES, _CPU_STRIP = 4096, 32
+#: A CPU copies tiles of this many values, which fit the first-level cache.
+_CPU_TILE_VALUES = 4096
+#: The longer side of a matrix that is transposed is cut at multiples of this, which is a few cache lines.
+_CPU_STRIP = 32
 #: With fewer channels than this, a CPU resizes one axis at a time.
 _FEW_CHANNELS = 32
 
@@ -71,24 +75,25 @@ class Copying(NamedTuple):
         target[self.placed] = source[self.taken].transpose(self.order or range(source.ndim))
 
     def launcher(self, unit: Any, source_shape: Shape, target_shape: Shape) -> Launch:
-        # NumPy works out the strides and offsets, on arrays of bytes that are never touched.
+        # NumPy works out the strides and offsets, on arrays of bytes that are never touched. The margins are
+        # filled by copying from a single value, with strides of 0.
         source, target, single = (np.empty(shape, np.uint8) for shape in (source_shape, target_shape, 1))
         taken = source[self.taken].transpose(self.order or range(source.ndim))
         copying = [_copy_kernel(unit, taken, source, target[self.placed], target)] if taken.size else []
         filling = [_copy_kernel(unit, single, single, margin, target) for margin in self._margins(target)]
-        filler = Array(np.full(1, self.fill, unit.input.dtype)) if filling else None
-        unit.init_vectors(filler)
+        fill_value = Array(np.full(1, self.fill, unit.input.dtype)) if filling else None
+        unit.init_vectors(fill_value)
 
         def launch(source: Array, target: Array) -> None:
             for kernel in filling:
-                kernel(filler, target)
+                kernel(fill_value, target)
             for kernel in copying:
                 kernel(source, target)
 
         return launch
 
     def _margins(self, target: np.ndarray) -> Iterator[np.ndarray]:
-        """Yield blocks of `target` that cover all that has to be filled."""
+        """Yield views that cover all of `target` outside the copied block, unless `fill` is None."""
         if self.fill is None:
             return
         for axis, part in enumerate(self.placed):
@@ -106,8 +111,12 @@ def index_of(ranges: Mapping[int, range]) -> Index:
     index = [slice(None)] * (1 + max(ranges, default=-1))
     for axis, kept in ranges.items():
         step = kept.step if len(kept) > 1 else 1
-        stop = kept[-1] + (1 if step > 0 else -1) if kept else 0
-        index[axis] = slice(kept.start if kept else 0, stop if stop >= 0 else None, step)
+        if not kept:
+            index[axis] = slice(0, 0, step)
+            continue
+        stop = kept[-1] + (1 if step > 0 else -1)
+        # A range that runs backwards to 0 stops at -1, which in a slice would mean the last element.
+        index[axis] = slice(kept.start, stop if stop >= 0 else None, step)
     return tuple(index)
 
 
@@ -118,34 +127,45 @@ class _Axis(NamedTuple):
     source_step: int = 0
     target_step: int = 0
 
+    @property
+    def steps(self) -> tuple[int, int]:
+        return self.source_step, self.target_step
+
     def in_tiles(self, size: int) -> _Axis:
         """Return the axis that counts the tiles of `size` values along this one."""
         count = ceil_div(self.size, size)
         return _Axis(count, self.source_step * size, self.target_step * size) if count > 1 else _Axis()
 
-    def packed(self) -> tuple[int, ...]:
+    def as_struct(self) -> tuple[int, ...]:
         """Return the kernel's struct ``Axis``, padded with zeros to its aligned size.
 
         It includes a multiplier and a shift that divide by `size`, after Granlund and Montgomery.
         """
         shift = (self.size - 1).bit_length()
-        return (*self, ((1 << shift) - self.size << 32) // self.size + 1, shift, 0, 0, 0)
+        reciprocal = (((1 << shift) - self.size) << 32) // self.size + 1
+        return (*self, reciprocal, shift, 0, 0, 0)
 
 
 def _copy_kernel(
-    unit: Any, taken: np.ndarray, source: np.ndarray, placed: np.ndarray, target: np.ndarray
+    unit: Any, source_block: np.ndarray, source: np.ndarray, target_block: np.ndarray, target: np.ndarray
 ) -> Kernel:
-    """Return a kernel of two Arrays, laid out like `source` and `target`, for ``placed[...] = taken``."""
-    taken = np.broadcast_to(taken, placed.shape)
-    starts, bits = (_offset_of(taken, source), _offset_of(placed, target)), _UNSIGNED[unit.input.itemsize]
-    *outer, rows, columns = _merged_axes(taken, placed)
+    """Return a kernel that does ``target_block[...] = source_block`` on two Arrays.
+
+    The blocks are views into `source` and `target`, which have the shapes of those Arrays.
+    """
+    source_block = np.broadcast_to(source_block, target_block.shape)
+    starts = _offset_of(source_block, source), _offset_of(target_block, target)
+    bits = _UNSIGNED[unit.input.itemsize]
+    *outer, rows, columns = _merged_axes(source_block, target_block)
     is_gpu = unit.device.profile == "gpu"
-    if is_gpu and columns[1:] == (1, 1):  # Aligned neighbours move as one vector.
-        steps = (step for axis in (*outer, rows) for step in axis[1:])
+    if is_gpu and columns.steps == (1, 1):
+        # Contiguous columns move as vectors, of the largest width that keeps every address aligned.
+        steps = (step for axis in (*outer, rows) for step in axis.steps)
         width = unit.device.lanes(precision_of(unit.input.dtype), math.gcd(columns.size, *starts, *steps))
-        *outer, rows = (_Axis(size, a // width, b // width) for size, a, b in (*outer, rows))
+        *outer, rows = (_Axis(a.size, a.source_step // width, a.target_step // width) for a in (*outer, rows))
         columns, starts = _Axis(columns.size // width, 1, 1), (starts[0] // width, starts[1] // width)
-        bits += str(width) if width > 1 else ""
+        if width > 1:
+            bits += str(width)
     # A transpose takes the source's contiguous axis as its rows, so that both sides use whole cache lines.
     contiguous = next((axis for axis in (*outer, rows) if axis.source_step == 1), None)
     transposes = contiguous is not None and columns.source_step not in (0, 1)
@@ -157,29 +177,37 @@ def _copy_kernel(
         tile = _GPU_TILE, _GPU_TILE
     else:
         tile = 1, 1
-    axes = [columns.in_tiles(tile[1]), rows.in_tiles(tile[0]), *(a for a in reversed(outer) if a.size > 1)]
+    tile_height, tile_width = tile
+    # The kernel counts the tiles along these axes, the fastest first.
+    axes = [columns.in_tiles(tile_width), rows.in_tiles(tile_height)]
+    axes += [axis for axis in reversed(outer) if axis.size > 1]
     tiles = math.prod(axis.size for axis in axes)
 
     unit.build_program({"bits": bits}, dtype="f", sources=["move"])
     if is_gpu and tile != (1, 1):
         kernel = unit.get_kernel("move_tiles")
-        group = min(_GPU_GROUP, kernel.max_group_size)
+        group = min(_GPU_GROUP_SIZE, kernel.max_group_size)
         kernel.over([tiles * group], [group])
     else:
         kernel = unit.get_kernel("move_values" if is_gpu else "move_tiles").spread(tiles, math.prod(tile))
-    table = Array(np.array([axis.packed() for axis in axes]).astype(np.int32))
+    table = Array(np.array([axis.as_struct() for axis in axes]).astype(np.int32))
     table.initialize(unit.device)
     sizes = (rows.size, columns.size, *tile)
     strides = (rows.source_step, columns.source_step, rows.target_step, columns.target_step)
     return kernel.bind_last(table, len(axes), tiles, *starts, *sizes, *strides)
 
 
-def _merged_axes(taken: np.ndarray, placed: np.ndarray) -> list[_Axis]:
+def _merged_axes(source_block: np.ndarray, target_block: np.ndarray) -> list[_Axis]:
     """Return the axes of a copy, merged where possible. There are at least two, the target's fastest last."""
-    given = [axis for axis in map(_Axis, placed.shape, taken.strides, placed.strides) if axis.size > 1]
+    unmerged = [
+        axis
+        for axis in map(_Axis, target_block.shape, source_block.strides, target_block.strides)
+        if axis.size > 1
+    ]
     axes = [_Axis(), _Axis()]
-    for axis in sorted(given, key=lambda axis: -abs(axis.target_step)):
-        if axes[-1][1:] == (axis.source_step * axis.size, axis.target_step * axis.size):
+    for axis in sorted(unmerged, key=lambda axis: -abs(axis.target_step)):
+        # An axis joins the one before it if that one's step spans it exactly, in both arrays.
+        if axes[-1].steps == (axis.source_step * axis.size, axis.target_step * axis.size):
             axis = axis._replace(size=axis.size * axes.pop().size)
         axes.append(axis)
     return axes
@@ -196,8 +224,8 @@ def _cpu_tile(rows: int, columns: int, transposes: bool) -> tuple[int, int]:
     return min(rows, _CPU_TILE_VALUES // width), width
 
 
-def _offset_of(view: np.ndarray, whole: np.ndarray) -> int:
-    return view.ctypes.data - whole.ctypes.data
+def _offset_of(view: np.ndarray, base: np.ndarray) -> int:
+    return view.ctypes.data - base.ctypes.data
 
 
 class Table(NamedTuple):
@@ -221,8 +249,8 @@ class Table(NamedTuple):
     @classmethod
     def of_taps(cls, indices: np.ndarray, weights: np.ndarray, length: int) -> Table:
         """Return the table of a filter, given a row of indices and a row of weights for each target."""
-        used = weights.nonzero()
-        return cls(len(indices), length, used[0], indices[used], weights[used])
+        targets, taps = weights.nonzero()
+        return cls(len(indices), length, targets, indices[targets, taps], weights[targets, taps])
 
     @property
     def starts(self) -> np.ndarray:
@@ -235,7 +263,7 @@ class Table(NamedTuple):
         return np.diff(self.starts) > 0
 
     def transposed(self) -> Table:
-        return Table(self.length, self.size, self.sources, self.targets, self.weights).by_target()
+        return Table(self.length, self.size, self.sources, self.targets, self.weights).sorted_by_target()
 
     def kronecker(self, inner: Table) -> Table:
         """Return the Kronecker product, which maps this axis and the next one as a single axis."""
@@ -245,9 +273,9 @@ class Table(NamedTuple):
         weights = np.outer(self.weights, inner.weights).ravel()
         return Table(
             self.size * inner.size, self.length * inner.length, targets, sources, weights
-        ).by_target()
+        ).sorted_by_target()
 
-    def by_target(self) -> Table:
+    def sorted_by_target(self) -> Table:
         """Return the table with its entries sorted by their targets."""
         order = np.argsort(self.targets, kind="stable")
         return Table(self.size, self.length, self.targets[order], self.sources[order], self.weights[order])
@@ -275,10 +303,11 @@ class Mixing(NamedTuple):
     def launcher(self, unit: Any, source_shape: Shape, target_shape: Shape) -> Launch:
         if (passes := self._in_two_passes(unit, source_shape)) is None:
             return self.kernel(unit, source_shape, target_shape)
-        tables = passes[0].tables
+        first_move, second_move = passes
+        tables = first_move.tables
         shape = tuple(tables[axis].size if axis in tables else size for axis, size in enumerate(source_shape))
-        first = passes[0].kernel(unit, source_shape, shape)
-        second = passes[1].kernel(unit, shape, target_shape)
+        first = first_move.kernel(unit, source_shape, shape)
+        second = second_move.kernel(unit, shape, target_shape)
         between = unit.allocate("between_", shape, unit.input.dtype)
         return lambda source, target: (first(source, between), second(between, target))
 
@@ -291,14 +320,19 @@ class Mixing(NamedTuple):
         if len(self.tables) < 2 or self.fill or unit.device.profile != "cpu":
             return None
         outer = dict(self.tables)
-        inner = {(last := max(outer)): outer.pop(last)}
+        last = max(outer)
+        inner = {last: outer.pop(last)}
         growth = math.prod(table.size / table.length for table in outer.values())
         if math.prod(shape[last + 1 :]) >= _FEW_CHANNELS or 0.5 < growth < 2:
             return None
         return (Mixing(inner), Mixing(outer)) if growth > 1 else (Mixing(outer), Mixing(inner))
 
     def kernel(self, unit: Any, source_shape: Shape, target_shape: Shape) -> Launch:
-        """Return one launch for all tables. The last table gives its columns, and the others its rows."""
+        """Return one launch that applies all tables.
+
+        The kernel knows two tables, one for its columns and one for its rows. The last axis gives the
+        columns. The earlier axes are combined into the rows, with an identity for any axis without a table.
+        """
         first, last = min(self.tables, default=0), max(self.tables, default=0)
         *outer, columns = (
             self.tables.get(axis) or Table.picking(np.arange(size), size)
@@ -307,7 +341,7 @@ class Mixing(NamedTuple):
         rows = functools.reduce(Table.kronecker, outer, Table.picking([0], 1))
         depth, real = math.prod(source_shape[last + 1 :]), precision_of(unit.input.dtype)
         starts = np.append(rows.starts[:-1], len(rows.targets) + columns.starts)
-        # The spare entry keeps the arrays from being empty.
+        # The spare entry is there because OpenCL has no empty buffers.
         offsets = np.concatenate([rows.sources * columns.length, columns.sources, [0]]) * depth
         weights = np.concatenate([rows.weights, columns.weights, [0]]).astype(real)
         tables = Array(starts.astype(np.int32)), Array(offsets.astype(np.int32)), Array(weights)
@@ -329,6 +363,7 @@ class Mixing(NamedTuple):
     def to_onnx(self, graph: Builder, x: str, rank: int) -> str:
         """Export the move as gathers and sums, on whose meaning all runtimes agree."""
         for axis, table in self.tables.items():
+            # Each target gets a row of indices and a row of weights. Short rows are padded with the weight 0.
             taps = np.arange(len(table.targets)) - table.starts[table.targets]
             indices, weights = np.zeros((2, table.size, 1 + taps.max(initial=0)))
             indices[table.targets, taps], weights[table.targets, taps] = table.sources, table.weights

@@ -1,6 +1,8 @@
 """The steps of an LSTM and of a GRU: their definition in NumPy, and the launches of ``recurrence.cl``.
 
 The equations and the order of the gates are PyTorch's. ``recurrent_cells.cl`` has the same cells in OpenCL.
+*Units* here are the elements of the hidden state, so their number is PyTorch's ``hidden_size``. *Deltas* are
+the gradients at the gates' pre-activations.
 """
 
 from __future__ import annotations
@@ -18,10 +20,11 @@ from veles_lite.znicz.compute.product.task import Task, packed_copy
 
 #: What a layer can return, in the order of the kernels' ``ALL_STEPS``, ``LAST_HIDDEN`` and ``LAST_CELL``.
 RETURNS = ("all", "last", "cell")
-#: More samples in a CPU's group than this would push the weights out of the core's cache.
-_MOST_ON_A_CPU = 48
-#: A GPU's group reads all weights at each step, so it takes several samples if the device is full anyway.
-_MOST_ON_A_GPU = 4
+#: A work-group takes several samples through the steps together. On a CPU, more than this would push the
+#: weights out of the core's cache.
+_MOST_CPU_SAMPLES = 48
+#: A GPU's work-group reads all weights at each step, so on a full device it takes up to this many.
+_MOST_GPU_SAMPLES = 4
 #: Each group's scratch memory is a multiple of this many values, so that no two share a cache line.
 _SCRATCH_ALIGNMENT = 64
 #: A register block of fewer sums than this waits for the latency of its multiply-adds.
@@ -45,12 +48,13 @@ class Cell(NamedTuple):
     #: How many parts of a `State` the cell uses.
     states: int
     #: Takes the input's and the state's part of the pre-activations, and the state. It returns the gates,
-    #: the new state, and one more array that `backward` needs.
+    #: the new state, and the step's `Trace.memory`.
     forward: Callable[[np.ndarray, np.ndarray, State], tuple[_Gates, State, np.ndarray]]
-    #: Takes the gates, that array, the earlier hidden state and the new state's gradient. It returns the
-    #: gradients of both parts, and what reaches the earlier state without passing the recurrent weights.
+    #: Takes the gates, the memory, the previous hidden state and the new state's gradient. It returns the
+    #: deltas of the input's part and of the state's part, and the gradient that reaches the previous state
+    #: directly, without passing through the recurrent weights.
     backward: Callable[[np.ndarray, np.ndarray, np.ndarray, State], tuple[_Gates, _Gates, State]]
-    #: The name of ONNX's operator, and the index of each of its gates among ours.
+    #: The name of ONNX's operator, and the index of each of its gates in PyTorch's order.
     operator: str
     onnx_order: tuple[int, ...]
 
@@ -61,34 +65,34 @@ def _sigmoid(x: np.ndarray) -> np.ndarray:
 
 
 def _lstm_forward(
-    of_input: np.ndarray, recurrent: np.ndarray, state: State
+    from_input: np.ndarray, recurrent: np.ndarray, state: State
 ) -> tuple[_Gates, State, np.ndarray]:
-    sums = of_input + recurrent
+    sums = from_input + recurrent
     i, f, g, o = _sigmoid(sums[0]), _sigmoid(sums[1]), np.tanh(sums[2]), _sigmoid(sums[3])
     cell = f * state.cell + i * g
     return (i, f, g, o), State(o * np.tanh(cell), cell), state.cell
 
 
 def _lstm_backward(
-    gates: np.ndarray, earlier_cell: np.ndarray, earlier: np.ndarray, gradient: State
+    gates: np.ndarray, previous_cell: np.ndarray, earlier: np.ndarray, gradient: State
 ) -> tuple[_Gates, _Gates, State]:
     i, f, g, o = gates
-    squashed = np.tanh(f * earlier_cell + i * g)
-    at_cell = gradient.cell + gradient.hidden * o * (1 - squashed * squashed)
+    tanh_cell = np.tanh(f * previous_cell + i * g)
+    err_cell = gradient.cell + gradient.hidden * o * (1 - tanh_cell * tanh_cell)
     deltas = (
-        at_cell * g * i * (1 - i),
-        at_cell * earlier_cell * f * (1 - f),
-        at_cell * i * (1 - g * g),
-        gradient.hidden * squashed * o * (1 - o),
+        err_cell * g * i * (1 - i),
+        err_cell * previous_cell * f * (1 - f),
+        err_cell * i * (1 - g * g),
+        gradient.hidden * tanh_cell * o * (1 - o),
     )
-    return deltas, deltas, State(np.zeros_like(at_cell), at_cell * f)
+    return deltas, deltas, State(np.zeros_like(err_cell), err_cell * f)
 
 
 def _gru_forward(
-    of_input: np.ndarray, recurrent: np.ndarray, state: State
+    from_input: np.ndarray, recurrent: np.ndarray, state: State
 ) -> tuple[_Gates, State, np.ndarray]:
-    r, z = _sigmoid(of_input[:2] + recurrent[:2])
-    n = np.tanh(of_input[2] + r * recurrent[2])
+    r, z = _sigmoid(from_input[:2] + recurrent[:2])
+    n = np.tanh(from_input[2] + r * recurrent[2])
     return (r, z, n), State(n + z * (state.hidden - n), state.cell), recurrent[2]
 
 
@@ -96,13 +100,26 @@ def _gru_backward(
     gates: np.ndarray, before_reset: np.ndarray, earlier: np.ndarray, gradient: State
 ) -> tuple[_Gates, _Gates, State]:
     r, z, n = gates
-    at_n = gradient.hidden * (1 - z) * (1 - n * n)
-    at_r, at_z = at_n * before_reset * r * (1 - r), gradient.hidden * (earlier - n) * z * (1 - z)
-    return (at_r, at_z, at_n), (at_r, at_z, at_n * r), State(gradient.hidden * z, gradient.cell)
+    delta_n = gradient.hidden * (1 - z) * (1 - n * n)
+    delta_r, delta_z = delta_n * before_reset * r * (1 - r), gradient.hidden * (earlier - n) * z * (1 - z)
+    return (
+        (delta_r, delta_z, delta_n),
+        (delta_r, delta_z, delta_n * r),
+        State(gradient.hidden * z, gradient.cell),
+    )
 
 
-LSTM_CELL = Cell(4, 2, _lstm_forward, _lstm_backward, "LSTM", (0, 3, 1, 2))
-GRU_CELL = Cell(3, 1, _gru_forward, _gru_backward, "GRU", (1, 0, 2))
+LSTM_CELL = Cell(
+    gates=4,
+    states=2,
+    forward=_lstm_forward,
+    backward=_lstm_backward,
+    operator="LSTM",
+    onnx_order=(0, 3, 1, 2),
+)
+GRU_CELL = Cell(
+    gates=3, states=1, forward=_gru_forward, backward=_gru_backward, operator="GRU", onnx_order=(1, 0, 2)
+)
 
 
 class Parameters(NamedTuple):
@@ -124,7 +141,8 @@ class Trace(NamedTuple):
     """What is saved of each step for the backward pass."""
 
     gates: Array
-    #: The further array of `Cell.forward`.
+    #: For an LSTM, the cell state before the step. For a GRU, the state's part of the candidate's
+    #: pre-activation, before the reset gate scales it.
     memory: Array
     #: The hidden state before the step.
     earlier: Array
@@ -135,6 +153,7 @@ class Direction(NamedTuple):
 
     cell: Cell
     units: int
+    #: One of `RETURNS`.
     returns: str
     reverses: bool
     #: The number of this direction, and how many the layer has.
@@ -151,21 +170,21 @@ class Direction(NamedTuple):
         return parameter_names(self.number)
 
     def arrays_of(self, unit: object, prefix: str = "") -> Parameters:
-        """Return the unit's Arrays of these `names` after `prefix`, with None for an empty one."""
+        """Return the unit's attributes ``prefix + name`` for all `names`, with None for an empty Array."""
         return Parameters(*(getattr(unit, prefix + name) or None for name in self.names))
 
     def forward(
-        self, x: np.ndarray, lengths: np.ndarray, own: Parameters, state: State, trace: Trace | None
+        self, x: np.ndarray, lengths: np.ndarray, parameters: Parameters, state: State, trace: Trace | None
     ) -> np.ndarray:
-        """Return this direction's part of the output. `state` is updated in place, from first to last."""
-        gates = x @ own.weights.mem.T + (own.bias.mem if own.bias else 0)
+        """Return this direction's part of the output. The initial `state` becomes the final one."""
+        gates = x @ parameters.weights.mem.T + (parameters.bias.mem if parameters.bias else 0)
         hidden, memory, earlier = np.zeros((3, *x.shape[:2], self.units), x.dtype)
-        for rows, steps in self._turns(lengths):
+        for rows, steps in self._iterations(lengths):
             before = State(state.hidden[rows], state.cell[rows])
-            recurrent = before.hidden @ own.recurrent_weights.mem.T
-            recurrent += own.recurrent_bias.mem if own.recurrent_bias else 0
-            of_input, recurrent = self._by_gate(gates[rows, steps]), self._by_gate(recurrent)
-            activated, after, memory[rows, steps] = self.cell.forward(of_input, recurrent, before)
+            recurrent = before.hidden @ parameters.recurrent_weights.mem.T
+            recurrent += parameters.recurrent_bias.mem if parameters.recurrent_bias else 0
+            from_input, recurrent = self._by_gate(gates[rows, steps]), self._by_gate(recurrent)
+            activated, after, memory[rows, steps] = self.cell.forward(from_input, recurrent, before)
             gates[rows, steps] = np.hstack(activated)
             earlier[rows, steps], hidden[rows, steps] = before.hidden, after.hidden
             state.hidden[rows], state.cell[rows] = after
@@ -175,37 +194,41 @@ class Direction(NamedTuple):
         return {"all": hidden, "last": state.hidden, "cell": state.cell}[self.returns]
 
     def backward(
-        self, x: np.ndarray, lengths: np.ndarray, own: Parameters, trace: Trace, err_output: np.ndarray
+        self, x: np.ndarray, lengths: np.ndarray, parameters: Parameters, trace: Trace, err_output: np.ndarray
     ) -> tuple[np.ndarray, State, Parameters]:
         """Return the gradients of the input, of the initial state and of the parameters."""
         gates, memory, earlier = (array.mem for array in trace)
-        at_state = State(*np.zeros((2, len(x), self.units), x.dtype))
+        err_state = State(*np.zeros((2, len(x), self.units), x.dtype))
         if self.returns != "all":
-            (at_state.cell if self.returns == "cell" else at_state.hidden)[...] = err_output
+            returned = err_state.cell if self.returns == "cell" else err_state.hidden
+            returned[...] = err_output
         deltas, recurrent_deltas = np.zeros((2, *gates.shape), x.dtype)
-        for rows, steps in reversed(list(self._turns(lengths))):
+        for rows, steps in reversed(list(self._iterations(lengths))):
             from_output = err_output[rows, steps] if self.returns == "all" else 0
-            arriving = State(at_state.hidden[rows] + from_output, at_state.cell[rows])
-            of_input, recurrent, passed = self.cell.backward(
-                self._by_gate(gates[rows, steps]), memory[rows, steps], earlier[rows, steps], arriving
+            err_new_state = State(err_state.hidden[rows] + from_output, err_state.cell[rows])
+            from_input, recurrent, direct = self.cell.backward(
+                self._by_gate(gates[rows, steps]), memory[rows, steps], earlier[rows, steps], err_new_state
             )
-            deltas[rows, steps], recurrent_deltas[rows, steps] = np.hstack(of_input), np.hstack(recurrent)
-            at_state.hidden[rows] = passed.hidden + np.hstack(recurrent) @ own.recurrent_weights.mem
-            at_state.cell[rows] = passed.cell
-        every_step = (0, 1)
+            deltas[rows, steps], recurrent_deltas[rows, steps] = np.hstack(from_input), np.hstack(recurrent)
+            err_state.hidden[rows] = direct.hidden + np.hstack(recurrent) @ parameters.recurrent_weights.mem
+            err_state.cell[rows] = direct.cell
+        batch_and_steps = (0, 1)
         gradients = Parameters(
-            np.tensordot(deltas, x, (every_step, every_step)),
-            np.tensordot(recurrent_deltas, earlier, (every_step, every_step)),
-            deltas.sum(every_step, np.float64),
-            recurrent_deltas.sum(every_step, np.float64),
+            np.tensordot(deltas, x, (batch_and_steps, batch_and_steps)),
+            np.tensordot(recurrent_deltas, earlier, (batch_and_steps, batch_and_steps)),
+            deltas.sum(batch_and_steps, np.float64),
+            recurrent_deltas.sum(batch_and_steps, np.float64),
         )
-        return deltas @ own.weights.mem, at_state, gradients
+        return deltas @ parameters.weights.mem, err_state, gradients
 
-    def _turns(self, lengths: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Yield for each turn the samples that have not ended, and the step that each of them is at."""
-        for turn in range(lengths.max()):
-            rows = np.flatnonzero(lengths > turn)
-            yield rows, lengths[rows] - 1 - turn if self.reverses else np.full(len(rows), turn)
+    def _iterations(self, lengths: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yield, for each iteration, the samples that have not ended and the step that each of them is at.
+
+        In reverse, each sample starts at its own last step, so the steps differ between samples.
+        """
+        for iteration in range(lengths.max()):
+            rows = np.flatnonzero(lengths > iteration)
+            yield rows, lengths[rows] - 1 - iteration if self.reverses else np.full(len(rows), iteration)
 
     def _by_gate(self, rows: np.ndarray) -> np.ndarray:
         return rows.reshape(len(rows), self.cell.gates, self.units).swapaxes(0, 1)
@@ -220,33 +243,41 @@ class DirectionKernel:
     def __init__(self, task: Task, direction: Direction, is_backward: bool) -> None:
         device, batch = task.device, task.geometry.batch
         units, gates, is_gpu = direction.units, direction.cell.gates, device.profile == "gpu"
+        # Each step multiplies a row of `depth` values for each sample by a matrix with `columns` columns.
         depth, columns = (gates * units, units) if is_backward else (units, gates * units)
-        width, share = device.lanes(task.dtype, units), _samples_per_group(task)
-        rows, vectors = (share, 1) if is_gpu else _register_block(task, share, ceil_div(columns, width))
+        width, group_samples = device.lanes(task.dtype, units), _samples_per_group(task)
+        rows, vectors = (
+            (group_samples, 1) if is_gpu else _register_block(task, group_samples, ceil_div(columns, width))
+        )
         program = task.unit.build_program(
             {"WIDTH": width, "ROWS": rows, "COLUMNS": vectors, "GATES": gates, "BACKWARD": is_backward}
             | task.hot_defines,
             dtype=task.dtype,
             sources=["recurrence"],
-            sizes={"BATCH": batch, "STEPS": task.geometry.x.size, "UNITS": units, "SHARE": share},
+            sizes={"BATCH": batch, "STEPS": task.geometry.x.size, "UNITS": units, "SHARE": group_samples},
         )
         panel = vectors * width
-        padded, groups = _round_up(columns, panel), ceil_div(batch, share)
-        pack = program.kernel("pack_recurrent").spread(depth * padded // panel, panel)
-        pack.bind_last(depth, columns, *((units, 1) if is_backward else (1, units)))
-        # All plans that share the recurrent weights share their packed copy too.
-        owner = dataclasses.replace(task, weights=direction.arrays_of(task.unit).recurrent_weights)
+        padded_columns, groups = round_up(columns, panel), ceil_div(batch, group_samples)
+        pack = program.kernel("pack_recurrent").spread(depth * padded_columns // panel, panel)
+        step_stride, column_stride = (units, 1) if is_backward else (1, units)
+        pack.bind_last(depth, columns, step_stride, column_stride)
+        # All layers that share the recurrent weights share their packed copy too.
+        recurrent_task = dataclasses.replace(task, weights=direction.arrays_of(task.unit).recurrent_weights)
         layout = ("recurrent", is_backward, panel, device.profile)
-        self._packed = packed_copy(owner, layout, (depth, padded), task.dtype).stage(pack)
+        self._packed = packed_copy(recurrent_task, layout, (depth, padded_columns), task.dtype).stage(pack)
 
         # The kernels' SLOTS: two for the state, and going backward also the sums for the biases.
-        slots = (2 + gates + 1 if is_backward else 2) * _round_up(units, width)
-        room = _round_up(_round_up(share, rows) * (padded + depth) + share * slots, _SCRATCH_ALIGNMENT)
+        slots = (2 + gates + 1 if is_backward else 2) * round_up(units, width)
+        # A group's scratch memory holds the result and the left operand of its product, and the slots.
+        product_size = round_up(group_samples, rows) * (padded_columns + depth)
+        scratch_size = round_up(product_size + group_samples * slots, _SCRATCH_ALIGNMENT)
         self._kernel = program.kernel("walk_backward" if is_backward else "walk_forward")
-        self._kernel.in_groups(groups, padded // panel if is_gpu else share * depth * task.geometry.pixels)
+        self._kernel.in_groups(
+            groups, padded_columns // panel if is_gpu else group_samples * depth * task.geometry.pixels
+        )
         self._kernel.bind_last(
-            task.shared_scratch("recurrence", groups, room),
-            room,
+            task.shared_scratch("recurrence", groups, scratch_size),
+            scratch_size,
             RETURNS.index(direction.returns),
             int(direction.reverses),
             direction.total * units,
@@ -264,8 +295,8 @@ def _samples_per_group(task: Task) -> int:
     """Return how many samples go through the steps together."""
     batch, device = task.geometry.batch, task.device
     if device.profile == "gpu":
-        return max(1, min(_MOST_ON_A_GPU, batch // device.group_slots))
-    groups = _round_up(ceil_div(batch, _MOST_ON_A_CPU), device.cores)
+        return max(1, min(_MOST_GPU_SAMPLES, batch // device.group_slots))
+    groups = round_up(ceil_div(batch, _MOST_CPU_SAMPLES), device.cores)
     return ceil_div(batch, groups)
 
 
@@ -275,14 +306,7 @@ def _register_block(task: Task, samples: int, vectors: int) -> tuple[int, int]:
     def cost(block: tuple[int, int]) -> float:
         rows, columns = block
         loads = (rows + columns) / 4  # A load counts for a quarter of a multiply-add.
-        return (
-            ceil_div(samples, rows)
-            * ceil_div(vectors, columns)
-            * (max(_SUMS_IN_FLIGHT, rows * columns) + loads)
-        )
+        blocks = ceil_div(samples, rows) * ceil_div(vectors, columns)
+        return blocks * (max(_SUMS_IN_FLIGHT, rows * columns) + loads)
 
     return min(register_blocks(task), key=cost)
-
-
-def _round_up(count: int, multiple: int) -> int:
-    return round_up(count, multiple)

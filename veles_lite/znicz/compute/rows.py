@@ -1,4 +1,4 @@
-"""Helpers for kernels that see an array as a matrix, with its channels along the rows; see ``rows.cl``."""
+"""Helpers for kernels that see an array as a matrix with a column for each channel; see ``rows.cl``."""
 
 from veles_lite.kernels import Kernel
 from veles_lite.memory import Array
@@ -13,7 +13,7 @@ def channels_of(array: Array) -> int:
 def spread_rows(kernel: Kernel, rows: int, length: int, elements_each: int = 1) -> Kernel:
     """Set the work size of a kernel that loops with ``FOR_EACH_IN_ROWS`` over `rows` rows of `length` values.
 
-    `elements_each` says how many values it reads for each of those.
+    `elements_each` is the number of values that the kernel reads for each element of that matrix.
     """
     if kernel.device.profile == "cpu":
         return kernel.spread(rows, length * elements_each)

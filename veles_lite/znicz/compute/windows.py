@@ -19,7 +19,7 @@ from veles_lite.kernels import Kernel
 from veles_lite.memory import Array
 from veles_lite.support.arithmetic import ceil_div
 
-#: Kernels add coordinates, spans and strides in 32-bit integers.
+#: The limit on coordinates, spans and strides, so that kernels can add a few of them in 32-bit integers.
 _LONGEST = 2**29
 #: The forward and the backward pass are in one program, so that a layer costs one build.
 _BOTH_PASSES = ("pooling", "gradient_descent_pooling")
@@ -35,12 +35,14 @@ class Axis:
     before: int
     after: int
     dilation: int
+    #: Whether a last window may stick out past the padding, as with PyTorch's ``ceil_mode``.
     round_up: bool
 
     @staticmethod
     def side_by_side(size: int, count: int) -> Axis:
         """Return `count` equal windows that cover an axis of `size` cells exactly."""
-        return Axis(size, size // count, size // count, 0, 0, 1, False)
+        kernel = size // count
+        return Axis(size, kernel, stride=kernel, before=0, after=0, dilation=1, round_up=False)
 
     @property
     def span(self) -> int:
@@ -50,10 +52,10 @@ class Axis:
     @cached_property
     def count(self) -> int:
         """The number of windows."""
-        room = self.before + self.size + self.after - self.span
+        slack = self.before + self.size + self.after - self.span
         if not self.round_up:
-            return room // self.stride + 1
-        count = ceil_div(room, self.stride) + 1
+            return slack // self.stride + 1
+        count = ceil_div(slack, self.stride) + 1
         starts_beyond_the_image = (count - 1) * self.stride >= self.before + self.size
         return count - 1 if starts_beyond_the_image else count
 
@@ -64,8 +66,8 @@ class Axis:
 
     @cached_property
     def first_taps(self) -> np.ndarray:
-        """For each window, how many of its cells lie before the image."""
-        return self._cells_before(self.starts)
+        """For each window, the first of its taps that does not lie before the image."""
+        return self._taps_before_image(self.starts)
 
     @property
     def useful_taps(self) -> int:
@@ -79,17 +81,17 @@ class Axis:
     def cells_from(self, starts: np.ndarray, with_padding: bool) -> np.ndarray:
         """Return the `cell_counts` of windows that begin at `starts`."""
         end = self.size + self.after if with_padding else self.size
-        until_end = np.minimum(self.kernel, -((starts - end) // self.dilation))
-        return until_end if with_padding else until_end - self._cells_before(starts)
+        until_end = np.minimum(self.kernel, ceil_div(end - starts, self.dilation))
+        return until_end if with_padding else until_end - self._taps_before_image(starts)
 
-    def _cells_before(self, starts: np.ndarray) -> np.ndarray:
-        return np.maximum(0, -(starts // self.dilation))
+    def _taps_before_image(self, starts: np.ndarray) -> np.ndarray:
+        return np.maximum(0, ceil_div(-starts, self.dilation))
 
     def taps(self) -> Iterator[tuple[int, slice, slice]]:
         """Yield each tap, the windows in which it lies on the image, and its coordinates there."""
         for tap in range(int(self.first_taps[-1]), self.useful_taps):
             shift = tap * self.dilation - self.before
-            first = max(0, -(shift // self.stride))
+            first = max(0, ceil_div(-shift, self.stride))
             last = min(self.count - 1, (self.size - 1 - shift) // self.stride)
             if first <= last:
                 cells = slice(first * self.stride + shift, last * self.stride + shift + 1, self.stride)
@@ -112,20 +114,22 @@ class AdaptiveAxis(Axis):
     """The `count` windows of adaptive pooling. Window i has each cell that the i-th equal part touches."""
 
     def __init__(self, size: int, count: int) -> None:
-        kernel = ceil_div(size + count - math.gcd(size, count), count)
-        super().__init__(size, kernel, max(1, size // count), 0, 0, 1, False)
-        vars(self)["count"] = count
+        longest_window = ceil_div(size + count - math.gcd(size, count), count)
+        stride = max(1, size // count)
+        super().__init__(size, longest_window, stride, before=0, after=0, dilation=1, round_up=False)
+        vars(self)["count"] = count  # This fills the cached property, past the frozen dataclass's guard.
 
     @cached_property
     def starts(self) -> np.ndarray:
         return np.arange(self.count) * self.size // self.count
 
     def cell_counts(self, with_padding: bool) -> np.ndarray:
-        return -(-np.arange(1, self.count + 1) * self.size // self.count) - self.starts
+        ends = ceil_div(np.arange(1, self.count + 1) * self.size, self.count)
+        return ends - self.starts
 
     def taps(self) -> Iterator[tuple[int, slice, slice]]:
         repeats = math.gcd(self.size, self.count)  # The pattern of windows repeats this often.
-        period, lengths = self.count // repeats, self.cell_counts(False)
+        period, lengths = self.count // repeats, self.cell_counts(with_padding=False)
         for tap in range(self.kernel):
             for first in np.flatnonzero(lengths[:period] > tap):
                 cells = slice(self.starts[first] + tap, None, self.size // repeats)
@@ -206,7 +210,11 @@ class Windows:
 
     @cached_property
     def _offset_tables(self) -> tuple[np.ndarray, np.ndarray]:
-        # Either term may wrap around in the padding; the sum for a real cell is right all the same.
+        """Each tap's offset from its window's corner, and each corner's offset in the flat input.
+
+        In the padding, either may overflow int32. Their sum for a real cell is right all the same.
+        """
+
         def flat(y: np.ndarray, x: np.ndarray) -> np.ndarray:
             return (np.add.outer(y * self.columns.size, x) * self.channels).astype(np.int32)
 
@@ -240,13 +248,17 @@ def window_kernel(
     magnitude: bool = False,
     offsets: bool = True,
 ) -> Kernel:
-    """Return the kernel `name`, with a work size for the output's elements, or else those `over_input`."""
+    """Build the pooling kernel `name`, set to run over the output's elements, or the input's if `over_input`.
+
+    With `magnitude`, cells compete by their absolute values. With `offsets`, the winners' indices are kept.
+    """
     elements, dtype = math.prod(windows.input_shape), unit.input.dtype  # type: ignore[attr-defined]
     device = unit.device
     width = device.lanes(dtype, windows.channels)
-    wide = sources is _BOTH_PASSES and device.uses_avx512
+    # Only the default sources have the HOT functions that AVX-512 needs; see ``vector.cl``.
+    uses_avx512 = sources is _BOTH_PASSES and device.uses_avx512
     unit.build_program(
-        {"WIDTH": width, "USE_AVX512": wide, "ADAPTIVE": windows.is_adaptive},
+        {"WIDTH": width, "USE_AVX512": uses_avx512, "ADAPTIVE": windows.is_adaptive},
         sources=sources,
         sizes=windows.kernel_sizes() | {"ABS_VALUES": int(magnitude), "KEEP_OFFSETS": int(offsets)},
         elements=elements,
@@ -258,22 +270,20 @@ def window_kernel(
 
 def average_divisors(unit: Any) -> np.ndarray:
     """Return the number by which an averaging unit divides each window's sum, as (rows, columns, 1)."""
-    counts, override = (
-        unit.windows_.cell_counts(unit.count_include_pad),
-        unit.checked_setting("divisor_override"),
-    )
+    counts = unit.windows_.cell_counts(unit.count_include_pad)
+    override = unit.checked_setting("divisor_override")
     return np.full(counts.shape, counts if override is None else override, unit.input.dtype)
 
 
 def refuse_dropped_offsets(unit: AcceleratedUnit, name: str) -> None:
-    """Raise `ConfigError` if `unit` waits for offsets from a layer that does not keep them."""
+    """Raise `ConfigError` if the attribute `name` is linked to a pooling layer that keeps no offsets."""
     link = unit.data_links.get(name)
     if link is not None and not getattr(link.source, "keep_offsets", True):
         raise ConfigError(f"{unit} needs the offsets of {link.source}, which has keep_offsets=False.")
 
 
 def require_offsets(unit: AcceleratedUnit, name: str, shape: tuple[int, ...]) -> None:
-    """Refuse anything but an int32 Array with an element for each one of `shape`."""
+    """Raise `BadFormatError` unless the unit's attribute `name` is an int32 Array of the size of `shape`."""
     offsets = getattr(unit, name)
     if not isinstance(offsets, Array) or offsets.dtype != np.int32:
         found = offsets.dtype if isinstance(offsets, Array) else type(offsets).__name__

@@ -1,4 +1,8 @@
-"""Runs formulas as kernels: it fills the holes of ``ocl/elementwise/expression.cl``, and launches them."""
+"""Runs formulas as kernels. It generates the macros that ``ocl/elementwise/expression.cl`` leaves open.
+
+Operands broadcast as in NumPy. The result is seen as a matrix: its last axis is a *row*, along which the
+vectors run, and the kernel splits a row's number into an index for each other axis.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +23,7 @@ Shapes = Mapping[str, Shape | None]
 
 #: On a CPU, a long row is cut into segments of about this many elements, which the cores share out.
 _CPU_SEGMENT = 4096
-#: A partial sum covers at least this many rows.
+#: A partial sum covers at least this many rows, since shorter ones cost more to add up than they save.
 _LEAST_PART_ROWS = 16
 #: From this length of a row on, the divisions that find its start cost little beside the row itself.
 _LONG_ROW = 16
@@ -31,6 +35,12 @@ class _Axis(NamedTuple):
     size: int
     #: The arrays that run along this axis. The others are broadcast along it.
     arrays: frozenset[str]
+
+
+#: This stands in for the last axis where there is none.
+_SINGLE = _Axis(1, frozenset())
+#: In `Sum`, the name by which the total counts among the operands. No name in a formula has spaces.
+_TOTAL = "total of the sum"
 
 
 class Map:
@@ -46,23 +56,26 @@ class Map:
     ) -> None:
         self._names = names_in(results)
         used = {name: shapes[name] for name in self._names}
-        *rows, last = _merged(_axes(used, shape)) or [_Axis(1, frozenset())]
-        segment = _CPU_SEGMENT if unit.device.profile == "cpu" else _width(unit, last, offsets or {})
+        *rows, last = _merge_axes(_axes(used, shape)) or [_SINGLE]
+        segment = _CPU_SEGMENT if unit.device.profile == "cpu" else _vector_width(unit, last, offsets or {})
         segments = max(1, last.size // segment)
-        holes = {"SEGMENT": segment, "INDICES": _unravelled("row", range(len(rows)))}
+        macros = {"SEGMENT": segment, "INDICES": _index_code("row", range(len(rows)))}
         sizes = {"ROWS": math.prod(axis.size for axis in rows), "SEGMENTS": segments}
-        program = _build(unit, results, used, [*rows, last], holes, sizes, offsets or {})
+        program = _build(unit, results, used, [*rows, last], macros, sizes, offsets or {})
         self._kernel = program.kernel("map_formula").spread(sizes["ROWS"] * segments, last.size // segments)
         self._batch, self._sample_size = shape[0], math.prod(shape[1:])
 
     def __call__(self, operands: Mapping[str, Any], *targets: Array, samples: int | None = None) -> None:
-        """Write each result into its target. The rows after the first `samples` are cleared."""
+        """Write each result into its target, with zeros for the samples after the first `samples`."""
         valid = (self._batch if samples is None else samples) * self._sample_size
         self._kernel(*(operands[name] for name in self._names), *targets, valid)
 
 
 class SummingMap(Map):
-    """A CPU's kernel that stores the first of `results`, and adds up the others by channel into `parts`."""
+    """A kernel for CPUs that stores the first of `results`, and sums the others by channel.
+
+    `parts` receives those sums as (parts, sums, channels), each over `part_rows` rows.
+    """
 
     def __init__(
         self,
@@ -75,12 +88,12 @@ class SummingMap(Map):
         self._names, count = names_in(results), math.prod(shape[:-1])
         used = {name: shapes[name] for name in self._names}
         *rows, last = _axes(used, shape)
-        rows = _merged(rows)
+        rows = _merge_axes(rows)
         self.part_rows = 2 * max(_LEAST_PART_ROWS, math.isqrt(count))
         parts = ceil_div(count, self.part_rows)
-        holes = {"TALLIES": len(results) - 1, "INDICES": _unravelled("row", range(len(rows)))}
+        macros = {"TALLIES": len(results) - 1, "INDICES": _index_code("row", range(len(rows)))}
         sizes = {"ROWS": count, "PART_ROWS": self.part_rows}
-        program = _build(unit, results, used, [*rows, last], holes, sizes, offsets)
+        program = _build(unit, results, used, [*rows, last], macros, sizes, offsets)
         self.parts = Array(aligned_zeros((parts, len(results) - 1, last.size), program.dtype))
         self._kernel = program.kernel("tally_formula").spread(parts, self.part_rows * last.size)
         self._batch, self._sample_size = shape[0], math.prod(shape[1:])
@@ -99,40 +112,42 @@ class Sum:
         self, unit: AcceleratedUnit, result: Term, shapes: Shapes, shape: Shape, kept: Shape
     ) -> None:
         self._names = names_in([result])
-        used, total = {name: shapes[name] for name in self._names}, "total of the sum"
+        used = {name: shapes[name] for name in self._names}
         # Vectors lie along the last axis. It is not merged with others, so that it stays cheap to add up.
-        *rows, last = _axes(used | {total: kept}, shape) or [_Axis(1, frozenset())]
+        *rows, last = _axes(used | {_TOTAL: kept}, shape) or [_SINGLE]
         if math.prod(shape[1:]) == 1:  # The last axis is the batch, whose spare rows have to be left out.
-            rows, last = [*rows, last], _Axis(1, frozenset())
-        rows = _merged(rows)
-        kept_axes = [place for place, axis in enumerate(rows) if total in axis.arrays]
-        summed_axes = [place for place in range(len(rows)) if place not in kept_axes]
-        self._rows, lines = (
-            math.prod(rows[place].size for place in places) for places in (summed_axes, kept_axes)
-        )
+            rows, last = [*rows, last], _SINGLE
+        rows = _merge_axes(rows)
+        kept_axes = [index for index, axis in enumerate(rows) if _TOTAL in axis.arrays]
+        summed_axes = [index for index in range(len(rows)) if index not in kept_axes]
+        # Each of the `lines` rows of the total is a sum over `_rows` rows of the formula's result.
+        self._rows = math.prod(rows[index].size for index in summed_axes)
+        lines = math.prod(rows[index].size for index in kept_axes)
         # Equally long sums within and across parts keep both the rounding error and the serial work least.
         part_rows = max(_LEAST_PART_ROWS, math.isqrt(self._rows))
-        parts, run = ceil_div(self._rows, part_rows), 1 if total in last.arrays else last.size
-        holes = {"SUMS": 1, "INDICES": f"{_unravelled('row', summed_axes)} {_unravelled('line', kept_axes)}"}
+        parts = ceil_div(self._rows, part_rows)
+        # If the last axis is summed too, the second kernel adds up this many neighbouring values of a part.
+        run = 1 if _TOTAL in last.arrays else last.size
+        macros = {"SUMS": 1, "INDICES": f"{_index_code('row', summed_axes)} {_index_code('line', kept_axes)}"}
         sizes = {"PARTS": parts, "PART_ROWS": part_rows, "LINES": lines, "RUN": run}
         program = _build(
-            unit, [result], used, [*rows, last], holes, sizes, {}, has_many_indices=len(summed_axes) > 1
+            unit, [result], used, [*rows, last], macros, sizes, {}, has_many_indices=len(summed_axes) > 1
         )
-        width = _width(unit, last, {})
+        width = _vector_width(unit, last, {})
         self._parts = Array(aligned_zeros((parts, lines, last.size), program.dtype))
-        self._gather = program.kernel("sum_formula")
-        self._gather.spread(parts * lines * (last.size // width), part_rows * width)
+        self._sum_parts = program.kernel("sum_formula")
+        self._sum_parts.spread(parts * lines * (last.size // width), part_rows * width)
         self._finish = program.kernel("finish_sum").in_teams(math.prod(kept), parts * run)
         self._batch = shape[0]
 
     def __call__(self, operands: Mapping[str, Any], total: Array, samples: int, has_batch: bool) -> None:
-        """Sum the first `samples` into `total`. If `total` has a row for each, its other rows are cleared."""
+        """Sum over the first `samples` into `total`. If `total` has a batch axis, its rest is zeroed."""
         rows = self._rows if has_batch else self._rows * samples // self._batch
-        self._gather(*(operands[name] for name in self._names), self._parts, rows)
+        self._sum_parts(*(operands[name] for name in self._names), self._parts, rows)
         self._finish(self._parts, total, samples * total.sample_size if has_batch else total.size)
 
 
-def _width(unit: AcceleratedUnit, last: _Axis, offsets: Mapping[str, int]) -> int:
+def _vector_width(unit: AcceleratedUnit, last: _Axis, offsets: Mapping[str, int]) -> int:
     """Return the vector width. A GPU's vectors have to be aligned, so it has to divide the offsets too."""
     length = last.size if unit.device.profile == "cpu" else math.gcd(last.size, *offsets.values())
     return unit.device.lanes(unit.program_dtype(None), length)
@@ -140,34 +155,37 @@ def _width(unit: AcceleratedUnit, last: _Axis, offsets: Mapping[str, int]) -> in
 
 def _axes(shapes: Shapes, shape: Shape) -> list[_Axis]:
     """Return the axes of `shape` that are longer than 1, each with the operands that run along it."""
-    return [
-        _Axis(size, frozenset(name for name, own in shapes.items() if own and own[place] == size))
-        for place, size in enumerate(shape)
-        if size > 1
-    ]
+    axes = []
+    for index, size in enumerate(shape):
+        if size > 1:
+            along = (name for name, operand in shapes.items() if operand and operand[index] == size)
+            axes.append(_Axis(size, frozenset(along)))
+    return axes
 
 
-def _merged(axes: list[_Axis]) -> list[_Axis]:
+def _merge_axes(axes: list[_Axis]) -> list[_Axis]:
     """Return `axes` with neighbours merged wherever the same operands run along them."""
     groups = itertools.groupby(axes, lambda axis: axis.arrays)
     return [_Axis(math.prod(axis.size for axis in group), arrays) for arrays, group in groups]
 
 
-def _unravelled(counter: str, places: Sequence[int]) -> str:
-    """Return code that splits `counter` into an index for each of the axes at `places`."""
+def _index_code(counter: str, axes: Sequence[int]) -> str:
+    """Return code that splits `counter` into the indices ``i<n>`` of `axes`, whose sizes are ``D<n>``."""
     statements = []
-    for place in reversed(places):
-        statements.append(f"const int i{place} = {counter}{'' if place == places[0] else f' % D{place}'};")
-        counter += f" / D{place}"
+    for axis in reversed(axes):
+        # The outermost index is all that remains of the counter, so it needs no remainder.
+        value = counter if axis == axes[0] else f"{counter} % D{axis}"
+        statements.append(f"const int i{axis} = {value};")
+        counter += f" / D{axis}"
     return " ".join(statements)
 
 
-def _source(argument: str, name: str, axes: list[_Axis]) -> str:
+def _load_code(argument: str, name: str, axes: list[_Axis]) -> str:
     """Return code that loads a vector of an operand, from the present row and the position ``at`` in it."""
     start = "0"
-    for place, axis in enumerate(axes[:-1]):
+    for index, axis in enumerate(axes[:-1]):
         if name in axis.arrays:
-            start = f"({start} * D{place} + i{place})"
+            start = f"({start} * D{index} + i{index})"
     if name not in axes[-1].arrays:
         return f"({argument})[{start}]"
     # FETCH also prefetches. A broadcast operand has no need of that, since it stays in the cache.
@@ -180,33 +198,34 @@ def _build(
     results: Sequence[Term],
     shapes: Shapes,
     axes: list[_Axis],
-    holes: dict[str, Any],
+    macros: dict[str, Any],
     sizes: dict[str, int],
     offsets: Mapping[str, int],
     has_many_indices: bool = False,
 ) -> Program:
-    """Build the program. Operands and results are numbered, so no text of the user's ever reaches it."""
+    """Build the program. Operands and results get numbers for names, so the user's names never reach it."""
     declarations, sources = {}, {}
-    for place, (name, shape) in enumerate(shapes.items()):
-        argument = f"operand{place}"
+    for index, (name, shape) in enumerate(shapes.items()):
+        argument = f"operand{index}"
         declarations[argument] = "const dtype" if shape is None else "__global const dtype *"
         if name in offsets:
-            argument, sizes = f"{argument} + OFFSET{place}", sizes | {f"OFFSET{place}": offsets[name]}
-        sources[name] = argument if shape is None else _source(argument, name, axes)
+            argument, sizes = f"{argument} + OFFSET{index}", sizes | {f"OFFSET{index}": offsets[name]}
+        sources[name] = argument if shape is None else _load_code(argument, name, axes)
     code, variables = as_code(results, sources)
-    pointers = 2 if "TALLIES" in holes else len(results)  # A summing kernel writes one result and the parts.
-    declarations |= {f"result{place}": "__global dtype *" for place in range(pointers)}
-    holes |= {
-        "WIDTH": _width(unit, axes[-1], offsets),
+    pointers = 2 if "TALLIES" in macros else len(results)  # A summing kernel writes one result and the parts.
+    declarations |= {f"result{index}": "__global dtype *" for index in range(pointers)}
+    macros |= {
+        "WIDTH": _vector_width(unit, axes[-1], offsets),
         "USE_AVX512": unit.device.uses_avx512,
         "PARAMETERS": ", ".join(f"{kind} {argument}" for argument, kind in declarations.items()),
         "ARGUMENTS": ", ".join(declarations),
-        "COMPUTE": code + "".join(f" YIELD(result{place}, {each});" for place, each in enumerate(variables)),
+        "COMPUTE": code + "".join(f" YIELD(result{index}, {each});" for index, each in enumerate(variables)),
     }
-    sizes = sizes | {f"D{place}": axis.size for place, axis in enumerate(axes[:-1])}
-    # Constant sizes only spare divisions. Where those are rare, all shapes share a build.
+    sizes = sizes | {f"D{index}": axis.size for index, axis in enumerate(axes[:-1])}
+    # Compiling the sizes in only makes divisions cheaper. Where those are rare, `elements` is 0, so that the
+    # sizes stay arguments and all shapes share a build.
     divides_often = has_many_indices or unit.device.profile == "gpu" or axes[-1].size < _LONG_ROW
     elements = math.prod(axis.size for axis in axes) if len(axes) > 1 and divides_often else 0
     return unit.build_program(
-        holes, sources=["expression"], sizes=sizes | {"LENGTH": axes[-1].size}, elements=elements
+        macros, sources=["expression"], sizes=sizes | {"LENGTH": axes[-1].size}, elements=elements
     )

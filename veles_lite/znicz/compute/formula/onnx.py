@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from veles_lite.net.onnx import BOOL, FLOAT, FLOAT16, Builder
-from veles_lite.znicz.compute.formula.parsing import applied
+from veles_lite.znicz.compute.formula.parsing import expand_formula
 from veles_lite.znicz.compute.formula.primitives import PRIMITIVES
 from veles_lite.znicz.compute.formula.terms import ARGUMENTS, Term, fold, name
 
@@ -23,9 +23,10 @@ def as_onnx(graph: Builder, result: Term, values: Mapping[str, Any]) -> str:
     def compute(term: Term, *arguments: Any) -> Any:
         if not arguments:
             return term.leaf if term.is_number else values[term.leaf]
-        if not (form := PRIMITIVES[term.function].onnx).isidentifier():
-            given = dict(zip(ARGUMENTS, arguments, strict=False))
-            return as_onnx(graph, applied(form, *map(name, given)), given)
+        form = PRIMITIVES[term.function].onnx
+        if not form.isidentifier():  # ONNX has no such operator, so `form` is a formula of other functions.
+            argument_values = dict(zip(ARGUMENTS, arguments, strict=False))
+            return as_onnx(graph, expand_formula(form, *map(name, argument_values)), argument_values)
         if term.function == "where":  # Formulas have only numbers, where ONNX wants truth values.
             arguments = (graph.node("Cast", arguments[0], to=BOOL), *arguments[1:])
         value = graph.node(form, *arguments, **_ATTRIBUTES.get(term.function, {}))

@@ -21,10 +21,10 @@ LONGEST, DEEPEST = 2000, 64
 FUNCTIONS = sorted({*filter(str.isidentifier, PRIMITIVES), *COMPOSITES} - {"negative"})
 _OPERATORS: dict[type, str] = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.Pow: "**"}
 _OPERATORS |= {ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">=", ast.Eq: "==", ast.NotEq: "!="}
-#: A double holds little more than this.
+#: The limit on a number in a formula, just under the largest float64.
 _LARGEST_NUMBER = 1e308
 #: An error message shows this many characters from the fault on.
-_SHOWN = 30
+_SHOWN_CHARACTERS = 30
 #: Matches an input in the text of a formula, such as ``x1``, and captures its number.
 OPERAND = re.compile(r"\bx(\d+)\b")
 
@@ -34,57 +34,64 @@ def parse(text: Any, names: Sequence[str], owner: object = "a layer") -> Term:
     if not isinstance(text, str) or not text.strip():
         raise ConfigError(f"The formula of {owner} must be text such as 'x * sigmoid(x)', not {text!r:.60}.")
     try:
-        return _parsed(text, tuple(names))
-    except _Fault as fault:
-        cause, place = fault.args
-        part = repr(text[place : place + _SHOWN]) if text[place:] else "its end"
+        return _parse_cached(text, tuple(names))
+    except _FormulaError as fault:
+        cause, position = fault.args
+        part = repr(text[position : position + _SHOWN_CHARACTERS]) if text[position:] else "its end"
         raise ConfigError(
-            f"The formula of {owner} is wrong at character {place + 1} ({part}): {cause}"
+            f"The formula of {owner} is wrong at character {position + 1} ({part}): {cause}"
         ) from None
 
 
-def applied(text: str, *arguments: Term, **others: Term) -> Term:
-    """Return a built-in formula with `arguments` for ``a``, ``b`` and ``c``, and `others` for their names."""
+def expand_formula(text: str, *arguments: Term, **others: Term) -> Term:
+    """Return the term of the built-in formula `text`, with terms in the place of its names.
+
+    `arguments` replace ``a``, ``b`` and ``c``, and each of `others` replaces the name of its keyword.
+    """
     values = dict(zip(ARGUMENTS, arguments, strict=False)) | others
-    return substituted(_parsed(text, tuple(values)), {name(key): term for key, term in values.items()})
+    return substituted(_parse_cached(text, tuple(values)), {name(key): term for key, term in values.items()})
 
 
-class _Fault(Exception):
+class _FormulaError(Exception):
     """A mistake in a formula. Its arguments are the cause and the position in the text."""
 
 
 @functools.lru_cache(maxsize=512)
-def _parsed(text: str, names: tuple[str, ...]) -> Term:
+def _parse_cached(text: str, names: tuple[str, ...]) -> Term:
     if len(text) > LONGEST:
-        raise _Fault(f"it is longer than {LONGEST:,} characters.", LONGEST)
+        raise _FormulaError(f"it is longer than {LONGEST:,} characters.", LONGEST)
+    # Line breaks become spaces, so that Python's column numbers are positions in `text`.
     line = "".join(" " if character.isspace() else character for character in text)
-    for place, character in enumerate(line):
+    for position, character in enumerate(line):
         if character == "#" or not (character.isascii() and character.isprintable()):
-            raise _Fault("a formula has no such character.", place)
+            raise _FormulaError("a formula has no such character.", position)
     indent = len(line) - len(line.lstrip())
     try:
         with warnings.catch_warnings(action="ignore"):
             tree = ast.parse(line.strip(), mode="eval").body
     except SyntaxError as error:
-        raise _Fault(f"{error.msg}.", indent + error.offset - 1 if error.offset else len(text)) from None
+        raise _FormulaError(
+            f"{error.msg}.", indent + error.offset - 1 if error.offset else len(text)
+        ) from None
     except (MemoryError, RecursionError):
-        raise _Fault(f"it is nested more than {DEEPEST} deep.", indent) from None
+        raise _FormulaError(f"it is nested more than {DEEPEST} deep.", indent) from None
     try:
-        return _term(tree, names, 1)
-    except _Fault as fault:
-        raise _Fault(fault.args[0], indent + fault.args[1]) from None
+        return _term_of(tree, names, 1)
+    except _FormulaError as fault:
+        cause, position = fault.args
+        raise _FormulaError(cause, indent + position) from None
 
 
-def _term(node: ast.expr, names: tuple[str, ...], depth: int) -> Term:
-    def inner(*children: ast.expr) -> list[Term]:
-        return [_term(child, names, depth + 1) for child in children]
+def _term_of(node: ast.expr, names: tuple[str, ...], depth: int) -> Term:
+    def terms_of(*children: ast.expr) -> list[Term]:
+        return [_term_of(child, names, depth + 1) for child in children]
 
     if depth > DEEPEST:
-        raise _Fault(f"it is nested more than {DEEPEST} deep.", node.col_offset)
+        raise _FormulaError(f"it is nested more than {DEEPEST} deep.", node.col_offset)
     match node:
         case ast.Constant(int() | float() as value) if not isinstance(value, bool):
             if abs(value) > _LARGEST_NUMBER:
-                raise _Fault("the number is too large.", node.col_offset)
+                raise _FormulaError("the number is too large.", node.col_offset)
             return number(value)
         case ast.Name(word) if word in names:
             return name(word)
@@ -92,31 +99,39 @@ def _term(node: ast.expr, names: tuple[str, ...], depth: int) -> Term:
             return number(math.pi)
         case ast.Name(word):
             hint = f"Call it, as in {word}(x)." if word in FUNCTIONS else nearest_hint(word, names)
-            raise _Fault(f"{word!r} is no input or parameter. {hint}", node.col_offset)
+            raise _FormulaError(f"{word!r} is no input or parameter. {hint}", node.col_offset)
         case ast.UnaryOp(ast.USub() | ast.UAdd() as sign, operand):
-            return call("negative", *inner(operand)) if isinstance(sign, ast.USub) else inner(operand)[0]
+            return (
+                call("negative", *terms_of(operand)) if isinstance(sign, ast.USub) else terms_of(operand)[0]
+            )
         case ast.BinOp(left, operator, right) | ast.Compare(left, [operator], [right]):
             if (symbol := _OPERATORS.get(type(operator))) is None:
-                raise _Fault(f"the operators are {' '.join(_OPERATORS.values())}.", left.end_col_offset)
-            operands = inner(left, right)
-            return applied("1 - (a == b)", *operands) if symbol == "!=" else call(symbol, *operands)
+                raise _FormulaError(
+                    f"the operators are {' '.join(_OPERATORS.values())}.", left.end_col_offset
+                )
+            operands = terms_of(left, right)
+            return expand_formula("1 - (a == b)", *operands) if symbol == "!=" else call(symbol, *operands)
         case ast.IfExp(condition, if_true, if_false):
-            return call("where", *inner(condition, if_true, if_false))
+            return call("where", *terms_of(condition, if_true, if_false))
         case ast.Call(ast.Name(function), arguments, []):
             _check_call(function, len(arguments), node.col_offset)
             if function in COMPOSITES:
-                return applied(COMPOSITES[function], *inner(*arguments))
-            return call(function, *inner(*arguments))
-    raise _Fault("a formula has only numbers, names, operators and calls of functions.", node.col_offset)
+                return expand_formula(COMPOSITES[function], *terms_of(*arguments))
+            return call(function, *terms_of(*arguments))
+    raise _FormulaError(
+        "a formula has only numbers, names, operators and calls of functions.", node.col_offset
+    )
 
 
-def _check_call(function: str, count: int, place: int) -> None:
+def _check_call(function: str, count: int, position: int) -> None:
     if function not in FUNCTIONS:
-        raise _Fault(f"there is no function {function!r}. {nearest_hint(function, FUNCTIONS)}", place)
-    if function in COMPOSITES:
-        wanted = len(names_in([_parsed(COMPOSITES[function], tuple(ARGUMENTS))]))
+        raise _FormulaError(
+            f"there is no function {function!r}. {nearest_hint(function, FUNCTIONS)}", position
+        )
+    if function in COMPOSITES:  # A composite takes as many arguments as its formula names.
+        wanted = len(names_in([_parse_cached(COMPOSITES[function], tuple(ARGUMENTS))]))
     else:
         wanted = len(PRIMITIVES[function].gradients)
     if count != wanted:
         noun = "argument" if wanted == 1 else "arguments"
-        raise _Fault(f"{function} takes {wanted} {noun}, not {count}.", place)
+        raise _FormulaError(f"{function} takes {wanted} {noun}, not {count}.", position)

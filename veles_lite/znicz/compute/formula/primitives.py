@@ -1,4 +1,7 @@
-"""The functions of a formula. Their arguments are ``a``, ``b`` and ``c``."""
+"""The functions that a formula can use, each with its NumPy code, kernel code, gradients and ONNX operator.
+
+In these definitions, a function's arguments are ``a``, ``b`` and ``c``.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +23,7 @@ class Primitive(NamedTuple):
     #: The function in OpenCL C, on arguments of the type ``vec``.
     code: str
     #: For each argument, a formula for its share of ``g``, the gradient at the result ``y``; or None for 0.
-    #: One that needs only ``y`` lets a layer apply the function as it stores its output.
+    #: If it needs only ``y``, a layer can fuse the function into its output and need not keep the argument.
     gradients: tuple[str | None, ...]
     #: An ONNX operator, or else a formula of functions that have one.
     onnx: str
@@ -31,7 +34,12 @@ class Primitive(NamedTuple):
 @functools.cache
 def _scaled_erfc() -> Any:
     """Return ``erfc(z) exp(z**2)`` as a polynomial in ``2 / (2 + z)``, good to 1e-14. NumPy has no erfc."""
-    exact = np.vectorize(lambda t: math.erfc(z := 2 / t - 2) * math.exp(z * z))
+
+    @np.vectorize
+    def exact(t: float) -> float:
+        z = 2 / t - 2
+        return math.erfc(z) * math.exp(z * z)
+
     return np.polynomial.Chebyshev.interpolate(exact, 22, domain=(2 / (2 + _ERFC_RANGE), 1))
 
 
@@ -53,12 +61,11 @@ def _comparison(numpy: Callable[..., Any], sign: str, onnx: str) -> Primitive:
 
 def _extreme(numpy: Callable[..., Any], sign: str, onnx: str) -> Primitive:
     """Return min or max. As in PyTorch, NaN wins, and equal arguments share the gradient."""
-    shares = (f"where(a == b, g / 2, g * ({one} {sign} {other}))" for one, other in ("ab", "ba"))
-    return Primitive(numpy, f"{{a}} {sign} {{b}} || {{a}} != {{a}} ? {{a}} : {{b}}", tuple(shares), onnx)
+    gradients = (f"where(a == b, g / 2, g * (a {sign} b))", f"where(a == b, g / 2, g * (b {sign} a))")
+    return Primitive(numpy, f"{{a}} {sign} {{b}} || {{a}} != {{a}} ? {{a}} : {{b}}", gradients, onnx)
 
 
-#: The derivative of erf.
-_BELL = f"{2 / math.sqrt(math.pi)} * exp(-(a * a))"
+_ERF_DERIVATIVE = f"{2 / math.sqrt(math.pi)} * exp(-(a * a))"
 
 PRIMITIVES = {
     "+": Primitive(np.add, "{a} + {b}", ("g", "g"), "Add"),
@@ -103,8 +110,8 @@ PRIMITIVES = {
     "round": Primitive(np.rint, "vec_rint({a})", (None,), "Round"),
     "fmod": Primitive(np.fmod, "vec_fmod({a}, {b})", ("g", "-g * trunc(a / b)"), "Mod"),
     "float16": Primitive(lambda a: a.astype(np.float16), "vec_float16({a})", ("g",), "Cast"),
-    "erf": Primitive(_erf, "vec_erf({a})", (f"g * {_BELL}",), "Erf"),
-    "erfc": Primitive(_erfc, "vec_erfc({a})", (f"g * -{_BELL}",), "1 - erf(a)"),
+    "erf": Primitive(_erf, "vec_erf({a})", (f"g * {_ERF_DERIVATIVE}",), "Erf"),
+    "erfc": Primitive(_erfc, "vec_erfc({a})", (f"g * -{_ERF_DERIVATIVE}",), "1 - erf(a)"),
     # The code is written so that NaN passes through.
     "relu": Primitive(lambda a: np.maximum(a, 0), "{a} < 0 ? (vec)0 : {a}", ("g * (y > 0)",), "Relu"),
     "sigmoid": Primitive(

@@ -1,4 +1,9 @@
-"""Fused producers: buffers written as formulas, which a kernel can compute instead of loading the buffer."""
+"""The fusion of elementwise layers.
+
+A `Producer` is the formula for one buffer, which is a layer's output or a gradient. The planner may *inline*
+it into the kernel that reads the buffer. That kernel then computes the values, and the buffer is never
+written. ``net/fusion.py`` has the questions that the planner asks of a unit, and `Elementwise` answers them.
+"""
 
 from __future__ import annotations
 
@@ -39,7 +44,7 @@ class Producer:
     term: terms.Term
     arguments: Mapping[str, Argument]
     shape: Shape
-    #: The result is zero in the rows beyond the ``current_batch_size`` of any of these units.
+    #: A short batch leaves spare rows. The result is zero beyond the ``current_batch_size`` of these units.
     clearing: tuple[Any, ...] = ()
 
     @classmethod
@@ -86,7 +91,10 @@ class Producer:
         return Producer(activation.with_constants(activation.term), {}, self.shape).substituted({"x": self})
 
     def slope(self, activation: Activation, output: Producer | None = None) -> Producer:
-        """Return the derivative of `activation` at this result, or where the activation gave `output`."""
+        """Return the derivative of `activation` at this result.
+
+        Many derivatives are written in the activation's output. If that is at hand, pass it as `output`.
+        """
         slope = Producer(activation.with_constants(activation.slope_term), {}, self.shape)
         return slope.substituted({"x": self, "y": output or self.activated(activation)})
 
@@ -116,15 +124,25 @@ class Producer:
         )
 
 
+class _FusedKernel(NamedTuple):
+    """The kernel of an `Elementwise` unit, with what it needs for a launch."""
+
+    kernel: Map
+    arguments: Mapping[str, Argument]
+    producers: list[Producer]
+    targets: list[Array]
+
+
 class Elementwise(Fusible):
-    """A unit that writes its buffers element by element, and so can answer all questions from its formulas.
+    """A mixin for units that work element by element. It derives their possible fusions from their formulas.
 
     A subclass defines `producers`. If it has a `fusion_`, it calls `build_fused` in ``ocl_init`` and
     `write_fused` in ``ocl_run``, in place of its plain kernel.
     """
 
     device: Any
-    _fused_: tuple[Map, Mapping[str, Argument], list[Producer], list[Array]] | None
+    #: The trailing underscore marks an attribute that pickling drops.
+    _fused_: _FusedKernel | None
 
     def producers(self) -> dict[Array, Producer]:
         """Return the formula of each buffer that the layer writes unfused. They have one shape."""
@@ -135,12 +153,12 @@ class Elementwise(Fusible):
         return None if producer is None else producer.inlining(fusion.inlined)
 
     def can_inline(self, array: Array, producer: Producer, fusion: Fusion) -> bool:
-        plain = self.producers().values()
-        if any(
-            buffer.owner is array for each in plain for buffer in each.buffers
-        ):  # A view needs the memory.
+        unfused = self.producers().values()
+        is_read_through_view = any(buffer.owner is array for each in unfused for buffer in each.buffers)
+        if is_read_through_view:  # A view needs the Array to exist in memory.
             return False
-        readers = [each for each in (own.inlining(fusion.inlined) for own in plain) if each.names_of(array)]
+        fused = (each.inlining(fusion.inlined) for each in unfused)
+        readers = [each for each in fused if each.names_of(array)]
         return bool(readers) and all(each.can_inline(array, producer) for each in readers)
 
     def can_sum(self, array: Array, sums: ChannelSums, fusion: Fusion) -> bool:
@@ -151,24 +169,27 @@ class Elementwise(Fusible):
         return fills_vectors and has_same_shape and list(self.producers()) == [array]
 
     def in_place_inputs(self, array: Array, fusion: Fusion) -> list[Array]:
-        producers = {target: own.inlining(fusion.inlined) for target, own in self.producers().items()}
+        producers = {target: formula.inlining(fusion.inlined) for target, formula in self.producers().items()}
         if array not in producers:
             return []
-        # Through a view, an element may be read after its place has been written.
+        # A buffer that is also read through a view cannot be overwritten: the view may read an element later.
         viewed = {buffer.owner for each in producers.values() for buffer in each.buffers}
         return [x for x in producers[array].buffers if x.shape == producers[array].shape and x not in viewed]
 
     def build_fused(self) -> None:
-        """Build the one kernel that writes the buffers which the unit's fusion has left it."""
+        """Build the one kernel that writes this unit's buffers, except those that others inline."""
         fusion, unit = self.fusion_ or UNFUSED, cast(AcceleratedUnit, self)
-        written = {array: own for array, own in self.producers().items() if array not in fusion.omitted}
+        written = {
+            array: formula for array, formula in self.producers().items() if array not in fusion.omitted
+        }
         self._fused_ = None
         if not written:
             return
-        producers = [own.inlining(fusion.inlined) for own in written.values()]
+        producers = [formula.inlining(fusion.inlined) for formula in written.values()]
         if (sums := fusion.sums_written) is not None:
             products = [producers[0].times(factor) for factor in sums.factors]
-            producers = [products[0], *products]  # The first is stored, and all of them are summed.
+            # The kernel stores its first result and sums the rest. The first product is needed both ways.
+            producers = [products[0], *products]
         arguments = arguments_of(producers)
         shapes = {name: argument.shape for name, argument in arguments.items()}
         offsets = {name: argument.offset for name, argument in arguments.items() if argument.offset}
@@ -178,7 +199,7 @@ class Elementwise(Fusible):
         else:
             kernel = summing = SummingMap(unit, results, shapes, shape, offsets)
             sums.parts, sums.part_rows = summing.parts, summing.part_rows
-        self._fused_ = kernel, arguments, producers, list(written)
+        self._fused_ = _FusedKernel(kernel, arguments, producers, targets=list(written))
 
     def write_fused(self) -> None:
         """Launch the kernel of `build_fused`, unless other units compute all of this one's buffers."""
@@ -194,7 +215,7 @@ def attribute(unit: object, name: str, shape: Shape | None = None, offset: int =
 
 
 def batch(unit: object, name: str, shape: Shape | None = None) -> Argument:
-    """Return the argument for an attribute of `unit` that is a layer's output or a gradient at one."""
+    """Return the argument for an attribute of `unit` that has a batch axis: an output or a gradient."""
     return Argument(
         functools.partial(getattr, unit, name), shape or getattr(unit, name).shape, has_batch=True
     )

@@ -23,7 +23,8 @@ class Term:
     Equal terms are one object, so what a formula and its derivatives share is computed once.
     """
 
-    _known: WeakValueDictionary[Any, Term] = WeakValueDictionary()
+    #: All terms that are alive, by their contents.
+    _instances: WeakValueDictionary[Any, Term] = WeakValueDictionary()
 
     function: str
     arguments: tuple[Term, ...]
@@ -32,7 +33,8 @@ class Term:
     def __new__(cls, function: str = "", arguments: tuple[Term, ...] = (), leaf: Any = None) -> Term:
         term = super().__new__(cls)
         term.function, term.arguments, term.leaf = function, arguments, leaf
-        return cls._known.setdefault((function, arguments, repr(leaf)), term)
+        # Unlike the numbers themselves, their reprs tell 0.0 from -0.0, and make NaN equal to NaN.
+        return cls._instances.setdefault((function, arguments, repr(leaf)), term)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Term, (self.function, self.arguments, self.leaf)
@@ -59,7 +61,10 @@ def name(text: str) -> Term:
 
 
 def call(function: str, *arguments: Term) -> Term:
-    """Return the primitive `function` of `arguments`, simplified where that changes no value."""
+    """Return the primitive `function` of `arguments`, simplified.
+
+    Constants are folded in float64, factors of 1 are dropped, and small whole powers become products.
+    """
     first, last = arguments[0], arguments[-1]
     if all(argument.is_number for argument in arguments):
         with np.errstate(all="ignore"):
@@ -75,13 +80,14 @@ def call(function: str, *arguments: Term) -> Term:
 
 def in_order(results: Iterable[Term]) -> list[Term]:
     """Return all terms that `results` need, each once and after its arguments."""
+    # The search keeps its own stack, since derivatives can be nested deeper than Python may recurse.
     done: dict[Term, None] = {}
-    waiting = list(results)[::-1]
-    while waiting:
-        if missing := [argument for argument in waiting[-1].arguments if argument not in done]:
-            waiting += missing[::-1]
+    stack = list(results)[::-1]
+    while stack:
+        if missing := [argument for argument in stack[-1].arguments if argument not in done]:
+            stack += missing[::-1]
         else:
-            done[waiting.pop()] = None
+            done[stack.pop()] = None
     return list(done)
 
 
@@ -153,4 +159,6 @@ def as_code(results: Sequence[Term], sources: Mapping[str, str]) -> tuple[str, l
 def _literal(value: float) -> str:
     if math.isfinite(value):
         return f"REAL({value!r})"
-    return "NAN" if math.isnan(value) else "INFINITY" if value > 0 else "-INFINITY"
+    if math.isnan(value):
+        return "NAN"
+    return "INFINITY" if value > 0 else "-INFINITY"

@@ -1,1 +1,1 @@
-"""How parameters follow their gradients."""
+"""The optimizer behind the ``Updater`` unit: its `rule`, the `tensors` that it trains, and its `kernels`."""

@@ -8,15 +8,15 @@ import numpy as np
 
 from veles_lite.settings import Configurable, number, one_of, optional, setting, settings_of
 
-#: The settings that have a twin for the bias, whose name ends in ``_bias``.
-_TWINNED = ("learning_rate", "weights_decay", "l1_vs_l2", "gradient_moment")
+#: The settings that the bias can override, with a setting of the same name plus ``_bias``.
+_BIAS_OVERRIDES = ("learning_rate", "weights_decay", "l1_vs_l2", "gradient_moment")
 _SHARE, _DECAY_RATE = number(0, 1), number(0, 1, below=True)
 
 
 class UpdateSettings(Configurable):
     """The settings by which a gradient unit says how its layer learns.
 
-    A setting whose name ends in ``_bias`` follows that of the weights while it is None.
+    Where a setting whose name ends in ``_bias`` is None, the bias uses the setting of the weights.
     """
 
     optimizer: str = setting("sgd", "The update rule.", one_of("sgd", "nesterov", "adam", "adamw"))
@@ -51,6 +51,7 @@ class Rule(NamedTuple):
     """The coefficients for one tensor, in the order of the struct in ``update.cl``."""
 
     rate: float
+    #: The gradient of weight decay is ``l2 * value + l1 * sign(value)``.
     l2: float
     l1: float
     #: This is 1 if weight decay bypasses the optimizer, as in AdamW.
@@ -61,6 +62,7 @@ class Rule(NamedTuple):
     nesterov: float
     beta2: float
     epsilon: float
+    #: These four are the settings of the same names, for ``accumulate_gradient``.
     acc_alpha: float
     acc_beta: float
     gd_alpha: float
@@ -70,8 +72,10 @@ class Rule(NamedTuple):
 class Step(NamedTuple):
     """What changes from one update to the next, in the order of the struct in ``update.cl``."""
 
+    #: The factor that a schedule applies to the learning rate.
     rate_factor: float
     gradient_scale: float
+    #: The limit on each element of the gradient, or 0 for no limit.
     clip_value: float
     #: Adam's corrections for moments that began at zero.
     first_correction: float
@@ -80,25 +84,33 @@ class Step(NamedTuple):
 
 def rule_of(unit: UpdateSettings, is_bias: bool) -> Rule:
     """Return the coefficients for a unit's parameter. All but biases follow the settings of the weights."""
-    twins = (getattr(unit, f"{name}_bias") if is_bias else None for name in _TWINNED)
-    rate, decay, l1_share, moment = (
-        float(getattr(unit, name) if twin is None else twin)
-        for name, twin in zip(_TWINNED, twins, strict=True)
+    overrides = (getattr(unit, f"{name}_bias") if is_bias else None for name in _BIAS_OVERRIDES)
+    rate, decay, l1_share, momentum = (
+        float(getattr(unit, name) if override is None else override)
+        for name, override in zip(_BIAS_OVERRIDES, overrides, strict=True)
     )
     return Rule(
-        rate,
-        decay * (1 - l1_share),
-        decay * l1_share / 2,
-        unit.optimizer == "adamw",
-        float(unit.adam_beta1) if uses_adam(unit) else moment,
-        unit.optimizer == "nesterov",
-        *map(float, (unit.adam_beta2, unit.adam_epsilon)),
-        *map(float, (unit.acc_alpha, unit.acc_beta, unit.gd_alpha, unit.gd_beta)),
+        rate=rate,
+        l2=decay * (1 - l1_share),
+        l1=decay * l1_share / 2,
+        decoupled=unit.optimizer == "adamw",
+        moment=float(unit.adam_beta1) if uses_adam(unit) else momentum,
+        nesterov=unit.optimizer == "nesterov",
+        beta2=float(unit.adam_beta2),
+        epsilon=float(unit.adam_epsilon),
+        acc_alpha=float(unit.acc_alpha),
+        acc_beta=float(unit.acc_beta),
+        gd_alpha=float(unit.gd_alpha),
+        gd_beta=float(unit.gd_beta),
     )
 
 
 def slots_of(unit: UpdateSettings, rule: Rule) -> list[str]:
-    """Return the names of the optimizer's state arrays, or slots, which each have the parameter's shape."""
+    """Return the names of the optimizer's state arrays, or slots, which each have the parameter's shape.
+
+    ``first_moment`` is also the momentum buffer of SGD. ``filtered`` is the accumulator of
+    ``accumulate_gradient``, which is a linear filter over the gradients of successive steps.
+    """
     adam = uses_adam(unit)
     needed = {
         "first_moment": adam or rule.moment,
@@ -142,8 +154,8 @@ def apply_rule(
     if first_moment is not None and second_moment is not None:
         first_moment += (1 - rule.moment) * (direction - first_moment)
         second_moment += (1 - rule.beta2) * (direction * direction - second_moment)
-        spread = np.sqrt(second_moment) * step.second_correction + rule.epsilon
-        direction = first_moment * step.first_correction / spread
+        denominator = np.sqrt(second_moment) * step.second_correction + rule.epsilon
+        direction = first_moment * step.first_correction / denominator
     elif first_moment is not None:
         first_moment *= rule.moment
         first_moment += direction

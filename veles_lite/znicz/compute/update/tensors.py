@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -20,11 +20,15 @@ _read_settings = operator.attrgetter(*SETTINGS)
 
 
 class Tensor:
-    """A trained parameter. `gradients` has an Array for each layer that uses it; `unit` has its settings."""
+    """A trained parameter, which is the attribute `kind` of the gradient unit `unit`, such as ``"weights"``.
+
+    `unit` has the parameter's settings, and `store` holds the optimizer's state arrays of all tensors.
+    """
 
     def __init__(self, unit: GradientDescentBase, kind: str, store: dict[str, Array], device: Device) -> None:
         self.unit, self.kind, self.value = unit, kind, getattr(unit, kind)
         self.key = f"{unit.layer_name}/{kind}"
+        #: An Array for each layer that uses the parameter.
         self.gradients: list[Array] = []
         #: The sum of `gradients` over layers and minibatches, where there is more than one to add.
         self.total: Array | None = None
@@ -52,7 +56,7 @@ class Tensor:
         return array
 
     def configure(self) -> None:
-        """Take the unit's present settings."""
+        """Work out the update rule and the state arrays from the unit's present settings."""
         self.rule = rule_of(self.unit, self._is_bias)
         self.slots = {name: self.slot(name) for name in slots_of(self.unit, self.rule)}
         has_rows = self.kind == "weights" and self.value.ndim > 1
@@ -62,7 +66,7 @@ class Tensor:
         """Return the coefficients of an update. `number` counts the steps under Adam, from 1."""
         factor = self.unit.rate_factor_bias if self._is_bias else self.unit.rate_factor
         if "second_moment" not in self.slots:
-            return Step(factor, gradient_scale, clip_value, 1, 1)
+            return Step(factor, gradient_scale, clip_value, first_correction=1, second_correction=1)
         first, second = 1 - self.rule.moment**number, 1 - self.rule.beta2**number
         return Step(factor, gradient_scale, clip_value, 1 / first, 1 / math.sqrt(second))
 
@@ -78,7 +82,7 @@ class LayerTensors:
 
     def __init__(self, unit: GradientDescentBase, tensors: list[Tensor]) -> None:
         self.unit, self.tensors = unit, tensors
-        self._settings: Any = None
+        self._settings: tuple[object, ...] | None = None
 
     def follow_settings(self) -> None:
         """Configure the tensors if the unit's settings have changed."""
@@ -95,16 +99,16 @@ def find_layers(
     units: list[GradientDescentBase], store: dict[str, Array], device: Device
 ) -> list[LayerTensors]:
     """Return the trained tensors of initialized gradient units. A shared tensor goes to the first unit."""
-    known: dict[Array, Tensor] = {}
+    tensor_of: dict[Array, Tensor] = {}
     layers = []
     for unit in units:
         if not unit.need_gradient_weights:
             continue
-        own = []
+        new_tensors = []
         for kind, (value, gradient) in unit.parameter_pairs().items():
-            if value not in known:
-                own.append(known.setdefault(value, Tensor(unit, kind, store, device)))
-            known[value].gradients.append(gradient)
-        if own:
-            layers.append(LayerTensors(unit, own))
+            if value not in tensor_of:
+                new_tensors.append(tensor_of.setdefault(value, Tensor(unit, kind, store, device)))
+            tensor_of[value].gradients.append(gradient)
+        if new_tensors:
+            layers.append(LayerTensors(unit, new_tensors))
     return layers
