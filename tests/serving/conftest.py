@@ -18,14 +18,15 @@ def dense(outputs):
     return [{"type": "all2all", "->": {"output_sample_shape": outputs}, "<-": {"learning_rate": 0.01}}]
 
 
-def write_offers(path, header="size,<b>town</b>,price\n"):
+def write_offers(path, has_header):
+    header = "size,<b>town</b>,price\n" if has_header else ""
     rows = [f"{n / 4},{['Köln', '<script>'][n % 2]},{10.5 * n + 100 * (n % 2)}\n" for n in range(60)]
     path.write_text(header + "".join(rows), encoding="utf-8")
 
 
 def train(kind, folder):
     data, settings = folder / "data.csv", {}
-    if kind == "images":  # From a table of paths, which a request must not be able to imitate.
+    if kind == "images":  # It learns from a table of paths, yet a request must not be able to name a path.
         write_table(
             data, {"label": lambda red, _: "<script>document.title='run'</script>" if red else "blue"}
         )
@@ -37,7 +38,7 @@ def train(kind, folder):
         write_masks(data := folder, "three greys", 24)
         layers, loss = [{"type": "conv", "->": {"n_kernels": 3, "kx": 1, "ky": 1}, "<-": LEARNING}], "pixels"
     else:
-        write_offers(data, *[""] * (kind == "headless"))
+        write_offers(data, has_header=kind != "headless")
         layers, loss, settings = dense(1), "mse", {"header": kind != "headless"}
     prng.seed(0)
     workflow = StandardWorkflow(
@@ -61,7 +62,7 @@ def trained(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def served(trained):
-    """Gives a server of such a model, and the model. None of them may meet an error of its own."""
+    """Gives a server of such a model, and the model. At the end, no server's log may hold a traceback."""
     servers = []
 
     @functools.cache

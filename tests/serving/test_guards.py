@@ -28,7 +28,7 @@ MEMORY_MB, SIDE, CLASSES = 128, 64, 21
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    """Its answer to one sample takes a third of a megabyte."""
+    """A server of masks, whose answer to one sample takes a third of a megabyte."""
     masks = np.broadcast_to(np.arange(SIDE, dtype=np.uint8) % CLASSES, (4, SIDE, SIDE))
     folder = tmp_path_factory.mktemp("guarded")
     for name, images in (("masks", masks), ("images", np.stack([9 * masks] * 3, -1))):
@@ -82,7 +82,7 @@ def test_every_route_refuses_a_foreign_host_or_origin(server):
         (False, ["box.example"], "192.0.2.1:1", None, True),
     ],
 )
-def test_which_hosts_and_origins_are_ours(is_loopback, allowed, host, origin, is_answered):
+def test_which_hosts_and_origins_are_accepted(is_loopback, allowed, host, origin, is_answered):
     headers = Headers({"host": host} | ({} if origin is None else {"origin": origin}))
     assert (Hosts("127.0.0.1", is_loopback, allowed)._refusal(headers) is None) == is_answered
 
@@ -138,7 +138,7 @@ def test_memory_is_waited_for_unless_all_wait_for_each_other():
 def test_json_in_pieces_is_the_same_json(monkeypatch, rng, shape):
     monkeypatch.setattr(_requests, "_NUMBERS_PER_PIECE", 4)
     array = np.asarray(rng.normal(size=shape))
-    assert b"".join(_requests.reply_of(array)).decode() == json.dumps(array.tolist())
+    assert b"".join(_requests.body_pieces(array)).decode() == json.dumps(array.tolist())
 
 
 def received_until_closed(connection):

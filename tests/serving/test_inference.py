@@ -23,8 +23,8 @@ def client_of(server):
 
 def infer(client, samples, is_binary=True, model="model", **options):
     metadata = client.get_model_metadata(model)
-    taken, output = metadata["inputs"][0]["name"], metadata["outputs"][0]["name"]
-    tensor = triton.InferInput(taken, list(samples.shape), np_to_triton_dtype(samples.dtype))
+    model_input, output = metadata["inputs"][0]["name"], metadata["outputs"][0]["name"]
+    tensor = triton.InferInput(model_input, list(samples.shape), np_to_triton_dtype(samples.dtype))
     tensor.set_data_from_numpy(samples, is_binary)
     options.setdefault("outputs", [triton.InferRequestedOutput(output, is_binary)])
     result = client.infer(model, [tensor], request_id="mine", **options)
@@ -42,8 +42,8 @@ def test_health_and_metadata(served):
         assert not client.is_model_ready("other") and not client.is_model_ready("model", "2")
         server = client.get_server_metadata()
         assert server["version"] == __version__ and "binary_tensor_data" in server["extensions"]
-        (taken,) = client.get_model_metadata("model")["inputs"]
-        assert taken == {"name": "samples", "datatype": "UINT8", "shape": [-1, 8, 8, 3]}
+        (model_input,) = client.get_model_metadata("model")["inputs"]
+        assert model_input == {"name": "samples", "datatype": "UINT8", "shape": [-1, 8, 8, 3]}
         with pytest.raises(InferenceServerException, match="no model 'other'"):
             client.get_model_metadata("other")
 
@@ -95,7 +95,7 @@ def test_an_imported_net_keeps_its_layout_on_opencl(tmp_path, rng):
             assert_close(answers, load_model(path, device="numpy").predict(samples))
 
 
-def asking(**changes):
+def request_with(**changes):
     return {"inputs": [{"name": "samples", "datatype": "FP32", "shape": [1, 3], "data": [1, 0, 1]} | changes]}
 
 
@@ -106,22 +106,26 @@ def asking(**changes):
         ("[" * 100_000, 400, "not valid JSON"),
         ([], 400, "a list under 'inputs'"),
         ({"inputs": []}, 400, "one input"),
-        (asking(name="x"), 400, "named 'samples', not 'x'"),
-        (asking(datatype="BYTES", data=["data.csv"] * 3), 400, "datatype 'BYTES'"),
-        (asking(data=["data.csv"] * 3), 400, "must be numbers"),
-        (asking(data=[1, [2], 3]), 400, "must be numbers"),
-        (asking(data=[1, 2]), 400, "takes 3 values"),
-        (asking(data=[1, 2], shape=[1, 2]), 400, "a sample has (3,)"),
-        (asking(shape=[-1, 3]), 400, "positive"),
-        (asking(shape=[2**30, 2**30]), 400, "values"),
-        (asking(data=[1, float("nan"), 0]), 400, "NaN is no finite number"),
-        (asking(data=[1, None, 0]), 400, "finite"),
-        (asking(data=[1, 1e300, 0]), 400, "finite"),
-        (asking(data=[3e38, 3e38, -3e38]), 400, "overflows on sample 0"),
-        (asking(parameters={"binary_data_size": 12}), 400, "0 bytes follow"),
-        (asking() | {"outputs": [{"name": "y"}]}, 400, "named 'outputs'"),
-        (asking() | {"outputs": [{"name": "outputs", "parameters": {"classification": 2}}]}, 400, "lacks"),
-        (asking(shape=[101, 3], data=[0] * 303), 413, "limit of 100"),
+        (request_with(name="x"), 400, "named 'samples', not 'x'"),
+        (request_with(datatype="BYTES", data=["data.csv"] * 3), 400, "datatype 'BYTES'"),
+        (request_with(data=["data.csv"] * 3), 400, "must be numbers"),
+        (request_with(data=[1, [2], 3]), 400, "must be numbers"),
+        (request_with(data=[1, 2]), 400, "takes 3 values"),
+        (request_with(data=[1, 2], shape=[1, 2]), 400, "a sample has (3,)"),
+        (request_with(shape=[-1, 3]), 400, "positive"),
+        (request_with(shape=[2**30, 2**30]), 400, "values"),
+        (request_with(data=[1, float("nan"), 0]), 400, "NaN is no finite number"),
+        (request_with(data=[1, None, 0]), 400, "finite"),
+        (request_with(data=[1, 1e300, 0]), 400, "finite"),
+        (request_with(data=[3e38, 3e38, -3e38]), 400, "overflows on sample 0"),
+        (request_with(parameters={"binary_data_size": 12}), 400, "0 bytes follow"),
+        (request_with() | {"outputs": [{"name": "y"}]}, 400, "named 'outputs'"),
+        (
+            request_with() | {"outputs": [{"name": "outputs", "parameters": {"classification": 2}}]},
+            400,
+            "lacks",
+        ),
+        (request_with(shape=[101, 3], data=[0] * 303), 413, "limit of 100"),
         (" " * 2**21, 413, "limit of 1,048,576 bytes"),
     ],
     ids=lambda value: str(value)[:20],
@@ -159,9 +163,9 @@ ANY_JSON = st.recursive(
 
 @settings(max_examples=200)
 @given(KEYS, ANY_JSON)
-def test_no_json_is_the_servers_fault(served, key, value):
+def test_no_json_causes_an_internal_error(served, key, value):
     server = served("table")[0]
-    for body in (value, asking() | {key: value}, asking(**{key: value})):
+    for body in (value, request_with() | {key: value}, request_with(**{key: value})):
         assert server.ask(INFER, json.dumps(body)).status in (200, 400)
     for body in (value, {key: value}, {"size": value, "<b>town</b>": value}):
         assert server.ask("/predict", json.dumps(body)).status in (200, 400)

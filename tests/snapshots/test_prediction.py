@@ -32,7 +32,7 @@ BLOCKS = [CONV, NORM, RELU, *(residual_block(n, s, 4) for n, s in (("a", "activa
 
 
 @pytest.mark.parametrize(
-    ("layers", "left"),
+    ("layers", "units_left"),
     [
         ([CONV | {"include_bias": False}, DROPOUT, NORM, {"type": "activation_tanh", "alpha": 2}], 1),
         ([CONV, NORM, NORM | {"epsilon": 0.3}, {"type": "activation_mul"}, RELU], 2),
@@ -46,11 +46,11 @@ BLOCKS = [CONV, NORM, RELU, *(residual_block(n, s, 4) for n, s in (("a", "activa
         (BLOCKS, 7),
     ],
 )
-def test_layers_merge_only_where_the_result_stays(path, layers, left):
+def test_layers_merge_only_where_the_result_stays(path, layers, units_left):
     samples, expected = scrambled(path, [*layers, HEAD])
     model = load_model(path, device="numpy", batch_size=3)
     assert_close(model.predict(samples), expected, 1e-5)
-    assert len(model.trained.executable.units) == left + 1
+    assert len(model.trained.executable.units) == units_left + 1
 
 
 def test_any_number_of_samples_without_another_build(path, device, monkeypatch):
@@ -246,14 +246,7 @@ def test_a_hand_wired_net_needs_its_file_but_neither_its_settings_nor_data(cli):
     other = ("--workflow", "wired.py", "--set", "root.job.hidden=8")
     assert "(7, 72) in the snapshot" in cli(*words, *other).refusal()
     for backend in ("numpy", "ocl"):
-        options = (
-            "--workflow",
-            "wired.py",
-            "-a",
-            backend,
-            "-o",
-            f"{backend}.npy",
-        )
+        options = ("--workflow", "wired.py", "-a", backend, "-o", f"{backend}.npy")
         assert cli(*words, *options).code == 0
     assert np.load("numpy.npy").argmax(1).tolist() == list(np.arange(40, 50) % 3)
     assert_close(np.load("ocl.npy"), np.load("numpy.npy"))

@@ -1,4 +1,8 @@
-"""Takes batches of raw samples through the preprocessing and a net. All is built and allocated beforehand."""
+"""The hot path of prediction: it takes one batch of raw samples through the preprocessing and the net.
+
+A raw sample is one as its format has read it, before any cropping or normalisation. Kernels and device
+buffers are made beforehand, in the constructor.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +18,7 @@ from veles_lite.net.running import Executable, ForwardPass
 
 
 class Intake:
-    """Feeds one executable with the samples of one preprocessing.
+    """Runs one executable, which is the net for one batch size, on the raw samples of one preprocessing.
 
     A short batch fills the first rows of the input. The other rows are computed too, but nobody reads them.
     """
@@ -36,43 +40,46 @@ class Intake:
         self._indices = np.arange(len(net_input), dtype=np.int32)
         self._device = device if isinstance(device, OpenCLDevice) else None
         #: The Array that the host writes the samples into.
-        self._target = net_input
-        host_steps, on_the_device, only_launches = steps, None, False
+        self._staging = net_input
+        host_steps, device_stages, is_replayable = steps, None, False
         if self._device is not None:
+            # The steps before the upload run on the host, and those after it on the device.
             upload = next(index for index, step in enumerate(steps) if isinstance(step.operation, ToDevice))
             indices = Array(self._indices.copy())
-            on_the_device = DeviceStages(steps[upload + 1 :], steps[upload].result, net_input, indices)
-            host_steps, self._target = steps[:upload], on_the_device.input
-            only_launches = all(step.operation.repeats_its_results() for step in steps[upload:])
-        self._on_the_host = HostStages(host_steps) if host_steps else None
+            device_stages = DeviceStages(steps[upload + 1 :], steps[upload].result, net_input, indices)
+            host_steps, self._staging = steps[:upload], device_stages.input
+            is_replayable = all(step.operation.repeats_its_results() for step in steps[upload:])
+        self._host_stages = HostStages(host_steps) if host_steps else None
         ends = None
-        if net_input.lengths:
+        if net_input.lengths:  # The input is padded sequences, whose lengths are measured in each batch.
             ends = Ends(next(iter(executable.units.values())), net_input, net_input.lengths)
 
         def prepare_input() -> None:
-            if on_the_device is not None:
-                on_the_device(0, False)
+            if device_stages is not None:
+                device_stages(epoch=0, training=False)
             if ends is not None:
                 ends.measure(net_input)
 
-        self._forward = ForwardPass(prepare_input, may_replay=only_launches)
+        self._forward = ForwardPass(prepare_input, may_replay=is_replayable)
 
     def __call__(self, samples: np.ndarray, output: Array, results: np.ndarray) -> None:
         """Run the net on one batch of `samples`, and copy what it writes into `output` to `results`."""
-        device, target, count = self._device, self._target, len(samples)
-        if self._on_the_host is not None:
+        device, staging, count = self._device, self._staging, len(samples)
+        if self._host_stages is not None:
             own_copy = np.array(samples, self._raw_dtype, order="C")  # Operations may work in place.
-            samples = self._on_the_host(own_copy, self._indices[:count])
+            samples = self._host_stages(own_copy, self._indices[:count])
         if device is None:
-            target.map_write()
-            target.mem[:count] = samples
+            staging.map_write()
+            staging.mem[:count] = samples
             self._forward(self._executable)
             results[...] = output.mem[:count]
             return
-        target.unmap()
-        if device.works_in_place:  # For a small net, each command that is spared makes a difference.
+        staging.unmap()
+        if device.works_in_place:
+            # The device shares the host's memory. Writing there directly saves the commands that map or copy,
+            # which matters for a small net.
             device.queue.finish()
-            target.host[:count] = samples
+            staging.host[:count] = samples
             self._forward(self._executable)
             output.unmap()
             device.queue.finish()
@@ -80,8 +87,8 @@ class Intake:
             return
         import pyopencl as cl
 
-        contiguous = np.ascontiguousarray(samples, target.dtype)
-        upload = cl.enqueue_copy(device.queue, target.devmem, contiguous, is_blocking=False)
+        contiguous = np.ascontiguousarray(samples, staging.dtype)
+        upload = cl.enqueue_copy(device.queue, staging.devmem, contiguous, is_blocking=False)
         self._forward(self._executable)
         output.unmap()
         cl.enqueue_copy(device.queue, results, output.devmem)  # This is the only wait in a batch.
@@ -91,6 +98,6 @@ class Intake:
 def passes_integers(preprocessing: Preprocessing, net_input: Array) -> bool:
     """Return whether raw samples are integers that go into the net as they are.
 
-    Sequences with lengths are not: they arrive as floats, in which NaN marks the padding.
+    That is not so for sequences, even of tokens. They arrive as floats, in which NaN marks the padding.
     """
     return net_input.dtype.kind == "i" and not preprocessing.pipeline and preprocessing.reader.form is None

@@ -1,4 +1,9 @@
-"""A trained model that is ready to use: it reads what users give, and answers with one net or an ensemble."""
+"""A trained model that is ready to use: it reads what users give, and answers with one net or an ensemble.
+
+A *raw sample* is one as the loader read it in training, such as the bytes of a decoded image, before any
+cropping or normalisation. The *source* of an imported net is the ONNX or PyTorch model that it came from. Its
+tensors are already preprocessed, and may have their channels first.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +25,7 @@ from veles_lite.loader.findings import Findings, sample_of
 from veles_lite.loader.formats.options import Settings
 from veles_lite.loader.inputs import Item, named_inputs
 from veles_lite.net.input_checks import sample_name
-from veles_lite.prediction.pieces import Answers, Piece, frame_of, frames_of, in_pieces, joined
+from veles_lite.prediction.pieces import Answers, Piece, concatenate_parts, frame_of, frames_of, in_pieces
 from veles_lite.prediction.predictor import Namer, Predictor, as_raw_samples, first_that_fits
 from veles_lite.settings import integer
 from veles_lite.snapshots.container import Snapshot
@@ -48,14 +53,14 @@ class Model:
         self.device = first.device
         #: The first member's net. The others take and give the same.
         self.trained = first.trained
-        #: An imported net as its source knows it; None if the net was trained here.
+        #: An imported net with the names and layouts of its source, or None if the net was trained here.
         self.source = first.source
         own = [member.trained.preprocessing for member in self.members]
-        # Members that learnt from different rows of a table have different fills and categories. A raw sample
-        # then holds what any of them needs, and each converts that to its own form.
+        # Members that learnt from different rows of a table know different categories, and fill in missing
+        # values differently. A raw sample then holds what any of them needs, and is converted for each.
         self.preprocessing = own[0] if len(own) == 1 else in_common(own)
         self._conversions = [conversion(self.preprocessing, each) for each in own] if len(own) > 1 else [None]
-        #: One for each form in which raw samples may come.
+        #: A preprocessing for each size that samples may have: the raw one, and perhaps the net's input size.
         self.preprocessings = [self.preprocessing] if any(self._conversions) else first.preprocessings
         self._task_class = task_named(self.preprocessing.targets)
         if len(shapes := {member.trained.output.shape[1:] for member in self.members}) > 1:
@@ -99,9 +104,9 @@ class Model:
         """
         if (tensors := self.as_tensors(samples, lengths)) is not None:
             return self.in_source_layout(self.answer(tensors, sample_name))
-        if isinstance(samples, np.ndarray):  # A small net would spend much of its time on making pieces.
+        if isinstance(samples, np.ndarray):  # Cutting an array into pieces would slow a small net.
             return self.answer(self._as_raw(samples, "The input", lengths)[0], sample_name)
-        return joined(answers.values for answers in self.answer_pieces(samples, lengths))
+        return concatenate_parts(answers.values for answers in self.answer_pieces(samples, lengths))
 
     def predict_classes(self, samples: Any, *, lengths: ArrayLike | None = None) -> Any:
         """Return each sample's class number, or a truth value for each of its tags, by `threshold`.
@@ -113,7 +118,7 @@ class Model:
             raise ConfigError("This model gives numbers, not classes: use predict.")
         pieces = self.answer_pieces(samples, lengths)
         if not task.LOCATES:
-            return joined(task.decode(answers.values) for answers in pieces)
+            return concatenate_parts(task.decode(answers.values) for answers in pieces)
         return [
             task.in_image(answer, frame)
             for answers in pieces
@@ -130,16 +135,20 @@ class Model:
         predictor = self.only_member().ending_at(layer)
         if (tensors := self.as_tensors(samples, lengths)) is not None:
             return predictor.features(tensors, sample_name, layer)
-        return joined(answers.values for answers in self.feature_pieces(predictor, samples, layer, lengths))
+        return concatenate_parts(
+            answers.values for answers in self.feature_pieces(predictor, samples, layer, lengths)
+        )
 
     # The rest is for the command line and the server.
 
     @property
     def task(self) -> Task:
         """The task that decodes and presents the answers."""
-        known = self.preprocessing
+        preprocessing = self.preprocessing
         shape = self.trained.output.shape[1:]
-        return self._task_class(shape, known.class_names, known.threshold, known.reader)
+        return self._task_class(
+            shape, preprocessing.class_names, preprocessing.threshold, preprocessing.reader
+        )
 
     def only_member(self) -> Predictor:
         """Return the model's one net, to ask it for features."""
@@ -153,10 +162,10 @@ class Model:
 
     def frames(self, answers: Answers) -> Sequence[Frame | None]:
         """Return the `frame` for each of `answers`."""
-        nothing = [None] * len(answers.values)
-        return (
-            frames_of(answers.images or nothing, self.preprocessing) if self._task_class.LOCATES else nothing
-        )
+        unknown = [None] * len(answers.values)
+        if not self._task_class.LOCATES:
+            return unknown
+        return frames_of(answers.images or unknown, self.preprocessing)
 
     def answer(self, batch: np.ndarray, name_of: Namer, batch_size: int | None = None) -> np.ndarray:
         """Return the answers for raw samples that have been checked, in one of the model's batch sizes."""
@@ -175,9 +184,9 @@ class Model:
 
         `settings` say how to read files.
         """
-        batches = max(1, _VALUES_PER_PIECE // self.trained.output.size)
-        for piece in self._pieces(samples, lengths, settings, batches):
-            yield piece.answered(self.answer(piece.samples, piece.name_of))
+        max_batches = max(1, _VALUES_PER_PIECE // self.trained.output.size)
+        for piece in self._pieces(samples, lengths, settings, max_batches):
+            yield piece.with_answers(self.answer(piece.samples, piece.name_of))
 
     def feature_pieces(
         self,
@@ -188,11 +197,14 @@ class Model:
         settings: Settings | None = None,
     ) -> Iterator[Answers]:
         """Yield the features of a `predictor` that ends at `layer`, one batch at a time."""
-        for piece in self._pieces(samples, lengths, settings, 1):
-            yield piece.answered(predictor.features(piece.samples, piece.name_of, layer))
+        for piece in self._pieces(samples, lengths, settings, max_batches=1):
+            yield piece.with_answers(predictor.features(piece.samples, piece.name_of, layer))
 
     def checked(self, samples: Any, who: str) -> tuple[np.ndarray, np.dtype]:
-        """Return `samples` as a batch that `answer` is sure to take, and the type in which it takes them."""
+        """Check `samples`, and return them as a batch for `answer`, with the type to convert that batch to.
+
+        `who` names the samples in error messages.
+        """
         batch, preprocessing = self._as_raw(samples, who)
         self.members[0].check(batch, preprocessing, functools.partial(sample_of, who))
         return batch, self.members[0].sample_dtype(preprocessing)
@@ -210,6 +222,7 @@ class Model:
         if self.source is None or named_inputs(samples) or not self.has_source_layout(samples):
             return None
         given, preprocessing = np.asarray(samples), self.source.preprocessing
+        # Where the shape fits both, the samples count as raw, unless the net has no preprocessing at all.
         could_be_raw = given.dtype.kind != "f" or given.shape[1:] == self.sample_shape
         if could_be_raw and not self.trained.is_bare:
             return None
@@ -234,14 +247,13 @@ class Model:
         return in_pieces(batches, self.batch_size, max_batches)
 
     def _read(self, items: list[Item], settings: Settings) -> Iterator[Batch]:
-        """Yield the samples of files, each in the first form that fits. Each doubt is warned of once."""
+        """Yield the samples of files, through the first preprocessing that fits. No warning is repeated."""
         findings, warned, is_empty = Findings(), set[str](), True
         for files in self.preprocessing.inputs.groups(items, findings):
             start = functools.partial(_start_reading, files, settings, findings)
             for batch in first_that_fits(self.preprocessings, start):
-                Findings(
-                    doubts=[each for each in dict.fromkeys(findings.doubts) if each not in warned]
-                ).warn()
+                new_warnings = [each for each in dict.fromkeys(findings.doubts) if each not in warned]
+                Findings(doubts=new_warnings).warn()
                 warned.update(findings.doubts)
                 findings.doubts.clear()
                 if len(batch.samples):
@@ -253,10 +265,11 @@ class Model:
     def _as_raw(
         self, samples: Any, who: str, lengths: ArrayLike | None = None
     ) -> tuple[np.ndarray, Preprocessing]:
-        usual = self.preprocessings[0]
-        # Sequences always take the long way, since only their format can tell whether zeros are padding.
-        if lengths is None and usual.reader.form is None and _is_ready(samples, usual):
-            return samples, usual
+        """Return `samples` as a checked batch of raw samples, with the preprocessing that takes them."""
+        default = self.preprocessings[0]
+        # Sequences always get the full check, since only their format can tell whether zeros are padding.
+        if lengths is None and default.reader.form is None and _is_ready(samples, default):
+            return samples, default
         return as_raw_samples(self.preprocessings, samples, who, lengths)
 
 
@@ -265,7 +278,8 @@ def _start_reading(
 ) -> Iterator[Batch]:
     """Return the batches of `files`. The first is read at once, to show whether `preprocessing` fits them."""
     batches = preprocessing.inputs.batches(files, settings, findings)
-    first = iter(list(itertools.islice(batches, 1)))  # Unlike the list, its iterator lets go of the batch.
+    # An iterator drops its list once it is exhausted, so the first batch does not stay in memory.
+    first = iter(list(itertools.islice(batches, 1)))
     return itertools.chain(first, batches)
 
 

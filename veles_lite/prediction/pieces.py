@@ -1,6 +1,7 @@
 """Samples and answers in pieces of a bounded size, so that memory does not grow with their number.
 
-A piece remembers the images that its samples were made of. Their frames map answers back to those images.
+A piece remembers the images that its samples were made of. A `Frame` says which region of such an image the
+net has seen, so that an answer such as a mask can be mapped back onto the image.
 """
 
 from __future__ import annotations
@@ -41,36 +42,40 @@ class Piece(NamedTuple):
         """Return what messages call the sample at `index`."""
         return self.names[index] if self.names else f"sample {self.start + index}"
 
-    def answered(self, values: np.ndarray) -> Answers:
+    def with_answers(self, values: np.ndarray) -> Answers:
         """Return `values` as the answers to these samples."""
         return Answers(self.names, values, self.images)
 
 
 def in_pieces(batches: Iterable[Batch], batch_size: int, max_batches: int) -> Iterator[Piece]:
-    """Regroup samples into multiples of `batch_size`, since a short batch costs as much as a full one."""
+    """Regroup `batches` of any sizes into pieces of up to `max_batches` times `batch_size` samples.
+
+    A piece is a multiple of `batch_size`, because the net takes as long for a short batch as for a full one.
+    Only the last piece may be shorter, and one that ends because the samples' shape changes.
+    """
     waiting: list[Batch] = []
-    count = start = 0
+    waiting_count = start = 0
     for batch in batches:
         if waiting and waiting[0].samples.shape[1:] != batch.samples.shape[1:]:
-            yield _piece(waiting, start)
-            waiting, count, start = [], 0, start + count
+            yield _merge_into_piece(waiting, start)
+            waiting, waiting_count, start = [], 0, start + waiting_count
         batch_bytes = max(1, batch_size * batch.samples[:1].nbytes)
         size = batch_size * max(1, min(max_batches, _MAX_PIECE_BYTES // batch_bytes))
         if not len(batch.samples):  # An empty array has an empty answer.
-            yield _piece([batch], start)
+            yield _merge_into_piece([batch], start)
         first = 0
         while first < len(batch.samples):
-            rows = slice(first, first + max(1, size - count))
+            rows = slice(first, first + max(1, size - waiting_count))
             waiting.append(Batch(batch.names[rows], batch.samples[rows], batch.images and batch.images[rows]))
-            first, count = rows.stop, count + len(waiting[-1].samples)
-            if count >= size:
-                yield _piece(waiting, start)
-                waiting, count, start = [], 0, start + count
+            first, waiting_count = rows.stop, waiting_count + len(waiting[-1].samples)
+            if waiting_count >= size:
+                yield _merge_into_piece(waiting, start)
+                waiting, waiting_count, start = [], 0, start + waiting_count
     if waiting:
-        yield _piece(waiting, start)
+        yield _merge_into_piece(waiting, start)
 
 
-def joined(parts: Iterable[np.ndarray]) -> np.ndarray:
+def concatenate_parts(parts: Iterable[np.ndarray]) -> np.ndarray:
     """Concatenate `parts`. A single part is returned without a copy."""
     arrays = list(parts)
     return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
@@ -107,12 +112,13 @@ def _read_region(size: Size, raw: Size, preprocessing: Preprocessing) -> tuple[f
         return resize.at(raw).region(size)
     if resize == "stretch":
         return 0, 0, *size
+    # Otherwise the image was cropped at its centre, to the proportions of the raw sample.
     scale = min(size[0] / raw[0], size[1] / raw[1])
-    top, left = ((whole - scale * side) / 2 for whole, side in zip(size, raw, strict=True))
+    top, left = ((length - scale * side) / 2 for length, side in zip(size, raw, strict=True))
     return top, left, size[0] - top, size[1] - left
 
 
-def _piece(parts: list[Batch], start: int) -> Piece:
+def _merge_into_piece(parts: list[Batch], start: int) -> Piece:
     names = [name for part in parts for name in part.names]
     images = [image for part in parts for image in part.images or [None] * len(part.names)]
-    return Piece(names, joined(part.samples for part in parts), images, start)
+    return Piece(names, concatenate_parts(part.samples for part in parts), images, start)

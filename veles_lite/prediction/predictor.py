@@ -47,28 +47,30 @@ class Predictor:
         self._batch_size = max(batch_sizes)
         _refuse_huge_batches(snapshot, device, self._batch_size)
         self.trained = trained = revive(snapshot, device, batch_sizes, workflow)
-        _refuse_several_ends(trained, snapshot)
-        #: An imported net as its source knows it, without any preprocessing.
+        _require_one_input_and_output(trained, snapshot)
+        #: An imported net with the names and layouts of its source model, and without any preprocessing.
         self.source = None if trained.imported is None else trained.for_tensors()
         self._is_hand_wired = missing_types(snapshot) is None
-        #: Features are cut from the snapshot, which has the layers as they were before they were folded.
+        #: The net for `features` is built from the snapshot, in which no layers are folded together.
         self._snapshot = None if self._is_hand_wired else dataclasses.replace(snapshot, units={})
         #: The layer whose features were asked for last, and the predictor that ends there.
-        self._shortened: tuple[str | None, Predictor] | None = None
+        self._truncated: tuple[str | None, Predictor] | None = None
         self._lock = threading.Lock()
         self._intakes: dict[Preprocessing, dict[int, Intake]] = {}
         with snapshot.trusting():
             self._add_intakes(trained.preprocessing)
-            with contextlib.suppress(BadFormatError):  # A step before the crop needs the whole image.
+            # Images may also come at the net's input size, unless the pipeline needs them uncropped.
+            with contextlib.suppress(BadFormatError):
                 sized = at_input_size(trained.preprocessing)
                 if sized.raw_shape != trained.preprocessing.raw_shape:
                     self._add_intakes(sized)
         #: Raw samples may come as the loader read them, or resized and cropped already.
         self.preprocessings = list(self._intakes)
-        #: The preprocessing for the tensors that an imported net's source takes, if those are no raw samples.
-        self.for_tensors = None if trained.is_bare or self.source is None else self.source.preprocessing
-        if self.for_tensors is not None:
-            self._add_intakes(self.for_tensors)
+        #: The preprocessing for tensors as an imported net's source takes them, if they are no raw samples.
+        self.tensor_preprocessing = None
+        if self.source is not None and not trained.is_bare:
+            self.tensor_preprocessing = self.source.preprocessing
+            self._add_intakes(self.tensor_preprocessing)
         device.finish_builds()
         self._input_checks = trained.executable.input_checks
         self._has_checks = bool(self._input_checks)
@@ -99,13 +101,13 @@ class Predictor:
         if self._snapshot is None:
             return self
         with self._lock:
-            if self._shortened is None or self._shortened[0] != layer:
+            if self._truncated is None or self._truncated[0] != layer:
                 snapshot = ending_at(self._snapshot, layer)
-                self._shortened = layer, Predictor(snapshot, None, self.device, [self._batch_size])
-            return self._shortened[1]
+                self._truncated = layer, Predictor(snapshot, None, self.device, [self._batch_size])
+            return self._truncated[1]
 
     def features(self, batch: np.ndarray, name_of: Namer, layer: str | None) -> np.ndarray:
-        """Return the output of `layer`. Unless the net was wired by hand, it must have been cut there."""
+        """Return the output of `layer`. Call this on the predictor that `ending_at` gives for that layer."""
         return self._compute(batch, name_of, self._batch_size, self.feature_array(layer))[0]
 
     def feature_array(self, layer: str | None) -> Array:
@@ -129,10 +131,11 @@ class Predictor:
     def _compute(
         self, batch: np.ndarray, name_of: Namer, size: int, output: Array | None = None
     ) -> tuple[np.ndarray, Preprocessing]:
+        """Run the net on `batch`, `size` samples at a time. Return the outputs and the preprocessing."""
         for preprocessing in self._intakes:
-            if _takes(preprocessing, batch):
+            if _accepts(preprocessing, batch):
                 break
-        else:  # The samples were checked for another member of an ensemble.
+        else:  # The samples are in the form of another member of the ensemble, and must be converted.
             batch, preprocessing = as_raw_samples(self.preprocessings, batch, "The input")
         intake = self._intakes[preprocessing][size]
         if output is None:
@@ -148,7 +151,7 @@ class Predictor:
 
 
 def first_that_fits(preprocessings: Sequence[Preprocessing], attempt: Callable[[Preprocessing], _T]) -> _T:
-    """Return what `attempt` gives for the first preprocessing that it does not refuse."""
+    """Return the result of `attempt` for the first preprocessing with which it raises no `BadFormatError`."""
     faults = []
     for preprocessing in preprocessings:
         try:
@@ -173,7 +176,7 @@ def in_target_units(outputs: np.ndarray, preprocessing: Preprocessing) -> np.nda
     return preprocessing.restore_targets(outputs).astype(dtype, copy=False)
 
 
-def _takes(preprocessing: Preprocessing, batch: np.ndarray) -> bool:
+def _accepts(preprocessing: Preprocessing, batch: np.ndarray) -> bool:
     needs_bytes = preprocessing.raw_dtype == "uint8"
     return batch.shape[1:] == preprocessing.raw_shape and (not needs_bytes or batch.dtype == np.uint8)
 
@@ -182,9 +185,9 @@ def _mark_overflows(outputs: np.ndarray, name_of: Namer) -> None:
     """Fill each row that is not all finite with NaN, and warn of it."""
     if np.isfinite(outputs).all():
         return
-    lost = np.flatnonzero(~np.isfinite(outputs).reshape(len(outputs), -1).all(1))
-    outputs[lost] = np.nan
-    names = listed([name_of(index) for index in lost.tolist()])
+    overflowed = np.flatnonzero(~np.isfinite(outputs).reshape(len(outputs), -1).all(1))
+    outputs[overflowed] = np.nan
+    names = listed([name_of(index) for index in overflowed.tolist()])
     logging.getLogger("veles_lite").warning("No answer for %s: the net overflows on values so large.", names)
 
 
@@ -218,13 +221,14 @@ def _memory_of(device: Device) -> int:
     return psutil.virtual_memory().total
 
 
-def _refuse_several_ends(trained: Trained, snapshot: Snapshot) -> None:
-    for side, ends in (("inputs", trained.inputs), ("outputs", trained.outputs)):
-        if len(ends) > 1:
+def _require_one_input_and_output(trained: Trained, snapshot: Snapshot) -> None:
+    """Refuse a net with several inputs or outputs."""
+    for side, tensors in (("inputs", trained.inputs), ("outputs", trained.outputs)):
+        if len(tensors) > 1:
             advice = remedy(
                 "Use {} for it.", code("import_model(...).run"), otherwise="Only the Python API can run it."
             )
-            names = listed([quoted(end.name) for end in ends])
+            names = listed([quoted(tensor.name) for tensor in tensors])
             raise BadFormatError(
                 f"There are several {side} in {snapshot.path}, {names}, "
                 f"and prediction takes one. {advice} {trained.preprocessing.refusal or ''}".strip()

@@ -33,8 +33,8 @@ SUFFIXES = (".csv", ".json", ".npy")
 #: A spreadsheet computes a cell that starts like this, unless it is just a negative number.
 _FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@＝＋－＠]")
 _NUMBER = re.compile(r"-\d+(\.\d+)?", re.ASCII)
-#: The name of a sample ends like this if its file holds several.
-_ROW = re.compile(r"\[(\d+)\]$|:(\d+)$")
+#: If a file holds several samples, their names end in an index, as in ``x.npy[3]`` or ``x.csv:3``.
+_ROW_SUFFIX = re.compile(r"\[(\d+)\]$|:(\d+)$")
 
 
 class Features(Task):
@@ -96,7 +96,7 @@ class Results:
             writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
             for row in itertools.chain([heading], self.rows()):
                 is_ascii = is_ascii and all(cell.isascii() for cell in row if isinstance(cell, str))
-                writer.writerow(map(_inert, row))
+                writer.writerow(map(_escape_formula, row))
         if not is_ascii:  # Without a byte order mark, spreadsheets assume a local encoding.
             with replacing(path) as marked, marked.open("wb") as target, path.open("rb") as source:
                 target.write(codecs.BOM_UTF8)
@@ -115,9 +115,8 @@ class Results:
         with path.open("wb") as file:
             for answers in self.pieces:
                 self.count += len(answers.values)
-                header = np.lib.format.header_data_from_array_1_0(
-                    values := np.ascontiguousarray(answers.values)
-                )
+                values = np.ascontiguousarray(answers.values)
+                header = np.lib.format.header_data_from_array_1_0(values)
                 file.seek(0)
                 np.lib.format.write_array_header_1_0(
                     file, header | {"shape": (self.count, *values.shape[1:])}
@@ -133,7 +132,7 @@ def write_files(output: Path, results: Results, inputs: Sequence[Path]) -> None:
     """
     task = results.task
     if output.suffix.lower() == task.SUFFIX:
-        _refuse_foreign(output, task)
+        _refuse_overwriting(output, task)
         answers = iter(results)
         _, answer, frame = next(answers)
         if next(answers, None) is not None:
@@ -142,10 +141,10 @@ def write_files(output: Path, results: Results, inputs: Sequence[Path]) -> None:
         _write(output, task.file(answer, frame))
         return
     names = _Names(inputs)
-    for file in filter(ImageFormat.claims, inputs):  # These are refused before anything is written.
-        _refuse_foreign(output / f"{names.stem_of(str(file))}{task.SUFFIX}", task)
+    for file in filter(ImageFormat.claims, inputs):  # Images are checked before anything is written.
+        _refuse_overwriting(output / f"{names.stem_of(str(file))}{task.SUFFIX}", task)
     for name, answer, frame in results:
-        _refuse_foreign(path := output / f"{names.new_stem(name)}{task.SUFFIX}", task)
+        _refuse_overwriting(path := output / f"{names.new_stem(name)}{task.SUFFIX}", task)
         _write(path, task.file(answer, frame))
 
 
@@ -157,21 +156,21 @@ class _Names:
 
     def __init__(self, files: Sequence[Path]) -> None:
         paths = set(map(_absolute, files))
-        self._home = Path(os.path.commonpath([path.parent for path in paths]))
-        self._counts = Counter(_key(path) for path in paths)
+        self._common_folder = Path(os.path.commonpath([path.parent for path in paths]))
+        self._counts = Counter(_collision_key(path) for path in paths)
         #: The sample that has each stem. Some file systems ignore case.
         self._owners: dict[str, str] = {}
 
     def stem_of(self, name: str) -> str:
         """Return the path for the sample `name`, relative to the output folder and without a suffix."""
-        row = None if Path(name).is_file() else _ROW.search(name)
+        row = None if Path(name).is_file() else _ROW_SUFFIX.search(name)
         path = _absolute(name[: row.start()] if row else name)
         # A format may call a sample anything, and no name may lead out of the output folder.
-        is_below = path != self._home and path.is_relative_to(self._home)
-        relative = path.relative_to(self._home) if is_below else Path(path.name or "sample")
+        is_below = path != self._common_folder and path.is_relative_to(self._common_folder)
+        relative = path.relative_to(self._common_folder) if is_below else Path(path.name or "sample")
         if row:
             return f"{relative}-{row[1] or row[2]}"
-        return str(relative if self._counts[_key(path)] > 1 else relative.with_suffix(""))
+        return str(relative if self._counts[_collision_key(path)] > 1 else relative.with_suffix(""))
 
     def new_stem(self, name: str) -> str:
         """Return `stem_of`, with a number after it if another sample has that stem already."""
@@ -186,11 +185,12 @@ def _absolute(path: str | Path) -> Path:
     return Path(os.path.abspath(path))  # noqa: PTH100
 
 
-def _key(path: Path) -> str:
+def _collision_key(path: Path) -> str:
+    """Return a text that is equal for two paths if they differ only in their suffix or case."""
     return str(path.parent / path.stem).casefold()
 
 
-def _refuse_foreign(path: Path, task: Task) -> None:
+def _refuse_overwriting(path: Path, task: Task) -> None:
     """Refuse to overwrite a file that is not an earlier answer."""
     if os.path.lexists(path) and not task.has_written(path):
         raise ConfigError(
@@ -203,7 +203,7 @@ def _write(path: Path, content: bytes) -> None:
         temporary.write_bytes(content)
 
 
-def _inert(cell: Cell) -> Cell:
+def _escape_formula(cell: Cell) -> Cell:
     """Put an apostrophe before text that a spreadsheet would take for a formula."""
     is_formula = isinstance(cell, str) and _FORMULA.match(cell) and not _NUMBER.fullmatch(cell)
     return f"'{cell}" if is_formula else cell

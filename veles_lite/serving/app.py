@@ -20,18 +20,20 @@ from starlette.types import Receive, Scope, Send
 from veles_lite.error import BadFormatError, ConfigError, LoaderError
 from veles_lite.serving import inference, predict_route
 from veles_lite.serving.batches import Batches
-from veles_lite.serving.memory import AGAIN_SOON, Budget, Share
+from veles_lite.serving.memory import RETRY_SOON_HEADERS, Budget, Share
 from veles_lite.serving.requests import Exchange, Limits, Reply, json_response
 from veles_lite.support.text import quoted
 
 #: A whole body must arrive within this many times the client timeout.
 _TIMEOUTS_FOR_A_BODY = 6
 _BYTES_PER_WRITE = 1 << 18
-_MISTAKES = (HTTPException, BadFormatError, ConfigError, LoaderError)
-_PAGE_POLICY = (
+#: These errors are the client's mistakes, and get a reply with their message. Any other gives the status 500.
+_CLIENT_ERRORS = (HTTPException, BadFormatError, ConfigError, LoaderError)
+_CONTENT_SECURITY_POLICY = (
     "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data: blob:; "
     "connect-src 'self'"
 )
+#: A route's function from a request and its body to the reply.
 Handler = Callable[[Exchange, bytes], Reply]
 
 
@@ -42,7 +44,7 @@ class Service:
         self.batches: Batches | None = None
         self._name, self.limits, self._token = name, limits, token
         self._open_requests, self._budget = 0, Budget(limits.memory_bytes)
-        # A request may wait for memory that another one frees, so each needs a thread.
+        # Each open request needs its own thread, because it may block until another one frees memory.
         self._threads = ThreadPoolExecutor(limits.requests, "request")
         self._html = resources.files(__package__).joinpath("page.html").read_bytes()
 
@@ -62,10 +64,10 @@ class Service:
                 Route(f"{model}/ready", self._ready),
                 Route(f"{model}/infer", _Endpoint(self, inference.answer), methods=["POST"]),
             ]
-        return Starlette(routes=routes, exception_handlers={HTTPException: _refuse})
+        return Starlette(routes=routes, exception_handlers={HTTPException: _handle_http_error})
 
     async def _page(self, request: Request) -> Response:
-        return HTMLResponse(self._html, headers={"Content-Security-Policy": _PAGE_POLICY})
+        return HTMLResponse(self._html, headers={"Content-Security-Policy": _CONTENT_SECURITY_POLICY})
 
     async def _live(self, request: Request) -> Response:
         return json_response({"live": True})
@@ -90,15 +92,17 @@ class Service:
     async def answer(self, handle: Handler, request: Request, send: Send) -> None:
         """Answer a request for predictions. It counts as open, and keeps its memory, until it is answered."""
         self._authorize(request)
-        batches, most = self._batches_for(request), self.limits.requests
-        if self._open_requests >= most:
-            raise HTTPException(503, f"The queue is full, with {most:,} requests. Try again.", AGAIN_SOON)
+        batches, max_requests = self._batches_for(request), self.limits.requests
+        if self._open_requests >= max_requests:
+            raise HTTPException(
+                503, f"The queue is full, with {max_requests:,} requests. Try again.", RETRY_SOON_HEADERS
+            )
         self._open_requests += 1
         try:
             with contextlib.closing(Share(self._budget)) as memory:
                 exchange = Exchange(request, batches, self.limits, memory)
-                body = b"".join([chunk async for chunk in self._body(request, memory)])
-                work = self._threads.submit(_whole_reply, handle, exchange, body)
+                body = b"".join([chunk async for chunk in self._read_body(request, memory)])
+                work = self._threads.submit(_build_reply, handle, exchange, body)
                 await _send(*await asyncio.wrap_future(work), send)
         finally:
             self._open_requests -= 1
@@ -116,10 +120,10 @@ class Service:
         if (name := request.path_params.get("name", self._name)) != self._name:
             raise HTTPException(404, f"There is no model {quoted(name)}. This one is {self._name!r}.")
         if self.batches is None:
-            raise HTTPException(503, "The model is still being loaded.", AGAIN_SOON)
+            raise HTTPException(503, "The model is still being loaded.", RETRY_SOON_HEADERS)
         return self.batches
 
-    async def _body(self, request: Request, memory: Share) -> AsyncIterator[bytes]:
+    async def _read_body(self, request: Request, memory: Share) -> AsyncIterator[bytes]:
         """Yield the chunks of a request's body, within the limits on its size and time."""
         self.limits.check_bytes(int(request.headers.get("content-length", 0)))
         clock, timeout, size = asyncio.get_running_loop().time, self.limits.timeout, 0
@@ -140,7 +144,10 @@ class Service:
 
 
 class _Endpoint:
-    """An endpoint that sends its response itself, which Starlette allows only if it is not a function."""
+    """Passes a request to `Service.answer`, which sends the response itself.
+
+    This is a class because Starlette expects a plain function to return its response instead.
+    """
 
     def __init__(self, service: Service, handle: Handler) -> None:
         self._service, self._handle = service, handle
@@ -149,28 +156,29 @@ class _Endpoint:
         await self._service.answer(self._handle, Request(scope, receive), send)
 
 
-def _whole_reply(handle: Handler, exchange: Exchange, body: bytes) -> tuple[Response, list[bytes]]:
+def _build_reply(handle: Handler, exchange: Exchange, body: bytes) -> tuple[Response, list[bytes]]:
     """Make the whole reply before any is sent, so that a fault in the last sample still sets the status."""
     pieces = []
     try:
-        if exchange.request.headers.get("content-encoding", "identity") != "identity":
-            body = exchange.unpacked(body, "The body")
+        if exchange.request.headers.get("content-encoding", "identity").lower() != "identity":
+            body = exchange.decompress(body, "The body")
         reply = handle(exchange, body)
         with contextlib.closing(reply.pieces):
             for piece in reply.pieces:
                 exchange.memory.hold(len(piece), "The reply")
                 pieces.append(piece)
-    except _MISTAKES as error:
-        # Its frames would keep the request's data alive, beyond the budget, until the next collection.
+    except _CLIENT_ERRORS as error:
+        # The traceback's frames refer to the request's data. They would keep it in memory after its
+        # reservation has ended, until the next garbage collection.
         traceback.clear_frames(error.__traceback__)
-        refusal = _refusal(error.with_traceback(None))
+        refusal = _error_response(error.with_traceback(None))
         return refusal, [bytes(refusal.body)]
     headers = {"Content-Length": str(sum(map(len, pieces))), **reply.headers}
     return Response(None, 200, headers, reply.media_type), pieces
 
 
 async def _send(head: Response, pieces: list[bytes], send: Send) -> None:
-    """Send a little at a time, or the connection would buffer a slow client's reply beyond the budget."""
+    """Send a reply in small writes. A large one would be copied into a buffer that no budget counts."""
     await send({"type": "http.response.start", "status": head.status_code, "headers": head.raw_headers})
     if sum(map(len, pieces)) <= _BYTES_PER_WRITE:
         await send({"type": "http.response.body", "body": b"".join(pieces)})
@@ -182,11 +190,11 @@ async def _send(head: Response, pieces: list[bytes], send: Send) -> None:
     await send({"type": "http.response.body"})
 
 
-async def _refuse(request: Request, error: Exception) -> Response:
-    return _refusal(error)
+async def _handle_http_error(request: Request, error: Exception) -> Response:
+    return _error_response(error)
 
 
-def _refusal(error: Exception) -> Response:
+def _error_response(error: Exception) -> Response:
     if isinstance(error, HTTPException):
         return json_response({"error": error.detail}, error.status_code, error.headers)
     return json_response({"error": " ".join([str(error), *getattr(error, "__notes__", ())])}, 400)

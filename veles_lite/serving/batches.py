@@ -1,4 +1,8 @@
-"""Gathers the samples of all waiting requests into batches."""
+"""Dynamic batching: gathers the samples of all waiting requests into batches for the net.
+
+Each request's thread calls `Batches.submit` and waits for its answers. The main thread runs `Batches.work`,
+which computes one batch after the other.
+"""
 
 from __future__ import annotations
 
@@ -10,6 +14,7 @@ import time
 from collections import deque
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,18 +27,26 @@ from veles_lite.workflow import Workflow
 
 #: Each batch size is this many times the next smaller one.
 _SIZE_RATIO = 4
-#: The first run of a size packs the weights and the second records the launches, so more are timed.
-_REHEARSALS = 4
+#: How often each batch size is run at the start. The first run packs the weights and the second records the
+#: kernel launches for replay, so only later runs show the true speed.
+_WARM_UP_RUNS = 4
 _STOPPED = "The server has stopped."
 
 
 @dataclasses.dataclass(eq=False)
-class _Job:
+class _Submission:
     """The samples of one call of `submit`, which may be spread over several batches."""
 
     count: int
     answers: list[np.ndarray] = dataclasses.field(default_factory=list)
-    done: Future[np.ndarray] = dataclasses.field(default_factory=Future)
+    future: Future[np.ndarray] = dataclasses.field(default_factory=Future)
+
+
+class _Waiting(NamedTuple):
+    """One sample in the queue."""
+
+    submission: _Submission
+    sample: np.ndarray
 
 
 def load_batches(members: list[tuple[Snapshot, Workflow | None]], device: Device, largest: int) -> Batches:
@@ -43,92 +56,103 @@ def load_batches(members: list[tuple[Snapshot, Workflow | None]], device: Device
     """
     sizes = sorted({max(1, largest // _SIZE_RATIO**power) for power in range(largest.bit_length())})
     logging.getLogger("veles_lite").info("Building the net for batches of %s.", listed(list(map(str, sizes))))
-    model = Model(members, device, largest, sizes[:-1])
+    model = Model(members, device, batch_size=largest, smaller_batch_sizes=sizes[:-1])
     members.clear()
     for member in model.members:
         member.release_snapshot()
     release_free_memory()
-    return Batches(model, {size: _rehearse(model, size) for size in sizes})
+    return Batches(model, {size: _warm_up_and_time(model, size) for size in sizes})
 
 
 class Batches:
-    """The queue of samples that wait for `model`. `seconds` is the time that each of its batch sizes takes.
+    """The queue of samples that wait for `model`. `seconds` maps each batch size to the time of one batch.
 
-    A short batch costs as much as a full one, which is why there are several sizes. No sample waits for a
-    batch to fill: a batch is made of what arrived while the last one was computed.
+    Kernels are compiled for a fixed batch size, so a batch that is not full takes as long as a full one. That
+    is why the model has several sizes. No sample waits for a batch to fill: a batch is made of the samples
+    that arrived while the previous one was computed.
     """
 
     def __init__(self, model: Model, seconds: Mapping[int, float]) -> None:
         self.model, self._seconds, self._largest = model, seconds, max(seconds)
-        self._waiting: deque[tuple[_Job, np.ndarray]] = deque()
-        self._change, self._is_closed = threading.Condition(), False
+        self._waiting: deque[_Waiting] = deque()
+        self._condition, self._is_closed = threading.Condition(), False
 
     def submit(self, samples: Sequence[np.ndarray] | np.ndarray) -> Future[np.ndarray]:
-        """Queue `samples` and return their future answers. They must be checked, or one could fail others."""
-        job = _Job(len(samples))
-        job.done.set_running_or_notify_cancel()  # From now on, nobody can cancel it while it is computed.
-        with self._change:
+        """Queue one or more `samples`, and return a future for their answers.
+
+        The caller must have checked them, because one bad sample fails every request that shares its batch.
+        """
+        if not len(samples):
+            raise ValueError("There are no samples to submit.")
+        submission = _Submission(len(samples))
+        submission.future.set_running_or_notify_cancel()  # A running future cannot be cancelled.
+        with self._condition:
             if self._is_closed:
                 raise RuntimeError(_STOPPED)
-            self._waiting.extend((job, sample) for sample in samples)
-            self._change.notify()
-        return job.done
+            self._waiting.extend(_Waiting(submission, sample) for sample in samples)
+            self._condition.notify()
+        return submission.future
 
     def close(self) -> None:
         """Make `work` return, and refuse further samples."""
-        with self._change:
+        with self._condition:
             self._is_closed = True
-            self._change.notify()
+            self._condition.notify()
 
     def work(self) -> None:
-        """Compute batches until `close`. Jobs that still wait then fail, so that their threads end."""
+        """Compute batches until `close`. Submissions that still wait then fail, so that their threads end."""
         try:
-            while self._wait():
+            while self._wait_for_samples():
                 self._compute(*self._next_batch())
         finally:
             self.close()
-            _fail([job for job, _ in self._waiting], RuntimeError(_STOPPED))
+            _fail([entry.submission for entry in self._waiting], RuntimeError(_STOPPED))
 
-    def _wait(self) -> bool:
-        with self._change:
+    def _wait_for_samples(self) -> bool:
+        """Block until there are samples, and return True. Return False once the queue is closed."""
+        with self._condition:
             while not (self._waiting or self._is_closed):
-                self._change.wait(1)  # On Windows, a signal cannot end a wait without a timeout.
+                self._condition.wait(1)  # On Windows, a signal cannot end a wait without a timeout.
             return not self._is_closed
 
-    def _next_batch(self) -> tuple[int, list[tuple[_Job, np.ndarray]]]:
+    def _next_batch(self) -> tuple[int, list[_Waiting]]:
         """Return the batch size that answers the most waiting samples per second, and those samples."""
-        with self._change:
-            first = itertools.islice(self._waiting, self._largest)
-            _, same_kind = next(itertools.groupby(first, lambda entry: (entry[1].shape, entry[1].dtype)))
-            alike = len(list(same_kind))
-            size = max(self._seconds, key=lambda each: min(alike, each) / self._seconds[each])
-            return size, [self._waiting.popleft() for _ in range(min(alike, size))]
+        with self._condition:
+            # Only samples of one shape and type can be stacked, so the batch ends before any that differs.
+            oldest = itertools.islice(self._waiting, self._largest)
+            groups = itertools.groupby(oldest, lambda entry: (entry.sample.shape, entry.sample.dtype))
+            _, stackable = next(groups)
+            available = len(list(stackable))
+            size = max(self._seconds, key=lambda each: min(available, each) / self._seconds[each])
+            return size, [self._waiting.popleft() for _ in range(min(available, size))]
 
-    def _compute(self, size: int, batch: list[tuple[_Job, np.ndarray]]) -> None:
-        jobs, samples = zip(*batch, strict=True)
+    def _compute(self, size: int, batch: list[_Waiting]) -> None:
+        """Run the net on `batch`, and complete each submission whose last sample was in it."""
+        submissions, samples = zip(*batch, strict=True)
         try:
             answers = self.model.answer(np.stack(samples), "sample {} of a batch".format, size)
-        except Exception as error:  # The device or a user's unit has failed, and the server goes on.
-            _fail(jobs, error)
+        except Exception as error:  # The device or a user's unit has failed. The server goes on.
+            _fail(submissions, error)
             return
-        for job, answer in zip(jobs, answers, strict=True):
-            job.answers.append(answer)
-            if len(job.answers) == job.count:
-                job.done.set_result(np.stack(job.answers))
-                job.answers.clear()
+        for submission, answer in zip(submissions, answers, strict=True):
+            submission.answers.append(answer)
+            if len(submission.answers) == submission.count:
+                submission.future.set_result(np.stack(submission.answers))
+                submission.answers.clear()
 
 
-def _fail(jobs: Sequence[_Job], error: Exception) -> None:
-    for job in {job for job in jobs if not job.done.done()}:
-        job.done.set_exception(error)
+def _fail(submissions: Sequence[_Submission], error: Exception) -> None:
+    for submission in {submission for submission in submissions if not submission.future.done()}:
+        submission.future.set_exception(error)
 
 
-def _rehearse(model: Model, size: int) -> float:
+def _warm_up_and_time(model: Model, size: int) -> float:
     """Run every kernel that a batch of `size` may need, and return the seconds that such a batch takes."""
     times = []
-    for preprocessing in filter(None, (*model.preprocessings, model.members[0].for_tensors)):
+    # Each form in which samples may arrive has its own preprocessing kernels.
+    for preprocessing in filter(None, (*model.preprocessings, model.members[0].tensor_preprocessing)):
         samples = np.zeros((size, *preprocessing.raw_shape), preprocessing.raw_state(size).dtype)
-        for _ in range(_REHEARSALS):
+        for _ in range(_WARM_UP_RUNS):
             started = time.perf_counter()
             model.answer(samples, "a sample of zeros".format, size)
             times.append(time.perf_counter() - started)

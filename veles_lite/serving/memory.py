@@ -1,4 +1,10 @@
-"""One memory budget for all open requests. Each step of a request reserves its bytes beforehand."""
+"""One memory budget for all open requests. Each step of a request reserves its bytes beforehand.
+
+Nothing here measures memory: the callers estimate what they are about to allocate. There are two kinds of
+reservation. `Share.hold` is for data that a request keeps, such as its body and its reply. `Share.working`
+and `Share.begin_work` are for heavy steps, such as decoding images, which may start only while they leave
+part of the budget free.
+"""
 
 from __future__ import annotations
 
@@ -10,9 +16,10 @@ from collections.abc import Iterator
 
 from starlette.exceptions import HTTPException
 
-AGAIN_SOON = {"Retry-After": "1"}
+RETRY_SOON_HEADERS = {"Retry-After": "1"}
 _SECONDS_TO_WAIT = 60
-#: Work gets this share of the budget, so that small requests and replies find room beside a large one.
+#: One request may take this fraction of the budget, and new work may fill it this far. The rest is kept for
+#: the bodies and replies of other requests.
 _SHARE_FOR_WORK = 0.75
 #: This is glibc's number for the setting that limits the number of heaps.
 _M_ARENA_MAX = -8
@@ -32,20 +39,24 @@ class Budget:
 
     def __init__(self, total: int) -> None:
         self.total, self.max_per_request = total, int(total * _SHARE_FOR_WORK)
-        self.change = threading.Condition()
+        self.condition = threading.Condition()
         self.used = 0
-        #: The requests that wait for memory. Each can go on once `used` has fallen to its number.
+        #: The requests that wait for memory, each with the value to which `used` must fall before it goes on.
         self.waiting: dict[Share, int] = {}
 
     @property
-    def is_stuck(self) -> bool:
+    def is_deadlocked(self) -> bool:
         """Whether all memory in use belongs to requests that wait for more, so that none will free any."""
         held = sum(share.used for share in self.waiting)
-        return held == self.used and all(self.used > room for room in self.waiting.values())
+        return held == self.used and all(self.used > max_used for max_used in self.waiting.values())
 
 
 class Share:
-    """The memory of one request. Needing more than it can ever get is a 413, and more than now a 503."""
+    """The memory that one request has reserved. In its methods, `what` names the data for error messages.
+
+    A request that needs more than it could ever get is refused with the status 413. One that cannot get its
+    memory in time, because other requests have it, gets 503.
+    """
 
     def __init__(self, budget: Budget) -> None:
         self._budget, self.used, self._is_working = budget, 0, False
@@ -60,15 +71,14 @@ class Share:
             )
 
     def hold(self, count: int, what: str, may_wait: bool = True) -> None:
-        """Reserve `count` bytes until the request ends. The event loop's thread must not wait for them."""
-        self._take(count, what, self._budget.total, may_wait)
+        """Reserve `count` bytes until the request ends. On the event loop, `may_wait` must be False."""
+        self._reserve(count, what, self._budget.total, may_wait)
 
     def begin_work(self, count: int, what: str) -> None:
-        """Reserve `count` bytes until the request ends, and leave room for the steps of other requests."""
-        # Work that has begun goes first, since its end frees memory.
-        self._take(
-            count, what, self._budget.total if self._is_working else self._budget.max_per_request, True
-        )
+        """Reserve `count` bytes until the request ends, for a heavy step. Wait for them if need be."""
+        # A request whose work has begun may use the whole budget, because finishing it frees memory.
+        limit = self._budget.total if self._is_working else self._budget.max_per_request
+        self._reserve(count, what, limit, may_wait=True)
         self._is_working = True
 
     @contextlib.contextmanager
@@ -86,22 +96,23 @@ class Share:
         """Free all that the request has reserved."""
         self._free(self.used)
 
-    def _take(self, count: int, what: str, limit: int, may_wait: bool) -> None:
+    def _reserve(self, count: int, what: str, limit: int, may_wait: bool) -> None:
+        """Reserve `count` bytes, once all requests together would use at most `limit` with them."""
         self.check(count, what)
-        budget, room = self._budget, limit - count
-        with budget.change:
-            budget.waiting[self] = room
-            budget.change.wait_for(
-                lambda: budget.used <= room or budget.is_stuck, _SECONDS_TO_WAIT if may_wait else 0
+        budget, max_used = self._budget, limit - count
+        with budget.condition:
+            budget.waiting[self] = max_used
+            budget.condition.wait_for(
+                lambda: budget.used <= max_used or budget.is_deadlocked, _SECONDS_TO_WAIT if may_wait else 0
             )
             del budget.waiting[self]
-            if budget.used > room:
-                raise HTTPException(503, "Other requests take all the memory. Try again.", AGAIN_SOON)
+            if budget.used > max_used:
+                raise HTTPException(503, "Other requests take all the memory. Try again.", RETRY_SOON_HEADERS)
             budget.used += count
             self.used += count
 
     def _free(self, count: int) -> None:
-        with self._budget.change:
+        with self._budget.condition:
             self._budget.used -= count
             self.used -= count
-            self._budget.change.notify_all()
+            self._budget.condition.notify_all()

@@ -42,7 +42,7 @@ def listen(host: str, port: int) -> socket.socket:
         )
     except (OSError, OverflowError, TypeError) as error:
         raise ConfigError(f"Cannot listen on {host}, port {port}: {error}. See --host and --port.") from None
-    # Connections inherit it. Without it, a response's body waits 40 ms for its head to be acknowledged.
+    # Connections inherit this option. Without it, a reply's body waits 40 ms for the ACK of its headers.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
 
@@ -54,10 +54,10 @@ def is_loopback(listener: socket.socket) -> bool:
 
 def serve(service: Service, listener: socket.socket, hosts: Hosts, load: Callable[[], Batches]) -> None:
     """Serve until SIGTERM or Ctrl-C, and then finish the open requests. `load` builds the model."""
-    logging.getLogger("python_multipart").setLevel(logging.CRITICAL)  # The client is told instead.
+    logging.getLogger("python_multipart").setLevel(logging.CRITICAL)  # Its errors go to the client.
     settings = uvicorn.Config(
         hosts.guarding(service.app()),
-        http=closing_protocol(service.limits.timeout, service.limits.requests + _SPARE_CONNECTIONS),
+        http=_protocol_with_limits(service.limits.timeout, service.limits.requests + _SPARE_CONNECTIONS),
         ws="none",
         log_config=None,
         access_log=False,
@@ -94,11 +94,11 @@ def host_of(authority: str) -> str | None:
 
 
 class Hosts:
-    """Keeps the pages of other sites, which the user's browser may be showing, away from the server.
+    """Refuses requests that come from the pages of other sites, which the user's browser may be showing.
 
-    A site can point its own name at this machine, and its pages then share the server's origin. Only the
-    header ``Host`` gives that away. `listens_as` is the name that the server was started on, and `allowed`
-    holds the names under which a proxy or another site may ask.
+    The ``Origin`` header reveals most of them. In DNS rebinding, though, a site points its own name at this
+    machine, and then only the ``Host`` header shows the foreign name. `listens_as` is the value of
+    ``--host``, and `allowed` holds those of ``--allow-host``.
     """
 
     def __init__(self, listens_as: str, is_loopback: bool, allowed: Iterable[str]) -> None:
@@ -121,27 +121,34 @@ class Hosts:
         return guarded
 
     def _refusal(self, headers: Headers) -> str | None:
+        """Return the reason to refuse a request with these headers, or None if it may be answered."""
         host, origin = headers.get("host"), headers.get("origin")
         advice = "If that is meant, start it with --allow-host NAME."
-        if host is not None and not self._is_ours(host_of(host)):
+        if host is not None and not self._accepts_host(host_of(host)):
             return f"This server does not answer to the host {quoted(host)}. {advice}"
-        if origin is None or origin.lower().partition("://")[2] == (host or "?").lower():
+        if origin is None:
             return None
+        origin_host = origin.lower().partition("://")[2]
+        is_same_origin = bool(origin_host) and origin_host == (host or "").lower()
+        if not is_same_origin and host_of(origin) not in self._allowed:
+            return f"This server does not answer pages from {quoted(origin)}. {advice}"
+        return None
         if host_of(origin) not in self._allowed:
             return f"This server does not answer pages from {quoted(origin)}. {advice}"
         return None
 
-    def _is_ours(self, host: str | None) -> bool:
+    def _accepts_host(self, host: str | None) -> bool:
         # A server that is open to the network cannot know all of its names, unless it is told them.
         if host in self._names or not (self._is_loopback or self._allowed):
             return True
+        # An IP address cannot be rebound. Any is accepted, unless the server listens only on loopback.
         try:
             return ipaddress.ip_address(host or "").is_loopback or not self._is_loopback
         except ValueError:
             return False
 
 
-def closing_protocol(timeout: float, max_connections: int) -> type[asyncio.Protocol]:
+def _protocol_with_limits(timeout: float, max_connections: int) -> type[asyncio.Protocol]:
     """Return uvicorn's protocol with a `timeout` in seconds, and a limit on the number of connections.
 
     uvicorn by itself waits for ever for the head of a request, and for a client to read its reply.
@@ -152,7 +159,7 @@ def closing_protocol(timeout: float, max_connections: int) -> type[asyncio.Proto
             super().connection_made(transport)
             # Counting checks instead of seconds means that a stall of the server is not held against clients.
             self._idle_checks = 0
-            self._check()
+            self._close_if_idle()
             if len(self.connections) > max_connections:
                 transport.abort()
 
@@ -168,11 +175,12 @@ def closing_protocol(timeout: float, max_connections: int) -> type[asyncio.Proto
             self._idle_checks = 0
             super().on_response_complete()
 
-        def _check(self) -> None:
+        def _close_if_idle(self) -> None:
+            """Close the connection if it has waited for its client too long, and schedule the next check."""
             has_no_request = self.cycle is None or self.cycle.response_complete
             waits_for_client = has_no_request or self.transport.get_write_buffer_size() > 0
             self._idle_checks = self._idle_checks + 1 if waits_for_client else 0
-            self._next_check = self.loop.call_later(timeout / _CHECKS_PER_TIMEOUT, self._check)
+            self._next_check = self.loop.call_later(timeout / _CHECKS_PER_TIMEOUT, self._close_if_idle)
             if self._idle_checks > _CHECKS_PER_TIMEOUT:
                 self.transport.abort()
 
@@ -182,9 +190,11 @@ def closing_protocol(timeout: float, max_connections: int) -> type[asyncio.Proto
 @contextlib.contextmanager
 def _stopping_on_signals(server: uvicorn.Server) -> Iterator[None]:
     """Pass signals on to `server`. uvicorn catches them itself only if it runs in the main thread."""
-    before = {number: signal.signal(number, server.handle_exit) for number in (signal.SIGINT, signal.SIGTERM)}
+    previous = {
+        number: signal.signal(number, server.handle_exit) for number in (signal.SIGINT, signal.SIGTERM)
+    }
     try:
         yield
     finally:
-        for number, handler in before.items():
+        for number, handler in previous.items():
             signal.signal(number, handler)

@@ -99,6 +99,27 @@ def test_the_tasks_file_is_given_by_its_media_type(server):
     assert server.ask("/predict", b"NE", {"Accept": "image/png"}).status == 406
 
 
+@pytest.mark.parametrize(
+    ("accept", "body", "media_type"),
+    [
+        ("text/plain, */*", b"NE", "text/plain"),
+        ("*/*, Text/Plain; charset=utf-8", b"NE", "text/plain"),
+        ("application/json;q=0.5, text/plain;q=0.9", b"NE", "text/plain"),
+        ("image/png, text/plain", b"NE", "text/plain"),
+        ("application/json, text/plain, */*", b"NE", "application/json"),
+        ("text/plain;q=0.5, */*", b"NE", "application/json"),
+        ("text/plain;q=0", b"NE", "application/json"),
+        ("text/plain;q=high", b"NE", "application/json"),
+        ("text/html", b"NE", "application/json"),
+        ("image/png, */*", b"NE", "application/json"),
+        ("text/plain, */*", b"NE NE", "application/json"),
+    ],
+)
+def test_accept_may_list_and_weigh_media_types(server, accept, body, media_type):
+    reply = server.ask("/predict", body, {"Accept": accept})
+    assert reply.status == 200 and reply.headers["Content-Type"].startswith(media_type)
+
+
 def test_the_page_lists_the_tasks_fields(browser, server, tmp_path):  # noqa: F811
     (tmp_path / "a.walk").write_text("NE")
     browser.get(f"http://127.0.0.1:{server.port}/")
@@ -121,8 +142,8 @@ def test_a_net_with_a_signature_takes_pixels_and_its_sources_tensors(tmp_path, r
     with serving(path, "-a", "numpy") as server:
         assert server.ask("/v2/models/model").json["inputs"][0]["datatype"] == "UINT8"
         raw = server.ask(INFER, *binary("samples", pixels))
-        theirs = server.ask(INFER, *binary(signature.input.name, tensors))
+        as_in_source = server.ask(INFER, *binary(signature.input.name, tensors))
     assert_close(raw.tensor, expected.transpose(0, 2, 3, 1).ravel(), 1e-5)
-    assert_close(theirs.tensor, expected.ravel(), 1e-5)
-    head = json.loads(theirs.body[: int(theirs.headers["Inference-Header-Content-Length"])])
+    assert_close(as_in_source.tensor, expected.ravel(), 1e-5)
+    head = json.loads(as_in_source.body[: int(as_in_source.headers["Inference-Header-Content-Length"])])
     assert head["outputs"][0]["name"] == signature.output.name

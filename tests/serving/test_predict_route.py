@@ -33,7 +33,7 @@ def outputs(reply):
 
 
 @pytest.mark.parametrize("words", [("-F", "file=@cät.jpg"), ("--data-binary", "@cät.jpg")])
-def test_curl_sends_a_image_of_any_size(served, tmp_path, words):
+def test_curl_sends_an_image_of_any_size(served, tmp_path, words):
     server, model = served("images")
     Image.new("RGB", (300, 200), (200, 40, 40)).save(path := tmp_path / "cät.jpg")
     command = [needs_program("curl"), "-sS", "--noproxy", "*", *words, f"127.0.0.1:{server.port}/predict"]
@@ -91,7 +91,7 @@ def test_guesses_are_said_to_the_client(served):
     assert "row 1, column 'size': the value is missing" in missing and "no category 'Bonn'" in unseen
 
 
-def test_the_query_ends_a_doubt(served):
+def test_the_query_says_how_to_read_a_table(served):
     server, table = served("table")[0], CSV.replace("Köln", "Кёльн").encode("cp1251")
     assert "'Кёльн'" in server.ask("/predict?encoding=cp1251&header=true", table).json["warnings"][0]
     for name in ("", "%00", "undefined", "rot13"):
@@ -111,7 +111,7 @@ def test_a_mask_has_its_images_size(served, rng):
 
 
 @pytest.mark.parametrize("which", [0, slice(1), slice(5)])
-def test_the_request_of_veles(served, pixels, which):
+def test_a_request_in_the_form_of_the_original_veles(served, pixels, which):
     server, model = served("images")
     reply = server.ask("/predict", {"input": pixels[which].tolist(), "codec": "list"})
     assert_close(reply.json["result"], model.predict(pixels)[which], 1e-5)

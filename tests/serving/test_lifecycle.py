@@ -1,4 +1,4 @@
-"""Starting, guarding, crowding and stopping."""
+"""How the server starts and stops, checks tokens, and batches many requests at once."""
 
 import contextlib
 import json
@@ -46,7 +46,7 @@ def run(load, main): ...
 """
 
 
-def until(condition):
+def wait_until(condition):
     deadline = time.monotonic() + 60
     while not (value := condition()):
         assert time.monotonic() < deadline
@@ -60,8 +60,8 @@ def held(trained, tmp_path):
     return trained("table"), "-a", "numpy", "--workflow", tmp_path / "held.py"
 
 
-def sent(server, body=ROW):
-    """A connection whose request the server has in hand, as its call for the body shows."""
+def open_request(server, body=ROW):
+    """Send a request, and return its connection. The "100 Continue" shows that the request is open."""
     connection, body = server.connect(), json.dumps(body).encode()
     connection.request("POST", "/predict", headers={"Content-Length": len(body), "Expect": "100-continue"})
     assert b"100 Continue" in connection.sock.recv(1000)
@@ -73,14 +73,14 @@ def test_it_is_live_but_not_ready_until_the_net_has_run(held, tmp_path):
     (tmp_path / "hold").touch()
     with subprocess.Popen([sys.executable, "-m", "veles_lite", "serve", *held, "--port", "0"]) as process:
         try:
-            until((tmp_path / "reached").exists)
+            wait_until((tmp_path / "reached").exists)
             (listening,) = psutil.Process(process.pid).net_connections()
             assert listening.laddr.ip == "127.0.0.1"
             server = Server(process, listening.laddr.port, None)
             assert server.ask("/v2/health/live").status == 200
             assert server.ask("/v2/health/ready").status == server.ask("/predict", ROW).status == 503
             (tmp_path / "hold").unlink()
-            until(lambda: server.ask("/v2/health/ready").status == 200)
+            wait_until(lambda: server.ask("/v2/health/ready").status == 200)
         finally:
             process.kill()
 
@@ -90,7 +90,7 @@ def test_a_full_queue_refuses_and_a_signal_finishes_it(held, tmp_path, stop):
     with serving(*held, "--max-queue", 6) as server:
         expected = server.ask("/predict", ROW).json["predictions"][0]["output"]
         (tmp_path / "hold").touch()
-        waiting = [sent(server) for _ in range(6)]
+        waiting = [open_request(server) for _ in range(6)]
         refusal = server.ask("/predict", ROW)
         assert (
             refusal.status == 503
@@ -98,7 +98,7 @@ def test_a_full_queue_refuses_and_a_signal_finishes_it(held, tmp_path, stop):
             and refusal.headers["Retry-After"]
         )
         server.process.send_signal(stop)
-        until(
+        wait_until(
             lambda: all(
                 each.status != "LISTEN" for each in psutil.Process(server.process.pid).net_connections()
             )
@@ -150,7 +150,7 @@ def test_a_token_guards_all_but_health_and_the_page(trained):
 @pytest.mark.parametrize(
     ("host", "token", "warns"), [("0.0.0.0", "", True), ("0.0.0.0", "x", False), ("localhost", "", False)]
 )
-def test_an_open_door_is_warned_of(trained, host, token, warns):
+def test_listening_on_the_network_without_a_token_gives_a_warning(trained, host, token, warns):
     with serving(trained("table"), "-a", "numpy", "--host", host, VELES_LITE_TOKEN=token) as server:
         assert ("warning: " in server.log.read_text()) == warns
 
@@ -169,7 +169,7 @@ def test_mistakes_at_the_start(trained, capsys, monkeypatch):
     assert "[serve]" in refusal(trained("table"))
 
 
-def test_in_a_crowd_each_gets_its_own_answer_and_no_kernel_is_built(tmp_path):
+def test_concurrent_requests_get_their_own_answers_and_build_no_kernel(tmp_path):
     soak.save_model(path := tmp_path / "net.safetensors")
     (cache := tmp_path / "kernels").mkdir()
     with serving(path, "-a", "ocl", "--batch-size", 4, POCL_CACHE_DIR=str(cache)) as server:
@@ -190,7 +190,7 @@ def working(batches):
             batches.close()
 
 
-def test_what_waits_is_gathered_and_a_lone_sample_goes_alone(monkeypatch):
+def test_waiting_samples_are_batched_in_the_size_with_the_best_throughput(monkeypatch):
     passes = []
 
     class Doubling:
@@ -206,3 +206,8 @@ def test_what_waits_is_gathered_and_a_lone_sample_goes_alone(monkeypatch):
             assert np.array_equal(future.result(60), 2 * samples)
         batches.submit(requests[1]).result(60)
     assert passes == [(16, 16), (4, 4), (1, 1), (16, 15), (1, 1)]
+
+
+def test_no_samples_are_refused_instead_of_waited_for():
+    with pytest.raises(ValueError, match="no samples"):
+        _batches.Batches(None, {1: 1.0}).submit([])
