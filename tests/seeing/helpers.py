@@ -1,4 +1,4 @@
-"""Outside programs, and a plain reading of a page."""
+"""Helpers that parse an HTML page into a tree of elements, and that show it in headless Chromium."""
 
 import os
 import re
@@ -21,7 +21,9 @@ class Element:
     def all(self, *tags):
         found = []
         for child in (part for part in self.content if isinstance(part, Element)):
-            found += [child] * (not tags or child.tag in tags) + child.all(*tags)
+            if not tags or child.tag in tags:
+                found.append(child)
+            found += child.all(*tags)
         return found
 
     def __getitem__(self, identifier):
@@ -60,14 +62,16 @@ def page_in(folder):
 
 
 def chromium_flags(folder):
-    """For a headless browser that is kept from its own traffic."""
+    """Return the flags for a headless browser that makes no network requests of its own."""
     flags = "headless disable-gpu disable-quic no-first-run disable-background-networking"
-    flags += " disable-component-update disable-sync" + " no-sandbox" * (os.geteuid() == 0)
+    flags += " disable-component-update disable-sync"
+    if os.geteuid() == 0:  # Chromium refuses to start its sandbox as root.
+        flags += " no-sandbox"
     return [*(f"--{flag}" for flag in flags.split()), f"--user-data-dir={folder / 'browser'}"]
 
 
 def chromium(folder, *words):
-    """What the browser prints."""
+    """Run the browser with these arguments, and return what it prints."""
     command = [needs_program("chromium"), *chromium_flags(folder), *map(str, words)]
     return subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout
 

@@ -51,7 +51,7 @@ def watch_test(workflow):
 
     def look():
         is_test = loader.minibatch_class == TEST
-        return np.array(workflow.evaluator.output)[: loader.minibatch_size * is_test]
+        return np.array(workflow.evaluator.output)[: loader.minibatch_size if is_test else 0]
 
     return workflow.link_after_step(Probe(workflow, look))
 
@@ -65,7 +65,7 @@ def interrupt_at(workflow, step):
 
 
 def test_the_figures_and_mistakes_are_those_of_the_net(tmp_path, device, monkeypatch):
-    monkeypatch.setattr("veles_lite.znicz.training.scoring._MOST_STEPS", 4)  # Of the test set's 6.
+    monkeypatch.setattr("veles_lite.znicz.training.scoring._MOST_STEPS", 4)  # The test set has 6 steps.
     arrays = images()
     workflow = workflow_of(CONV, arrays)
     probe = watch_test(workflow)
@@ -143,7 +143,7 @@ def test_a_regression_shows_errors_in_the_targets_own_units(tmp_path):
     assert page["filters"] is None and "Accuracy" not in page["curves"].text
 
 
-def test_many_classes_become_a_image(tmp_path):
+def test_many_classes_become_a_heat_map(tmp_path):
     workflow = workflow_of(arrays=blobs(train=1200, valid=600, test=0, classes=600), epochs=1, batch=600)
     page = reported(workflow, tmp_path)
     assert pixels(page["confusion"].all("img")[0]).shape == (300, 300, 3)
@@ -190,17 +190,19 @@ def test_resuming_doubles_no_epoch_and_no_step(tmp_path):
     first.run()  # An epoch that the snapshot lacks, as before a crash.
     resume(second := logged(3), tmp_path / "one.safetensors", device=NUMPY)
     second.run()
-    whole = trained(workflow_of(epochs=3), NUMPY)
-    losses = [epoch["validation_loss"] for epoch in whole.decision.history]
+    uninterrupted = trained(workflow_of(epochs=3), NUMPY)
+    losses = [epoch["validation_loss"] for epoch in uninterrupted.decision.history]
     assert [epoch["validation_loss"] for epoch in metrics_in(tmp_path)] == losses
     board = EventAccumulator(str(tmp_path / "board")).Reload()
     for tag, steps, values in (
         ("loss/validation", [3, 6, 9], losses),
-        ("loss/step", list(range(1, 10)), whole.evaluator.step_losses),
+        ("loss/step", list(range(1, 10)), uninterrupted.evaluator.step_losses),
     ):
         assert [event.step for event in board.Scalars(tag)] == steps
         assert [event.value for event in board.Scalars(tag)] == pytest.approx(values)
-    assert board.Scalars("accuracy/test")[-1].value == pytest.approx(whole.decision.scores[TEST].accuracy)
+    assert board.Scalars("accuracy/test")[-1].value == pytest.approx(
+        uninterrupted.decision.scores[TEST].accuracy
+    )
 
 
 def test_a_hand_wired_loop_is_reported_and_not_changed(tmp_path):

@@ -1,10 +1,15 @@
-"""Picks the samples worth looking at from a pass over the validation or test set."""
+"""Picks the samples worth looking at from a pass over the validation or test set.
+
+The report shows two groups: the samples with the largest errors, and some that are evenly spaced over the
+set. `Reporter` makes a `Collector` for each pass and gives it every minibatch. The task decides what a
+sample's error is (`Task.judge`) and how samples are shown (`Task.gallery`). `sections` draws them.
+"""
 
 from __future__ import annotations
 
 import heapq
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,18 +20,34 @@ from veles_lite.znicz.training.evaluator_base import EvaluatorBase
 from veles_lite.znicz.training.scoring import Copies
 
 #: The most points in the chart of predicted against true values.
-MOST_POINTS = 600
-#: For each layout, how many of the worst samples are shown, and how many evenly spaced samples or points.
-_ROOM = {"mistakes": (24, 0), "errors": (12, MOST_POINTS), "images": (12, 12), "overlays": (8, 8)}
+MAX_POINTS = 600
+
+
+class _Quota(NamedTuple):
+    """How many samples of each group the report shows."""
+
+    worst: int
+    evenly_spaced: int
+
+
+#: The quota for each layout of a `Gallery`. For "errors", the evenly spaced ones are the points of a chart.
+_QUOTAS = {
+    "mistakes": _Quota(worst=24, evenly_spaced=0),
+    "errors": _Quota(worst=12, evenly_spaced=MAX_POINTS),
+    "images": _Quota(worst=12, evenly_spaced=12),
+    "overlays": _Quota(worst=8, evenly_spaced=8),
+}
 
 
 class Example(NamedTuple):
-    """A sample's number, target and prediction. For a classifier, `badness` is the net's confidence."""
+    """One sample that the report shows, with its target and the net's prediction."""
 
+    #: The sample's error. For a classifier, this is the net's confidence in its wrong answer.
     badness: float
+    #: The sample's index in the loader's data.
     sample: int
-    true: Any
-    predicted: Any
+    true: np.ndarray
+    predicted: np.ndarray
 
 
 class Examples(NamedTuple):
@@ -38,28 +59,36 @@ class Examples(NamedTuple):
     seen: int
     worst: list[Example]
     #: Samples that are evenly spaced over the pass.
-    typical: list[Example]
+    evenly_spaced: list[Example]
 
 
 class Collector:
-    """Takes the minibatches of one pass, and keeps a bounded number of their samples."""
+    """Takes the minibatches of one pass, and keeps a bounded number of their samples.
+
+    Reading an output would make each step wait for the device. So a step only queues a copy to the host, and
+    the copies of many steps are examined together.
+    """
 
     def __init__(self, loader: Loader, evaluator: EvaluatorBase) -> None:
         self._loader, self._evaluator, self._scorer = loader, evaluator, evaluator.scorer_
         self._seen = 0
         self._worst: list[Example] = []
-        self._typical: list[Example] = []
+        self._evenly_spaced: list[Example] = []
         self._task: Task = evaluator.make_task(evaluator.current_threshold)
-        self._gallery = self._task.gallery(image_shape(self._task.shape, loader) is not None)
-        self._room, spaced = (0, 0) if self._gallery is None else _ROOM[self._gallery.layout]
+        can_draw_outputs = image_shape(self._task.shape, loader) is not None
+        self._gallery = self._task.gallery(can_draw_outputs)
+        self._max_worst, spaced = _Quota(0, 0) if self._gallery is None else _QUOTAS[self._gallery.layout]
         if self._gallery is not None and self._gallery.layout == "errors":
-            spaced = max(1, spaced // self._task.size)
-        self._stride = math.ceil(loader.class_lengths[loader.minibatch_class] / spaced) if spaced else 0
+            spaced = max(1, spaced // self._task.size)  # Each output of a sample is a point in the chart.
+        set_size = loader.class_lengths[loader.minibatch_class]
+        #: The distance between two evenly spaced samples, or 0 if none are wanted.
+        self._stride = math.ceil(set_size / spaced) if spaced else 0
         self._copies = Copies()
-        #: For each step among the copies, the places of its samples in the pass.
-        self._places: list[range] = []
+        #: For each minibatch in `_copies`, the positions of its samples within the pass.
+        self._positions: list[range] = []
 
     def take_minibatch(self) -> None:
+        """Queue a copy of the present minibatch's indices, outputs and targets."""
         loader, size = self._loader, self._loader.minibatch_size
         self._seen += size
         if not size or self._gallery is None:
@@ -67,45 +96,56 @@ class Collector:
         self._copies.take(
             (loader.minibatch_indices, self._evaluator.output, self._evaluator.labels_or_target), size
         )
+        # The offset is that of the minibatch's end. Under MPI, this process has only a part of it.
         first = loader.minibatch_offset - loader.total_minibatch_size + loader.minibatch_start
-        self._places.append(range(first, first + size))
+        self._positions.append(range(first, first + size))
         if self._copies.is_full:
-            self._look_through_copies()
+            self._examine_copies()
 
     def finish(self) -> Examples:
-        """Return the examples of all processes, which must call this together."""
-        self._look_through_copies()
-        parts = self._loader.peers.gather(Examples(self._gallery, self._seen, self._worst, self._typical))
-        typical = sorted((example for part in parts for example in part.typical), key=lambda e: e.sample)
-        worst = self._worst_of([example for part in parts for example in part.worst])
+        """Return the pass's examples. Under MPI, all processes must call this, to merge theirs."""
+        self._examine_copies()
+        parts = self._loader.peers.gather(
+            Examples(self._gallery, self._seen, self._worst, self._evenly_spaced)
+        )
+        evenly_spaced = sorted(
+            (example for part in parts for example in part.evenly_spaced), key=lambda e: e.sample
+        )
+        worst = self._keep_worst([example for part in parts for example in part.worst])
         if self._gallery is not None and self._gallery.layout == "mistakes":
-            self._task.threshold = self._evaluator.current_threshold  # The pass has just chosen it.
-            worst = [e for e in map(self._decided, worst) if not np.array_equal(e.true, e.predicted)]
-        return Examples(self._gallery, sum(part.seen for part in parts), worst, typical)
+            # The threshold for a yes is chosen at the end of the pass, so only now can probabilities become
+            # classes. Some of the worst samples may then turn out to be right.
+            self._task.threshold = self._evaluator.current_threshold
+            decoded = map(self._decode, worst)
+            worst = [example for example in decoded if not np.array_equal(example.true, example.predicted)]
+        return Examples(self._gallery, sum(part.seen for part in parts), worst, evenly_spaced)
 
-    def _look_through_copies(self) -> None:
-        """Judge the minibatches that have been copied to the host, and keep the examples."""
-        places, self._places = self._places, []
-        if not places:
+    def _examine_copies(self) -> None:
+        """Score the minibatches that have been copied to the host, and keep the examples among them."""
+        positions, self._positions = self._positions, []
+        if not positions:
             return
         samples, output, truth = map(np.concatenate, zip(*self._copies.drain(), strict=True))
         badness, true, predicted = self._task.judge(*self._scorer.read(output, truth))
 
-        def examples(rows: np.ndarray) -> list[Example]:
+        def examples_at(rows: np.ndarray) -> list[Example]:
             return [
                 Example(float(badness[row]), int(samples[row]), true[row].copy(), predicted[row].copy())
                 for row in rows
             ]
 
+        # A task gives a negative error to a sample that it does not want shown.
         rows = np.flatnonzero(badness >= 0)
-        rows = rows[np.argsort(-badness[rows], kind="stable")[: self._room]]
-        self._worst = self._worst_of(self._worst + examples(rows))
+        rows = rows[np.argsort(-badness[rows], kind="stable")[: self._max_worst]]
+        self._worst = self._keep_worst(self._worst + examples_at(rows))
         if self._stride:
-            self._typical += examples(np.flatnonzero(np.concatenate(places) % self._stride == 0))
+            self._evenly_spaced += examples_at(np.flatnonzero(np.concatenate(positions) % self._stride == 0))
 
-    def _decided(self, example: Example) -> Example:
+    def _decode(self, example: Example) -> Example:
         """Return `example` with the predicted classes in place of their probabilities."""
         return example._replace(predicted=self._task.decode(example.predicted[None])[0])
 
-    def _worst_of(self, examples: list[Example]) -> list[Example]:
-        return heapq.nsmallest(self._room, examples, key=lambda example: (-example.badness, example.sample))
+    def _keep_worst(self, examples: list[Example]) -> list[Example]:
+        return heapq.nsmallest(
+            self._max_worst, examples, key=lambda example: (-example.badness, example.sample)
+        )

@@ -1,4 +1,4 @@
-"""Gathers what the report shows, and fills its template. Escaping is the template's job alone."""
+"""Gathers what the report shows, and fills its template. The template does all of the HTML escaping."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ from veles_lite.znicz.training.live_net import all_layers_of
 if TYPE_CHECKING:
     from veles_lite.report.reporter import Reporter
 
-_MOST_CONFIG_CHARACTERS = 100_000
+_MAX_CONFIG_CHARACTERS = 100_000
 
 
 def render(reporter: Reporter, status: str, reason: str) -> str:
@@ -50,21 +50,21 @@ def render(reporter: Reporter, status: str, reason: str) -> str:
         findings=loader.findings_,
         samples=dict(zip(("training", "validation", "test"), reversed(loader.class_lengths), strict=True)),
         figures=figures.tiles(loader, decision, sum(row["parameters"] for row in rows)),
-        charts=list(filter(None, figures.curves(decision, *reporter.recent_losses()))),
-        epochs=figures.epochs(decision),
-        metrics=None if part is None else figures.metrics(decision.scores[part]),
+        charts=figures.curves(decision, *reporter.recent_losses()),
+        epochs=figures.epochs_table(decision),
+        metrics=None if part is None else figures.metrics_table(decision.scores[part]),
         threshold=decision.best_threshold if part == TEST else present_threshold,
         best_epoch=decision.best_epoch,
-        scored=None if part is None else _scored(part, decision),
-        classes=None if part is None else sections.classes(decision.scores[part], loader.class_names),
-        examples=examples and sections.examples(examples, loader, decision.evaluator.make_task()),
-        filters=sections.filters([units[node.name] for node in nodes], loader),
+        scored=None if part is None else _describe_scored_set(part, decision),
+        classes=None if part is None else sections.classes_section(decision.scores[part], loader.class_names),
+        examples=examples and sections.examples_section(examples, loader, decision.evaluator.make_task()),
+        filters=sections.filters_section([units[node.name] for node in nodes], loader),
         layers=rows,
         graph=to_svg(workflow),
         command=reporter.command,
         facts=_facts(reporter),
         settings=_settings(loader, decision),
-        frame=charts,
+        frame=charts,  # The template reads the size and margins of a chart from this module.
     )
 
 
@@ -73,7 +73,8 @@ def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
-        finalize=lambda value: escaped(value) if type(value) is str else value,  # Markup stays.
+        # Control codes in text are made visible. Finished HTML is a subclass of str, and is left alone.
+        finalize=lambda value: escaped(value) if type(value) is str else value,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
@@ -82,7 +83,7 @@ def _template() -> jinja2.Template:
     return environment.get_template("report.html.jinja")
 
 
-def _scored(part: int, decision: Decision) -> str:
+def _describe_scored_set(part: int, decision: Decision) -> str:
     """Say which set the page's scores are of, and with which weights they were reached."""
     if part != TEST:
         epoch = len(decision.history) + decision.is_scored_in_open_epoch(part)
@@ -92,12 +93,14 @@ def _scored(part: int, decision: Decision) -> str:
 
 
 def _layer_row(node: Node, layer: Any) -> dict[str, Any]:
+    """Return a layer's row in the table of layers. Its operations are those for one sample."""
+    flops, _bytes = layer.work() if layer.is_initialized else (0, 0)
     return {
         "name": node.name,
         "kind": node.unit_class.__name__,
         "output": " × ".join(map(str, node.output.sample_shape if node.output else ())),
         "parameters": parameter_count(node),
-        "flops": layer.work()[0] // len(layer.output) if layer.is_initialized else 0,
+        "flops": flops // len(layer.output) if flops else 0,
     }
 
 
@@ -130,6 +133,6 @@ def _settings(loader: Loader, decision: Decision) -> dict[str, str]:
         if value := getattr(decision.workflow, name, None):
             in_effect[name] = value
     return {
-        name: pprint.pformat(value, width=120, sort_dicts=False, compact=True)[:_MOST_CONFIG_CHARACTERS]
+        name: pprint.pformat(value, width=120, sort_dicts=False, compact=True)[:_MAX_CONFIG_CHARACTERS]
         for name, value in (("Config: root", root.__content__), ("Settings in effect", in_effect))
     }
