@@ -30,6 +30,8 @@ def run(load, main):
 
 
 class Outcome(NamedTuple):
+    """The exit code, stdout and stderr of one command line."""
+
     code: int
     out: str
     err: str
@@ -41,7 +43,7 @@ class Outcome(NamedTuple):
         return json.loads(Path(folder, "results.json").read_text())
 
     def refusal(self):
-        """The message of a run that ended as a user's mistake should."""
+        """Assert that the command was refused with one message and exit code 2, and return that message."""
         assert self.code == 2 and "Traceback" not in self.err and self.err.count("error: ") == 1, self.err
         return self.err.partition("error: ")[2]
 

@@ -121,7 +121,7 @@ def test_a_search_writes_a_config_that_repeats_its_best_trial(run):
 
 
 def test_a_loop_without_a_tester_scores_the_test_set_and_learns_nothing_from_it(cli):
-    # Nothing but our own gates keeps this loop's gradient unit from running on test samples.
+    # Without its gate, this loop's gradient unit would learn from test samples unless the run skips it.
     Path("wired.py").write_text(HAND_WIRED.replace(".gate_skip = decision.gd_skip", ""))
     trained = Run("wired.py", backend="numpy", data="my_data.npz", epochs=1).train()
     tested = Run("wired.py", backend="numpy", snapshot=trained.folder).test()

@@ -1,4 +1,4 @@
-"""A run says why it has stopped or cannot start, in text that no name can bend."""
+"""A run says why it has stopped or cannot start. Names from the data cannot garble what is printed."""
 
 import io
 import os
@@ -23,7 +23,7 @@ def edit_tiny(old, new):
     Path("tiny.py").write_text(text.replace(old, new))
 
 
-def test_a_lack_of_gains_is_named_both_times(tiny):
+def test_early_stopping_is_explained_in_the_run_and_when_it_is_resumed(tiny):
     edit_tiny('"max_epochs"', '"fail_iterations": 3, "max_epochs"')
     edit_tiny('"learning_rate": 0.05', '"learning_rate": 0')
     for options in (["--epochs", 300, "--out", "run"], ["--epochs", 1000, "-w", "run"]):
@@ -81,7 +81,7 @@ def test_a_name_with_brackets_is_text(tiny, setting, text):
 
 
 @pytest.mark.parametrize("text", ["[1, 2", "[id]", "{'a': b}", "'open"])
-def test_a_literal_gone_wrong_is_not(tiny, text):
+def test_a_malformed_literal_is_not_taken_for_text(tiny, text):
     assert "must be a Python literal" in tiny(f"root.tiny.extra={text}").refusal()
 
 
@@ -130,7 +130,7 @@ def test_predictions_print_in_any_encoding(tiny, monkeypatch):
     assert all(name in file.getvalue().decode("cp1252") for name in (r"\u03b3\u03ac\u03c4\u03b1", "café"))
 
 
-def test_no_class_name_turns_or_swamps_the_terminal_or_the_report(cli, tiny):
+def test_class_names_are_escaped_and_shortened_on_the_terminal_and_in_the_report(cli, tiny):
     train_on_names(tiny, "cat\u202egod", "long " * 600 + "end", "dog")
     printed = cli("predict", "run", "samples.npy", "-a", "numpy").out
     assert max(map(len, printed.splitlines())) < 100

@@ -66,7 +66,7 @@ def test_the_best_config_stands_alone(tiny, cli, space):
     assert Path(found["config"]).read_text().count(f"['learning_rate'] = {rate!r}\n") == 2
 
 
-def test_a_choice_between_objects_is_written_by_its_place(tiny, cli):
+def test_a_choice_between_objects_is_written_by_its_index(tiny, cli):
     Path("odd.py").write_text("from veles_lite.search import Choice\nroot.tiny.extra = Choice(abs, max)")
     command = tiny("odd.py", "--optimize", 1, "--out", "search").err.splitlines()[-1]
     assert "root.tiny.extra = root.tiny.extra.values[0]" in Path("search/best.py").read_text()
@@ -89,14 +89,14 @@ def test_a_search_on_mnist_survives_ctrl_c_is_shared_and_beats_a_poor_default(cl
     with start(*words) as first:
         assert any(line.startswith("Trial 1 ") for line in first.stderr)
         first.send_signal(signal.SIGINT)
-        told = first.stderr.read()
-    assert first.returncode == 130 and "The same command goes on" in told and "Traceback" not in told
+        stderr = first.stderr.read()
+    assert first.returncode == 130 and "The same command goes on" in stderr and "Traceback" not in stderr
     assert Path("runs/mnist-search/best.py").is_file()
     with start(*words) as second, threadpool_limits(1):
         assert any("of its 10 trials" in line for line in second.stderr)
         own = cli(*words, "-a", "numpy")
-        told = second.stderr.read()
-    assert second.returncode == own.code == 0 and "Trial " in told
+        stderr = second.stderr.read()
+    assert second.returncode == own.code == 0 and "Trial " in stderr
     outcome = cli(*words, "-a", "numpy", "--result-file", "summary.json")
     found = summary(outcome)
     assert "Trial " not in outcome.err and len(found["trials"]) in (10, 11)

@@ -26,7 +26,7 @@ def contents(folder="."):
 
 
 @pytest.fixture
-def things(cli, tiny):
+def run_and_inputs(cli, tiny):
     """A finished run, and inputs of every kind."""
     assert tiny("--out", "run", "--epochs", 1).code == 0
     for number in range(12):
@@ -48,14 +48,14 @@ def things(cli, tiny):
     Path("out/results.json").symlink_to("../my_data.npz")
 
 
-def test_no_output_overwrites_what_is_the_users(cli, things):
+def test_no_output_overwrites_an_input_or_a_runs_file(cli, run_and_inputs):
     before = contents()
-    victims = ["my_data.npz", "link.json", "twin.json", "photos/../tiny.py", "helper.py", "snapshot.json"]
-    victims += [
+    protected = ["my_data.npz", "link.json", "twin.json", "photos/../tiny.py", "helper.py", "snapshot.json"]
+    protected += [
         f"run/{name}" for name in ("best.safetensors", "last.safetensors", "run.json", "metrics.jsonl")
     ]
     for command in (
-        *(f"{RUN} --result-file {victim}" for victim in victims),
+        *(f"{RUN} --result-file {path}" for path in protected),
         f"{RUN} settings --result-file settings",
         f"{RUN} -w run --result-file run/best.safetensors",
         f"{RUN} --out new --result-file new/best.safetensors",
@@ -86,7 +86,7 @@ def test_no_output_overwrites_what_is_the_users(cli, things):
         assert cli(*command.split()).refusal() and contents() == before, command
 
 
-def test_earlier_outputs_are_replaced(cli, things):
+def test_earlier_outputs_are_replaced(cli, run_and_inputs):
     for command, output in (
         (f"{RUN} --data photos --result-file", "photos/results.json"),
         (f"{RUN} --data photos --dry-run exec --workflow-graph", "photos/graph.dot"),
@@ -100,24 +100,13 @@ def test_earlier_outputs_are_replaced(cli, things):
         assert Path(output).read_bytes() != b"earlier"
 
 
-def test_runs_that_lie_among_the_data_are_no_data(cli, things):
+def test_runs_that_lie_among_the_data_are_no_data(cli, run_and_inputs):
     for name in ("first", "second"):
         assert cli(*RUN.split(), "--data", "photos", "--out", f"photos/runs/{name}").code == 0
 
 
-def test_a_run_that_is_refused_the_folder_of_a_stopped_one_writes_nothing(tiny):
-    command = [
-        sys.executable,
-        "-m",
-        "veles_lite",
-        *RUN.split(),
-        "--epochs",
-        "90",
-        "--out",
-        "run",
-        "-v",
-        "error",
-    ]
+def test_a_run_writes_nothing_into_a_folder_that_a_suspended_run_has_locked(tiny):
+    command = [sys.executable, "-m", "veles_lite", *f"{RUN} --epochs 90 --out run -v error".split()]
     with subprocess.Popen(command) as live:
         try:
             while not Path("run/best.safetensors").exists():

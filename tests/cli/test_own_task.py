@@ -34,7 +34,8 @@ class Angles(Task):
         gaps = np.abs(self.decode(answers) - self.decode(targets))
         return {"degrees_off": np.minimum(gaps, 360 - gaps).mean()}
 """
-# As for boxes: any number of targets that follow the augmentation, and an output of another shape.
+# This task is like object detection: a sample has any number of targets, which move with the augmentation,
+# and the net's output has another shape than the targets.
 SPOTS = """
 import numpy as np
 from zope.interface import implementer
@@ -134,13 +135,13 @@ def run(load, main):
 OWN = ("--workflow", "mine.py", "-a", "numpy")
 
 
-def gap(ours, theirs):
-    return np.abs((np.subtract(ours, theirs) + 180) % 360 - 180).max()
+def largest_angle_between(first, second):
+    return np.abs((np.subtract(first, second) + 180) % 360 - 180).max()
 
 
 @pytest.fixture
 def winds(cli, own_formats, rng):
-    """Most blow from near north, where the mean of 359 and 1 degrees is as wrong as can be."""
+    """Writes a table of winds from near north, where a task that averaged 359 and 1 degrees would fail."""
     cli("new", "mine")
     Path("mine.py").write_text(Path("mine.py").read_text() + ANGLES)
     degrees = rng.normal(0, 40, 200).round() % 360
@@ -168,17 +169,17 @@ def test_it_trains_reports_predicts_and_serves(cli, winds):
     page = page_in(Path("run"))
     assert page["metrics"].rows()[:2] == [["", "degrees off"], ["This net", f"{off[-1]:.2f}"]]
     true, predicted = np.array([row[2:4] for row in page["predictions"].rows()[1:]], float).T
-    assert len(true) == 12 and gap(true, predicted) < 30 and true.max() > 10
+    assert len(true) == 12 and largest_angle_between(true, predicted) < 30 and true.max() > 10
 
     assert cli("predict", "run", "new.csv", *OWN, "-o", "out.json").code == 0
     degrees = [record["degrees"] for record in json.loads(Path("out.json").read_text())]
-    assert gap(degrees, [359, 1, 45]) < 6
+    assert largest_angle_between(degrees, [359, 1, 45]) < 6
     printed = cli("predict", "run", "new.csv", *OWN).out.split()
     assert printed[:2] == ["input", "degrees"] and printed[3::2] == [f"{value:.1f}" for value in degrees]
-    assert gap(load_model("run", device="numpy").predict_classes("new.csv"), degrees) < 1e-3
+    assert largest_angle_between(load_model("run", device="numpy").predict_classes("new.csv"), degrees) < 1e-3
     with serving(Path("run").resolve(), "--workflow", Path("mine.py").resolve(), "-a", "numpy") as server:
         served = server.ask("/predict", Path("new.csv").read_bytes()).json["predictions"]
-    assert gap([record["degrees"] for record in served], degrees) < 1e-3
+    assert largest_angle_between([record["degrees"] for record in served], degrees) < 1e-3
 
     command = [sys.executable, "-m", "veles_lite", "predict", "run", "new.csv", "-a", "numpy"]
     unaware = subprocess.run(command, capture_output=True, text=True)
@@ -194,6 +195,18 @@ def test_folds_and_a_resumed_run_keep_its_metric(cli, winds):
         resumed["epochs"][:2] == first["epochs"]
         and "degrees_off" in resumed["epochs"][2]["validation_metrics"]
     )
+
+
+def test_a_search_is_scored_by_its_metric_whatever_that_is_named(cli, winds):
+    workflow = Path("mine.py")
+    workflow.write_text(
+        workflow.read_text()
+        .replace("degrees_off", "elastic")  # This contains "last", which is a special value of best_by.
+        .replace("decision_config={", 'decision_config={"best_by": "elastic", ')
+    )
+    Path("space.py").write_text("from veles_lite.search import Range\nroot.mine.epochs = Range(1, 1, 2)")
+    words = ("mine.py", "space.py", "--data", "winds.csv", "root.mine.targets=angles", "-a", "numpy")
+    assert "with a validation degrees off of" in cli(*words, "--optimize", 1).out
 
 
 def test_targets_of_any_number_with_files_of_their_own(cli, own_formats):

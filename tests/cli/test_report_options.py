@@ -16,6 +16,13 @@ def test_a_run_leaves_a_report_whose_command_repeats_it(tiny, cli):
     assert program == "veles-lite" and cli(*words).results["weights_sha256"] == results["weights_sha256"]
 
 
+def test_the_reports_command_starts_from_the_same_weights(tiny, cli):
+    assert tiny("--epochs", 1, "--out", "first").code == 0
+    results = tiny("--start-from", "first", "--epochs", 1, "--out", "second").results
+    _, *words = shlex.split(page_in(Path("second"))["repeat"].all("pre")[0].text)
+    assert cli(*words).results["weights_sha256"] == results["weights_sha256"]
+
+
 def test_a_resumed_run_goes_on_with_its_files(tiny):
     assert tiny("--out", "run", "--tensorboard").code == 0
     results = tiny("-w", "run", "--epochs", 3).results

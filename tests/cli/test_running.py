@@ -98,7 +98,8 @@ def test_a_dry_run_stops_early_and_leaves_nothing(tiny, stage, initialized):
     outcome = tiny("--dry-run", stage, "--out", "mine")
     assert outcome.code == 0 and ("Parameters" in outcome.err) == initialized and "Epoch" not in outcome.err
     assert sorted(path.name for path in Path().iterdir()) == ["my_data.npz", "tiny.py"]
-    assert tiny("--dry-run", stage, "root.tiny.layers[0][type]=nonsense").code == (stage != "load") * 2
+    expected_code = 0 if stage == "load" else 2  # A wrong layer type is noticed when the workflow is built.
+    assert tiny("--dry-run", stage, "root.tiny.layers[0][type]=nonsense").code == expected_code
 
 
 def test_data_replaces_the_workflows_own(tiny):
@@ -113,7 +114,7 @@ def test_verbosity_silences_progress_but_not_the_result(tiny):
     assert "Traceback" in tiny("-v", "debug", "--data", "missing").err
 
 
-def test_a_hand_wired_workflow_gets_all_the_same(cli):
+def test_a_hand_wired_workflow_gets_the_same_options_and_progress(cli):
     Path("by_hand.py").write_text(HAND_WIRED)
     outcome = cli("by_hand.py", "-a", "numpy", "--data", "my_data.npz", "--epochs", 3)
     assert outcome.results["epochs"][-1]["validation_accuracy"] == 1
@@ -135,10 +136,10 @@ def test_a_log_gets_plain_progress_lines(tiny, monkeypatch):
 
 def test_only_a_slow_start_on_opencl_says_that_kernels_are_compiling(cli, monkeypatch):
     Path("slow.py").write_text(NO_NET.replace("print(greeting, device)", "import time; time.sleep(0.3)"))
-    monkeypatch.setattr(progress, "_PATIENCE_SECONDS", 0.01)
+    monkeypatch.setattr(progress, "_SLOW_START_SECONDS", 0.01)
     assert cli("slow.py", "-a", "ocl").err.count("Compiling kernels") == 1
     assert "Compiling" not in cli("slow.py", "-a", "numpy").err
-    monkeypatch.setattr(progress, "_PATIENCE_SECONDS", 600)
+    monkeypatch.setattr(progress, "_SLOW_START_SECONDS", 600)
     assert "Compiling" not in cli("slow.py", "-a", "ocl").err
 
 
@@ -151,36 +152,25 @@ def test_names_cannot_drive_the_terminal(tiny):
 @pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
 def test_a_terminal_gets_a_bar_and_ctrl_c_ends_with_130(cli):
     np.savez("long.npz", x_train=np.zeros((200_000, 6, 6), np.uint8), y_train=np.arange(200_000) % 3)
-    ours, theirs = os.openpty()
-    command = [
-        sys.executable,
-        "-m",
-        "veles_lite",
-        "tiny.py",
-        "-a",
-        "numpy",
-        "--data",
-        "long.npz",
-        "--epochs",
-        "99",
-    ]
+    terminal_end, child_end = os.openpty()
+    options = ["-a", "numpy", "--data", "long.npz", "--epochs", "99"]
+    command = [sys.executable, "-m", "veles_lite", "tiny.py", *options]
     with subprocess.Popen(
         command,
-        stderr=theirs,
+        stderr=child_end,
         env=os.environ | {"TERM": "xterm", "COLUMNS": "100", "PYTHONIOENCODING": "utf-8"},
-        preexec_fn=lambda: signal.signal(
-            signal.SIGINT, signal.default_int_handler
-        ),  # A runner may ignore it.
+        # The child would inherit an ignored SIGINT from a test runner in the background.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
     ) as process:
-        os.close(theirs)
+        os.close(child_end)
         screen, deadline = b"", time.monotonic() + 300
         while b" left" not in screen and time.monotonic() < deadline:
-            screen += os.read(ours, 4096)
+            screen += os.read(terminal_end, 4096)
         process.send_signal(signal.SIGINT)
         with contextlib.suppress(OSError):
-            while chunk := os.read(ours, 4096):
+            while chunk := os.read(terminal_end, 4096):
                 screen += chunk
-    os.close(ours)
+    os.close(terminal_end)
     text = screen.decode()
     assert process.returncode == 130 and "Traceback" not in text and "Interrupted." in text
     assert "━" in text and "samples/s" in text and "\x1b[?25h" in text  # The cursor is shown again.

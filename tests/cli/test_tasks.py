@@ -1,4 +1,4 @@
-"""From ``new`` to a prediction, for each task; and folds and ensembles."""
+"""Each task is taken from ``veles-lite new`` to a prediction. Folds and ensembles are tested here too."""
 
 import json
 import shlex
@@ -18,15 +18,16 @@ from veles_lite.error import BadFormatError
 
 
 @pytest.fixture
-def mine(cli):
+def train_new_workflow(cli):
+    """Runs the workflow that ``veles-lite new`` writes, on the folder ``data``."""
     cli("new", "mine")
     return lambda *words: cli("mine.py", "--data", "data", "-a", "numpy", "--out", "run", *words)
 
 
 @pytest.mark.parametrize("kind", ["0 and 255", "palette", "colour"])
-def test_masks_are_learnt_and_written_at_each_images_size(cli, mine, kind):
+def test_masks_are_learnt_and_written_at_each_images_size(cli, train_new_workflow, kind):
     write_masks(Path("data"), kind, count=40)
-    outcome = mine("--epochs", 12, "root.mine.pipeline=['random_horizontal_flip']")
+    outcome = train_new_workflow("--epochs", 12, "root.mine.pipeline=['random_horizontal_flip']")
     assert (
         outcome.results["epochs"][-1]["validation_metrics"]["mean_iou"] > 0.9
         and "mean IoU 0.9" in outcome.err
@@ -55,11 +56,11 @@ def test_masks_are_learnt_and_written_at_each_images_size(cli, mine, kind):
     assert kind != "colour" or not sideways_overflow(Path("run/report.html"))
 
 
-def test_tags_from_a_table_of_images(cli, mine):
+def test_tags_from_a_table_of_images(cli, train_new_workflow):
     columns = {"<b>red": lambda red, _: "yes" if red else "no", "=blue": lambda _, blue: int(blue)}
     for part in ("train", "test"):
         write_table(Path(f"data/{part}.csv"), columns)
-    assert mine().results["test_metrics"]["micro_f1"] == 1
+    assert train_new_workflow().results["test_metrics"]["micro_f1"] == 1
     paths = [f"data/images/test{n}.png" for n in range(4)]
     cli("predict", "run", *paths, "-a", "numpy", "-o", "tags.json")
     assert [row["tags"] for row in json.loads(Path("tags.json").read_text())] == [
@@ -78,12 +79,12 @@ def test_tags_from_a_table_of_images(cli, mine):
     assert not sideways_overflow(Path("run/report.html"))
 
 
-def test_numbers_from_a_table_of_images(cli, mine):
+def test_numbers_from_a_table_of_images(cli, train_new_workflow):
     write_table(
         Path("data/train.csv"),
         {"price": lambda red, _: 1000.5 + 500 * red, "mass": lambda _, blue: blue / 4 + 0.1},
     )
-    outcome = mine("--epochs", 30)
+    outcome = train_new_workflow("--epochs", 30)
     assert "guessing the mean gives: R²" in outcome.err
     assert outcome.results["epochs"][-1]["validation_metrics"]["r2"] > 0.9
     heading, row = cli("predict", "run", "data/images/train1.png", "-a", "numpy").out.splitlines()
@@ -93,13 +94,13 @@ def test_numbers_from_a_table_of_images(cli, mine):
     assert not sideways_overflow(Path("run/report.html"))
 
 
-def test_rare_classes_are_weighted_and_the_run_says_so(cli, mine, rng):
+def test_rare_classes_are_weighted_and_the_run_says_so(cli, train_new_workflow, rng):
     Path("data").mkdir()
     for part in ("train", "test"):
         is_sick = np.arange(1500) % 50 == 0
         rows = np.column_stack([rng.standard_normal((1500, 2)) + 1.3 * is_sick[:, None], is_sick])
         np.savetxt(f"data/{part}.csv", rows, "%g", ",", header="a,b,sick", comments="")
-    outcome = mine("--epochs", 5)
+    outcome = train_new_workflow("--epochs", 5)
     assert "Rare classes are weighted up in the loss: '1' by 25" in outcome.err
     assert "guessing the majority gives: accuracy 98.00%" in outcome.err
     results = outcome.results

@@ -62,3 +62,21 @@ def test_a_damaged_record_falls_back_to_the_default(cache, damage):
     (record,) = cache.glob("*.json")
     record.write_text(damage(record.read_text()))
     assert make_layer().kernel_choices == unit.kernel_choices
+
+
+def test_a_shared_shape_is_tuned_for_the_layer_that_may_use_any_algorithm(tmp_path, monkeypatch, capsys):
+    conv = {"type": "conv", "n_kernels": 16, "kx": 3, "ky": 3, "padding": 1}
+    layers = [conv | {"algorithm": algorithm} for algorithm in ("direct", "auto", "winograd")]
+    workflow = WORKFLOW.replace("(40, 7)", "(40, 8, 8, 16)").replace("layers = [", f"layers = {layers} + [")
+    (tmp_path / "net.py").write_text(workflow)
+    offered = []
+
+    def last_direct_wins(task, choices):
+        offered.append((task.kind, {choice.algorithm for choice in choices}))
+        direct = [choice for choice in choices if choice.algorithm == "direct"]
+        return passes.Outcome((direct or choices)[-1], 1.0, 1.0, [])
+
+    monkeypatch.setattr(passes, "tune", last_direct_wins)
+    assert main(["tune", str(tmp_path / "net.py")]) == 0
+    assert offered[0][0] == "forward" and offered[0][1] >= {"direct", "winograd"}
+    assert "forward pass of conv_3 keeps its default" in capsys.readouterr().err

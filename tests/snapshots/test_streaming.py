@@ -32,8 +32,8 @@ def untrained(arrays, layers, **loader):
     return workflow
 
 
-def peak_of(action):
-    action()  # What is imported on the way does not count.
+def peak_memory_of(action):
+    action()  # The first call may import modules, whose memory should not count.
     tracemalloc.start()
     try:
         action()
@@ -75,7 +75,9 @@ def masks(predict, rng):
     "words", [(), ("-o", "a.csv"), ("-o", "a.npy"), ("--features", "head", "-o", "a.npy")]
 )
 def test_memory_does_not_grow_with_the_rows(predict, many_classes, words):
-    few, many = (peak_of(lambda x=x: predict("wide.safetensors", x, *words)) for x in ("few.npy", "rows.npy"))
+    few, many = (
+        peak_memory_of(lambda x=x: predict("wide.safetensors", x, *words)) for x in ("few.npy", "rows.npy")
+    )
     assert many - few < many_classes.nbytes / 4
     if "a.npy" in words:
         assert_close(np.load("a.npy"), many_classes, 1e-6)
@@ -86,7 +88,9 @@ def test_memory_does_not_grow_with_the_rows(predict, many_classes, words):
 
 @pytest.mark.parametrize("output", ["found", "a.json"])
 def test_memory_does_not_grow_with_the_masks(predict, masks, output):
-    few, many = (peak_of(lambda x=x: predict("masks.safetensors", x, "-o", output)) for x in ("few", "many"))
+    few, many = (
+        peak_memory_of(lambda x=x: predict("masks.safetensors", x, "-o", output)) for x in ("few", "many")
+    )
     assert many - few < masks.nbytes / 4
     if output == "found":
         assert (np.array(Image.open("found/39.png")) == masks[39].argmax(-1)).all()
@@ -99,15 +103,15 @@ def test_memory_does_not_grow_with_the_masks(predict, masks, output):
 
 def test_predict_classes_holds_no_probabilities(masks, many_classes):
     both = load_model(["wide.safetensors"] * 2, device="numpy", batch_size=4)
-    assert peak_of(lambda: both.predict_classes(np.load("rows.npy"))) < many_classes.nbytes / 4
+    assert peak_memory_of(lambda: both.predict_classes(np.load("rows.npy"))) < many_classes.nbytes / 4
     assert (both.predict_classes(np.load("rows.npy")) == many_classes.argmax(1)).all()
     model = load_model("masks.safetensors", device="numpy", batch_size=1)
-    assert peak_of(lambda: model.predict_classes("many")) < masks.nbytes / 3
+    assert peak_memory_of(lambda: model.predict_classes("many")) < masks.nbytes / 3
     assert (np.array(model.predict_classes("many")) == masks.argmax(-1)).all()
 
 
 def test_blocks_on_the_terminal_share_one_heading(predict, many_classes, monkeypatch):
-    monkeypatch.setattr("veles_lite.cli.commands.predict._MOST_ROWS_OF_A_BLOCK", 100)
+    monkeypatch.setattr("veles_lite.cli.commands.predict._MAX_ROWS_PER_BLOCK", 100)
     lines = predict("wide.safetensors", "rows.npy").out.splitlines()
     assert [line.split()[0] for line in lines] == ["input", *(f"rows.npy[{n}]" for n in range(601))]
     assert len({len(line) for line in lines[101:]}) == 1
@@ -168,9 +172,11 @@ def test_a_mask_lies_where_the_net_saw_it(resize, pipeline, size, tmp_path):
     image[size[0] // 2 - 25 :, size[1] // 2 - 5 :][:30, :28] = 255
     Image.fromarray(image).save(path := tmp_path / "a.png")
     shape = (40, 40, 1) if pipeline else (48, 48, 1)
-    known = Preprocessing((48, 48, 1), "uint8", shape, ImageFormat((48, 48), 1, resize), pipeline, "masks")
-    seen = known.transform(known.read(path)[1])[0] / 255
-    mask = at_image_size(np.dstack([1 - seen, seen]), frame_of(size, known))
+    preprocessing = Preprocessing(
+        (48, 48, 1), "uint8", shape, ImageFormat((48, 48), 1, resize), pipeline, "masks"
+    )
+    seen = preprocessing.transform(preprocessing.read(path)[1])[0] / 255
+    mask = at_image_size(np.dstack([1 - seen, seen]), frame_of(size, preprocessing))
     assert (mask != (image > 0)).sum() < 0.04 * 30 * 28
 
 

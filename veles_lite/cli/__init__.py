@@ -1,7 +1,7 @@
 """The ``veles-lite`` command, which parses options and prints. The work is done by the library.
 
 Each module of `commands` is a sub-command of that name, with ``HELP``, ``add_arguments(parser)`` and
-``run(arguments) -> int``. Any other first word is a workflow to run, which `training` does.
+``run(arguments) -> int``. Any other first word names a workflow, which the module `training` runs.
 """
 
 import argparse
@@ -16,9 +16,9 @@ from types import ModuleType
 
 from veles_lite import __version__
 from veles_lite.cli import commands
-from veles_lite.cli.arguments import Parser, workflow_among
+from veles_lite.cli.arguments import Parser, find_workflow_option
 from veles_lite.cli.remedies import Options
-from veles_lite.cli.terminal import logging_to_stderr, say, spell_out_what_stdout_lacks
+from veles_lite.cli.terminal import escape_unencodable_output, logging_to_stderr, say
 from veles_lite.distributed.launcher import one_voice
 from veles_lite.error import UserError
 from veles_lite.runs import memory
@@ -37,11 +37,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     Any other error is raised.
     """
     words = list(sys.argv[1:] if argv is None else argv)
-    spell_out_what_stdout_lacks()
+    escape_unencodable_output()
     resend_lost_interrupts()
     try:
         with contextlib.ExitStack() as stack:
-            with one_voice():
+            with one_voice():  # Under MPI, only one process on each host prints a usage error.
                 command, arguments = _parse(words, stack)
             with logging_to_stderr(arguments.verbosity), Options(arguments.parser).in_use():
                 return _run(command, arguments)
@@ -50,11 +50,12 @@ def main(argv: Sequence[str] | None = None) -> int:
             return request.code
         raise
     except UserError as error:  # A file that defines options has failed to load.
-        return _refuse(error, str(error))
+        return _report_mistake(error, str(error))
     except KeyboardInterrupt:
         say("Interrupted.")
         return 130
-    except BrokenPipeError:  # The reader has left, as ``head`` does. Python would complain again at exit.
+    except BrokenPipeError:  # The program that reads stdout has ended, as ``head`` does.
+        # Python flushes stdout at exit, which would fail again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
 
@@ -67,20 +68,22 @@ def command_names() -> list[str]:
 def _parse(words: list[str], stack: contextlib.ExitStack) -> tuple[ModuleType, argparse.Namespace]:
     """Return the command and its arguments, which also hold its ``parser`` and any ``workflow_module``.
 
-    The file of ``--workflow`` may define formats, whose options the parser needs. So for a command that
-    ``READS_DATA`` it is executed first, and it stays imported until `stack` is closed.
+    The file of ``--workflow`` may define formats, whose options the parser needs. So if the command's module
+    sets ``READS_DATA``, that file is executed first. It stays imported until `stack` is closed.
     """
     module = None
     if words and words[0] in command_names():
         name, *words = words
         command = importlib.import_module(f"{commands.__name__}.{name}")
         parser = Parser(prog=f"{_PROGRAM} {name}", description=command.HELP)
-        if getattr(command, "READS_DATA", False) and (file := workflow_among(words)) is not None:
+        if getattr(command, "READS_DATA", False) and (file := find_workflow_option(words)) is not None:
             module = stack.enter_context(imported_workflow(find_workflow(file)))
     else:
         command = importlib.import_module(f"{__name__}.training")
         wants_help = not words or "-h" in words or "--help" in words
-        parser = Parser(prog=_PROGRAM, description=command.HELP, epilog=_overview() if wants_help else None)
+        parser = Parser(
+            prog=_PROGRAM, description=command.HELP, epilog=_help_epilog() if wants_help else None
+        )
         parser.add_argument("--version", action="version", version=f"{_PROGRAM} {__version__}")
     command.add_arguments(parser)
     parser.add_argument(
@@ -98,7 +101,7 @@ def _parse(words: list[str], stack: contextlib.ExitStack) -> tuple[ModuleType, a
     return command, parser.parse_intermixed_args(words)
 
 
-def _overview() -> str:
+def _help_epilog() -> str:
     """Return the end of the help, which lists the bundled workflows and the commands."""
     lines = [
         f"bundled workflows:\n  {', '.join(bundled_workflows())}\n",
@@ -111,14 +114,14 @@ def _overview() -> str:
 
 def _run(command: ModuleType, arguments: argparse.Namespace) -> int:
     try:
-        with memory.explained(lambda: _options_to_lower(arguments)):
+        with memory.explaining_out_of_memory(lambda: _options_to_lower(arguments)):
             return command.run(arguments)
     except UserError as error:
-        return _refuse(error, str(error))
+        return _report_mistake(error, str(error))
     except OSError as error:
         if not is_mendable(error):
             raise
-        return _refuse(
+        return _report_mistake(
             error, f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
         )
 
@@ -130,10 +133,10 @@ def _options_to_lower(arguments: argparse.Namespace) -> str:
     return f"Lower {' or '.join(named)}." if named else ""
 
 
-def _refuse(error: Exception, message: str) -> int:
+def _report_mistake(error: Exception, message: str) -> int:
     """Print the user's mistake with its advice, and return the exit code for it."""
     logging.getLogger("veles_lite").debug("The error came from here:", exc_info=error)
     say(f"error: {message}")
     for advice in getattr(error, "__notes__", ()):
-        say(advice, whole=True)
+        say(advice, in_full=True)
     return 2

@@ -36,12 +36,12 @@ class Parser(argparse.ArgumentParser):
         raise SystemExit(2)
 
 
-def at_least(least: int) -> Callable[[str], int]:
-    """Return an argparse type for whole numbers from `least` up."""
+def at_least(minimum: int) -> Callable[[str], int]:
+    """Return an argparse type for whole numbers from `minimum` up."""
 
     def convert(text: str) -> int:
-        if not text.isdecimal() or int(text) < least:
-            raise argparse.ArgumentTypeError(f"must be a whole number, {least} or more, not {text!r}")
+        if not text.isdecimal() or int(text) < minimum:
+            raise argparse.ArgumentTypeError(f"must be a whole number, {minimum} or more, not {text!r}")
         return int(text)
 
     return convert
@@ -104,7 +104,7 @@ def run_of(arguments: argparse.Namespace) -> Run:
     return Run(**{name: value for name, value in vars(arguments).items() if name in names})
 
 
-def workflow_among(words: Sequence[str]) -> str | None:
+def find_workflow_option(words: Sequence[str]) -> str | None:
     """Return the value of ``--workflow``, without parsing the other `words`."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     parser.add_argument("--workflow")
@@ -124,27 +124,25 @@ def add_reading_arguments(parser: argparse.ArgumentParser, for_inputs: bool = Fa
         parser.add_argument(
             "--workflow", metavar="FILE", help="a workflow file that defines formats or tasks"
         )
-    headings: dict[str, Any] = {}
+    help_sections: dict[str, Any] = {}
     for group in option_groups():
         for name, option in group.declared().items():
             if for_inputs and not option.for_inputs:
                 continue
-            if group.TITLE not in headings:
-                headings[group.TITLE] = parser.add_argument_group(group.TITLE)
+            if group.TITLE not in help_sections:
+                help_sections[group.TITLE] = parser.add_argument_group(group.TITLE)
             keywords: dict[str, Any] = {"dest": name, "help": option.help.replace("%", "%%")}
             if option.parse is bool:
                 keywords["action"] = argparse.BooleanOptionalAction
             else:
                 keywords |= {
-                    "type": _saying_why(option.parse),
+                    "type": _as_argparse_type(option.parse),
                     "metavar": option.metavar,
                     "nargs": option.count,
-                }
-                keywords |= {
                     "choices": option.choices or None,
                     "action": "append" if option.repeats else None,
                 }
-            headings[group.TITLE].add_argument(f"--{option.flag or name.replace('_', '-')}", **keywords)
+            help_sections[group.TITLE].add_argument(f"--{option.flag or name.replace('_', '-')}", **keywords)
 
 
 def reading_settings(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -156,13 +154,14 @@ def reading_settings(arguments: argparse.Namespace) -> dict[str, Any]:
     }
 
 
-def _saying_why(parse: Callable[[str], Any]) -> Callable[[str], Any]:
+def _as_argparse_type(parse: Callable[[str], Any]) -> Callable[[str], Any]:
     """Wrap `parse` so that argparse shows the message of its `ValueError`."""
 
-    def parsed(text: str) -> Any:
+    def convert(text: str) -> Any:
         try:
             return parse(text)
         except ValueError as error:
             raise argparse.ArgumentTypeError(str(error)) from None
 
-    return parse if isinstance(parse, type) else parsed
+    # For a type such as int, argparse's own message is the clearer one.
+    return parse if isinstance(parse, type) else convert

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
 
 from veles_lite.error import UserError
 from veles_lite.finetuning import recipe
@@ -27,11 +26,12 @@ def is_model(source: str) -> bool:
     path = Path(source).expanduser()
     if path.is_dir():
         return any(any(path.glob(name)) for name in _FILES_OF_A_MODEL)
-    suffix = path.suffix.lower()  # A mistyped path of data must not be sent to the hub.
+    suffix = path.suffix.lower()
+    # A mistyped path such as data/x.csv looks like a name on the model hub, but must not be sent there.
     return suffix in (".onnx", ".safetensors") or (suffix not in _DATA_SUFFIXES and is_repository(source))
 
 
-def about_model(source: str, size: Any) -> list[str]:
+def about_model(source: str, size: int | tuple[int, int] | None) -> list[str]:
     """Return the lines about a model: its inputs and outputs, its layers, and how it would be fine-tuned."""
     backbone = open_backbone(source, size)
     net = backbone.net
@@ -40,41 +40,48 @@ def about_model(source: str, size: Any) -> list[str]:
     return [
         opening,
         "",
-        _ends(net),
-        *_meaning(net.signature.output),
+        _inputs_and_outputs_table(net),
+        *_about_output(net.signature.output),
         "",
         str(net),
         "",
-        *_fine_tuning(backbone),
+        *_about_fine_tuning(backbone),
     ]
 
 
-def _ends(net: Net) -> str:
+def _inputs_and_outputs_table(net: Net) -> str:
     """Return the table of the net's inputs and outputs, with their shapes in the source and here."""
     rows = [("", "Name", "In the source", "Here")]
-    for role, ends in (("Input", net.inputs_as_in_source()), ("Output", net.outputs_as_in_source())):
-        for theirs, ours in ends:
+    for role, pairs in (("Input", net.inputs_as_in_source()), ("Output", net.outputs_as_in_source())):
+        for in_source, here in pairs:
             rows.append(
-                (role, theirs.name, _shape(theirs.shape), f"{_shape(ours.sample_shape)} ({ours.axes})")
+                (
+                    role,
+                    in_source.name,
+                    _format_shape(in_source.shape),
+                    f"{_format_shape(here.sample_shape)} ({here.axes})",
+                )
             )
     return table(rows, "<<<<")
 
 
-def _meaning(output: Output) -> list[str]:
+def _about_output(output: Output) -> list[str]:
+    """Return the line that says whether the output holds logits, probabilities or numbers, if known."""
     if output.meaning is None:
         return []
     names = f": {listed(list(map(quoted, output.class_names)), 3)}" if output.class_names else ""
     return [f"{output.name!r} holds {output.meaning.replace('_', ' ')}{names}."]
 
 
-def _fine_tuning(backbone: Backbone) -> list[str]:
+def _about_fine_tuning(backbone: Backbone) -> list[str]:
+    """Return the lines that say how the model would be fine-tuned, or why it cannot be."""
     try:
-        image_shape(backbone.net)
+        image_shape(backbone.net)  # This refuses a net that does not take images.
         net = backbone.net.with_new_head()
     except UserError as error:
         return [str(error)]
-    old, source = classifier_of(backbone.net), recipe.new_head_of(net).inputs[0]
-    change = "adds a head" if old is None else f"replaces the head {old.name!r}"
+    old_head, source = classifier_of(backbone.net), recipe.new_head_of(net).inputs[0]
+    change = "adds a head" if old_head is None else f"replaces the head {old_head.name!r}"
     names = backbone.net.signature.output.class_names
     features = " x ".join(map(str, net.value_of(source).sample_shape))
     facts = [
@@ -86,5 +93,5 @@ def _fine_tuning(backbone: Backbone) -> list[str]:
     return ["Fine-tuning:", *(f"  {fact}" for fact in facts if fact)]
 
 
-def _shape(sample_shape: tuple[int, ...]) -> str:
+def _format_shape(sample_shape: tuple[int, ...]) -> str:
     return " x ".join(map(str, ("N", *sample_shape)))

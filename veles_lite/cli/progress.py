@@ -1,4 +1,7 @@
-"""What the command line prints before, during and after a run."""
+"""What the command line prints before, during and after a run.
+
+The classes here are callbacks of a `Run`, and `training` gives them to it.
+"""
 
 from __future__ import annotations
 
@@ -30,12 +33,13 @@ if TYPE_CHECKING:
     from veles_lite.znicz.decision import Decision
 
 _log = logging.getLogger("veles_lite")
-#: A start that takes longer than this is explained.
-_PATIENCE_SECONDS = 2.0
+#: If a start on OpenCL takes longer than this, the user is told that kernels are being compiled.
+_SLOW_START_SECONDS = 2.0
 #: The first steps may wait for the compiler, since some drivers finish a kernel only at its first launch.
 _WARM_UP_STEPS = 2
-_MOST_LAYERS_SHOWN, _ROWS_AT_EACH_END = 60, 8
-_HOW_TO_TRAIN_ON = {
+_MAX_LAYERS_SHOWN, _ROWS_AT_EACH_END = 60, 8
+#: The advice for training further, by the setting that has stopped the training.
+_ADVICE_TO_TRAIN_LONGER = {
     "max_epochs": "raise --epochs",
     "fail_iterations": "give the workflow's decision_config a larger fail_iterations, or None",
 }
@@ -44,14 +48,15 @@ _HOW_TO_TRAIN_ON = {
 class Progress(Callback):
     """Prints a run's device, data and layers, a progress bar, a line for each epoch, and the test's scores.
 
-    `is_part` says that the run is a fold or a member, so that its score is not the result of the command.
+    `is_in_series` says that the run is a fold or a member, whose score is not the command's result.
     """
 
-    def __init__(self, is_part: bool) -> None:
-        self._is_part = is_part
+    def __init__(self, is_in_series: bool) -> None:
+        self._is_in_series = is_in_series
         self._bar = ProgressBar("samples")
         self._download_bar: ProgressBar | None = None
-        self._is_under_way = threading.Event()
+        #: This is set when the wait for the compiler is over, which ends the thread that would explain it.
+        self._has_started = threading.Event()
 
     def close(self) -> None:
         """Take any bar off the terminal."""
@@ -63,8 +68,9 @@ class Progress(Callback):
         self._shows_bar = job.is_leader and _log.isEnabledFor(logging.INFO)
         self._has_explained_delay = self._has_shown_baseline = False
         self._steps = 0
-        #: The epoch and the set that the bar stands for, and the training samples of all later epochs.
-        self._pass: tuple[int, int] | None = None
+        #: The epoch and the set (TRAIN, VALID or TEST) that the bar stands for.
+        self._current_pass: tuple[int, int] | None = None
+        #: The number of training samples in all later epochs, for the estimate of the time left.
         self._samples_after = 0
 
     def on_download(self, job: Job, dataset: Dataset, done: int) -> None:
@@ -90,7 +96,7 @@ class Progress(Callback):
             job.say("\n".join(about_data(job.loader)))
         net = all_layers_of(job.workflow)
         lines = str(net).split("\n")
-        if len(net.nodes) > _MOST_LAYERS_SHOWN and job.stop_before is None:
+        if len(net.nodes) > _MAX_LAYERS_SHOWN and job.stop_before is None:
             hidden = len(lines) - 2 * _ROWS_AT_EACH_END
             lines[_ROWS_AT_EACH_END:-_ROWS_AT_EACH_END] = [f"({hidden:,} more, which --dry-run exec lists)"]
         if net.nodes:
@@ -106,10 +112,13 @@ class Progress(Callback):
         self._steps += 1
         if self._steps == _WARM_UP_STEPS and job.device is not None:
             job.device.sync()
-            self._is_under_way.set()
+            self._has_started.set()
         if (loader := job.loader) is not None and self._shows_bar:
             # The bar starts again after each warm-up step, whose time says nothing about the speed.
-            if self._steps <= _WARM_UP_STEPS or self._pass != (loader.epoch_number, loader.minibatch_class):
+            if self._steps <= _WARM_UP_STEPS or self._current_pass != (
+                loader.epoch_number,
+                loader.minibatch_class,
+            ):
                 self._begin_pass(loader, None if job.decision is None else job.decision.max_epochs)
             self._bar.update(loader.minibatch_offset, self._samples_after)
 
@@ -135,7 +144,8 @@ class Progress(Callback):
     def on_finished(self, job: Job, result: RunResult) -> None:
         values, test = result.values, result.test
         if job.decision is not None and not job.test:
-            job.say(f"Training stopped after epoch {len(job.decision.history):,}: {_why(job.decision)}")
+            reason = _why_training_stopped(job.decision)
+            job.say(f"Training stopped after epoch {len(job.decision.history):,}: {reason}")
         if values.get("threshold") is not None:
             job.say(f"A probability of {values['threshold']:.4g} or more means yes.")
         if "loss" not in test or not job.is_leader:
@@ -147,13 +157,13 @@ class Progress(Callback):
         score = f"loss: {loss:.6g}" if accuracy is None else f"accuracy: {accuracy:.2%}"
         weights = f", with the weights of epoch {result.best_epoch}" if result.best_epoch else ""
         line = f"Test {score} on {values['samples']['test']:,} samples{weights}"
-        if self._is_part:
+        if self._is_in_series:
             job.say(line)
         else:
             print(line, flush=True)
 
     def _begin_pass(self, loader: Loader, max_epochs: int | None) -> None:
-        epoch, part = self._pass = loader.epoch_number, loader.minibatch_class
+        epoch, part = self._current_pass = loader.epoch_number, loader.minibatch_class
         name, length = _epoch_title(epoch, max_epochs), loader.class_lengths[part]
         title = {TRAIN: name, VALID: f"{name}, validation", TEST: "Test"}[part]
         self._samples_after = length * max((max_epochs or 0) - epoch, 0) if part == TRAIN else 0
@@ -161,22 +171,23 @@ class Progress(Callback):
 
     @contextlib.contextmanager
     def _explaining_delay(self, job: Job) -> Iterator[None]:
-        self._is_under_way.clear()
+        """Within the block, have a thread tell the user if compiling kernels takes long."""
+        self._has_started.clear()
         watcher = threading.Thread(target=self._explain_delay, args=[job], daemon=True)
         watcher.start()
         try:
             yield
         finally:
-            self._is_under_way.set()
+            self._has_started.set()
             watcher.join()
 
     def _explain_delay(self, job: Job) -> None:
         if self._has_explained_delay or getattr(job.device, "backend", None) != "ocl":
             return
         while job.loader is not None and not job.loader.is_initialized:  # So far the wait is for the data.
-            if self._is_under_way.wait(0.1):
+            if self._has_started.wait(0.1):
                 return
-        if not self._is_under_way.wait(_PATIENCE_SECONDS):
+        if not self._has_started.wait(_SLOW_START_SECONDS):
             self._has_explained_delay = True
             job.say("Compiling kernels. They are cached, so the next run of this net starts sooner.")
 
@@ -194,7 +205,7 @@ class Outputs(Callback):
             job.device_options["profiling"] = True
 
     def on_built(self, job: Job) -> None:
-        # The graph is drawn early for a run that gets no further, as when the graph is what is wrong.
+        # The graph is drawn before `initialize`, so that it is there even if faulty links make that fail.
         self._draw(job)
 
     def on_linked(self, job: Job) -> None:
@@ -245,6 +256,7 @@ class ResumeAdvice(Callback):
     def around_run(self, job: Job) -> contextlib.AbstractContextManager[None]:
         if job.test or job.folder is None:
             return contextlib.nullcontext()
+        # A resumed run may have taken these two from its snapshot, and not from the command line.
         kept = {"data": job.run.data, "epochs": job.run.epochs}
         arguments = argparse.Namespace(**vars(self._arguments) | kept)
         return advising_how_to_resume(arguments, job.team, job.folder / LAST)
@@ -262,17 +274,16 @@ def advising_how_to_resume(arguments: argparse.Namespace, team: Team, snapshot: 
             error.add_note(f"Make room first. {advice if has_begun else 'Then give the same command.'}")
         elif isinstance(error, KeyboardInterrupt | SystemExit) and has_begun and team.rank == 0:
             latest = f"The run's latest snapshot is {snapshot}. " if snapshot.is_file() else ""
-            say(latest + advice, whole=True)
+            say(latest + advice, in_full=True)
         raise
 
 
 def about_data(loader: Loader) -> list[str]:
     """Return the lines that say what an initialized loader has read, and what it has decided."""
     test, validation, train = loader.class_lengths
-    names = (
-        loader.class_names if loader.class_names and loader.task_class.TAKES is not Takes.YES_OR_NO else None
-    )
-    classes = f" in {len(names):,} classes" if names else ""
+    classes = ""
+    if loader.class_names and loader.task_class.TAKES is not Takes.YES_OR_NO:
+        classes = f" in {len(loader.class_names):,} classes"
     return [
         f"Data: {loader.description}, with {train:,} training, {validation:,} validation "
         f"and {test:,} test samples{classes}.",
@@ -283,8 +294,9 @@ def about_data(loader: Loader) -> list[str]:
 def print_series(result: SeriesResult) -> None:
     """Print the table of a cross-validation or an ensemble on stderr, and its leading metric on stdout."""
     count, first = len(result.runs), result.runs[0].values
-    together = result.test if isinstance(result, EnsembleResult) else {}
-    scores = together or result.mean
+    # An ensemble's own scores are those of its members' mean prediction.
+    ensemble_scores = result.test if isinstance(result, EnsembleResult) else {}
+    scores = ensemble_scores or result.mean
     best_by = first.get("best_by")
     name = best_by if best_by in scores and best_by != "loss" else next(iter(scores))
     metric, value = METRICS[name], METRICS[name].spelled(scores[name])
@@ -292,8 +304,8 @@ def print_series(result: SeriesResult) -> None:
     if not isinstance(result, EnsembleResult):
         title, columns = f"Over {count} folds", {"Mean": result.mean, "Spread": result.spread}
         line = f"{title}: {metric.title} {value} ± {metric.spelled(result.spread[name])}"
-    elif together:
-        title, columns = "On the test set", {"Ensemble": together} | columns
+    elif ensemble_scores:
+        title, columns = "On the test set", {"Ensemble": ensemble_scores} | columns
         line = (
             f"Test {metric.title} of the ensemble of {count}: {value} on {first['samples']['test']:,} samples"
         )
@@ -315,7 +327,7 @@ def print_search(best: Outcome, trials: int, command: str) -> None:
     for name, value in best.values.items():
         print(printable(f"  {name} = {describe(value)}"), flush=True)
     if _log.isEnabledFor(logging.INFO):
-        say(f"Train it, and score the test set, with:\n  {command}", whole=True)
+        say(f"Train it, and score the test set, with:\n  {command}", in_full=True)
 
 
 def _resuming_command(arguments: argparse.Namespace, processes: int, snapshot: Path) -> str:
@@ -329,15 +341,18 @@ def _resuming_command(arguments: argparse.Namespace, processes: int, snapshot: P
         words += action.option_strings[-1:]
         if action.nargs != 0:
             words += value if isinstance(value, list) else [value]
+    # A run resumes in its snapshot's folder only if that has a record, or if --out names it.
     if snapshot.is_file() and not (snapshot.parent / RUN_RECORD).is_file():
         words += ["--out", snapshot.parent]
     return for_shell(*words, "-w", snapshot)
 
 
-def _why(decision: Decision) -> str:
+def _why_training_stopped(decision: Decision) -> str:
     """Say what has ended training, and how to train on."""
     reasons = decision.reasons_to_stop() or {"workflow": "the workflow ended before its decision did"}
-    remedies = " and ".join(_HOW_TO_TRAIN_ON[setting] for setting in reasons if setting in _HOW_TO_TRAIN_ON)
+    remedies = " and ".join(
+        _ADVICE_TO_TRAIN_LONGER[setting] for setting in reasons if setting in _ADVICE_TO_TRAIN_LONGER
+    )
     return f"{'; '.join(reasons.values())}." + (f" To train on, {remedies}." if remedies else "")
 
 

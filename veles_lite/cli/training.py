@@ -1,4 +1,7 @@
-"""The command that has no name, ``veles-lite WORKFLOW``: it runs a workflow file."""
+"""``veles-lite WORKFLOW``, the default command, which runs a workflow file.
+
+It does a single run, a series of runs (``--folds`` or ``--ensemble``), or a search (``--optimize``).
+"""
 
 from __future__ import annotations
 
@@ -81,16 +84,22 @@ def run(arguments: argparse.Namespace) -> int:
     from veles_lite.runs.series import series_in
 
     asked = {name: count for name in ("folds", "ensemble") if (count := getattr(arguments, name))}
+    # This is {"folds": K}, {"ensemble": N} or empty. Resuming the folder of a series needs neither option.
     series = {} if arguments.dry_run else asked or series_in(arguments.snapshot)
     if arguments.optimize and not (arguments.dry_run or series):
-        _search(arguments)
+        _run_search(arguments)
         return 0
-    # Mistakes are looked for inside the team, so that only one of several processes reports them.
+    # A `Team` is all processes under MPI. Options are checked within it, so that only one reports a mistake.
     with Team() as team, contextlib.ExitStack() as stack:
         if team.rank and arguments.verbosity != "debug":
             stack.enter_context(silence())
         stack.enter_context(spelling_for_run(arguments.parser, _checked_workflow(arguments)))
-        results = _series(arguments, team, *series.popitem()) if series else _single_run(arguments, team)
+        results: dict[str, Any] | None
+        if series:
+            option, count = series.popitem()
+            results = _run_series(arguments, team, option, count)
+        else:
+            results = _run_once(arguments, team)
         if results is not None and arguments.result_file is not None and team.rank == 0:
             write_json(arguments.result_file, results)
     return 0
@@ -116,13 +125,13 @@ def _refuse_options(arguments: argparse.Namespace, names: tuple[str, ...], mode:
             raise ConfigError(f"--{name.replace('_', '-')} is for a single run, and not for --{mode}.")
 
 
-def _single_run(arguments: argparse.Namespace, team: Team) -> dict[str, Any] | None:
+def _run_once(arguments: argparse.Namespace, team: Team) -> dict[str, Any] | None:
     """Train or test one net, and return its results. A dry run has none."""
     from veles_lite.cli import progress
     from veles_lite.runs.job import Job
 
     outputs = progress.Outputs(arguments)
-    with contextlib.closing(progress.Progress(is_part=False)) as display:
+    with contextlib.closing(progress.Progress(is_in_series=False)) as display:
         callbacks = [progress.ResumeAdvice(arguments), outputs, display]
         job = Job(run_of(arguments), callbacks, team, test=arguments.test, stop_before=arguments.dry_run)
         result = job.execute()
@@ -131,13 +140,13 @@ def _single_run(arguments: argparse.Namespace, team: Team) -> dict[str, Any] | N
     return None if result is None else result.values
 
 
-def _series(arguments: argparse.Namespace, team: Team, option: str, count: int) -> dict[str, Any]:
+def _run_series(arguments: argparse.Namespace, team: Team, option: str, count: int) -> dict[str, Any]:
     """Train the `count` runs of ``--folds`` or ``--ensemble``, as `option` says, and return their results."""
     from veles_lite.cli import progress
     from veles_lite.runs.series import Ensemble, Folds
 
     _refuse_options(arguments, ("optimize", "test", "profile"), option)
-    with contextlib.closing(progress.Progress(is_part=True)) as display:
+    with contextlib.closing(progress.Progress(is_in_series=True)) as display:
         kind = Folds if option == "folds" else Ensemble
         series = kind(run_of(arguments), count, [progress.Outputs(arguments), display], team)
         result = series.execute(lambda folder: progress.advising_how_to_resume(arguments, team, folder))
@@ -146,7 +155,7 @@ def _series(arguments: argparse.Namespace, team: Team, option: str, count: int) 
     return result.values
 
 
-def _search(arguments: argparse.Namespace) -> None:
+def _run_search(arguments: argparse.Namespace) -> None:
     """Carry out ``--optimize``."""
     from veles_lite.cli import progress
     from veles_lite.search.of_runs import RunSearch

@@ -61,7 +61,7 @@ class Run:
     start_from: PathLike | None = None
     #: The run's folder. By default it is a new one in ``runs/``.
     out: PathLike | None = None
-    #: Whether the run gets a folder for its snapshots, report and results. If not, it writes nothing.
+    #: Whether the run gets a folder for its snapshots, report and results. If not, it writes none of them.
     keep_files: bool = True
     #: The seconds between two snapshots within an epoch.
     snapshot_interval: float = 300
@@ -74,12 +74,13 @@ class Run:
                 f"settings is a list of config files and overrides, not {self.settings!r:.80}. "
                 "A dict of values goes in overrides."
             )
-        for name, least in (("epochs", 1), ("random_seed", 0)):
+        for name, minimum in (("epochs", 1), ("random_seed", 0)):
             if (value := getattr(self, name)) is not None:
-                require_count(name, value, least)
+                require_count(name, value, minimum)
         if self.data is not None and self.download:
             raise ConfigError(
-                f"{option('data')} and {option('download')} both say where the data is: give one of them."
+                f"{spell_option('data')} and {spell_option('download')} both say where the data is: "
+                "give one of them."
             )
         if not self.keep_files and (self.out is not None or self.tensorboard):
             raise ConfigError(
@@ -247,18 +248,22 @@ class EnsembleResult(SeriesResult):
         return _scores(self.values, "test")
 
 
-def option(name: str, value: object = ...) -> str:
-    """Spell an option of a run as the caller gives it: ``epochs=3`` in Python, ``--epochs 3`` in a shell."""
+def spell_option(name: str, value: object = ...) -> str:
+    """Return an option of a run for a message: ``epochs=3`` in Python, ``--epochs 3`` on the command line.
+
+    Without a `value`, only the name is given.
+    """
     return remedy("{}", keyword(name, value), otherwise=name)
 
 
-def require_count(name: str, value: object, least: int) -> None:
-    """Raise `ConfigError` unless the option `name` is a whole number of at least `least`."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
-        raise ConfigError(f"{name} must be a whole number, {least} or more, not {value!r}.")
+def require_count(name: str, value: object, minimum: int) -> None:
+    """Raise `ConfigError` unless the option `name` is a whole number of at least `minimum`."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
+        raise ConfigError(f"{name} must be a whole number, {minimum} or more, not {value!r}.")
 
 
 def _scores(values: Mapping[str, Any], part: str) -> dict[str, float]:
+    """Return the accuracy, the other metrics and the loss that `values` has for a set, such as "test"."""
     scores = {
         "accuracy": values.get(f"{part}_accuracy"),
         **(values.get(f"{part}_metrics") or {}),

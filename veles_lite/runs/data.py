@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from veles_lite.config import root
 from veles_lite.datasets import Dataset
 from veles_lite.error import ConfigError
-from veles_lite.runs import option
+from veles_lite.runs import spell_option
 
 if TYPE_CHECKING:
     from veles_lite.runs.job import Job
@@ -24,7 +24,7 @@ class DataSource:
     def before_build(self, keywords: dict[str, Any]) -> None:
         """Replace the ``data_path`` among the `keywords` of ``load``, if there is one."""
         share = self._job.team.share
-        if share is not None and share.rank_on_host:
+        if share is not None and share.rank_on_host:  # Under MPI, only the first process of a host downloads.
             self.wait_for_download()
         self._is_keyword = "data_path" in keywords
         if self._is_keyword:
@@ -39,23 +39,27 @@ class DataSource:
         if reader := next((unit for unit in units if "data_path" not in unit.data_links), None):
             reader.data_path = self._resolve(reader.data_path)
         elif job.run.data is not None or job.run.download:
-            name = option("download" if job.run.download else "data")
+            name = spell_option("download" if job.run.download else "data")
             raise ConfigError(f"{name} does not apply: no unit of {job.path} has a data_path.")
 
     def wait_for_download(self) -> None:
-        """Meet the other processes, once. Each host's first one downloads, and the others build after it."""
+        """Wait until all processes have called this, if the run downloads. Later calls return at once.
+
+        Each host's first process calls it after its download, and the others before they look for the data.
+        """
         if self._awaits_download:
             self._awaits_download = False
             self._job.team.peers.gather(None)
 
     def _resolve(self, source: Any) -> Any:
+        """Return the data path to use in place of the workflow's `source`, which may be a `Dataset`."""
         job = self._job
         if job.run.data is not None:
             return root.common.data_path
         if not isinstance(source, Dataset):
             if job.run.download:
                 raise ConfigError(
-                    f"{option('download')} does not apply: {job.path} names no public data set."
+                    f"{spell_option('download')} does not apply: {job.path} names no public data set."
                 )
             return source
         if job.run.download and not source.folder.is_dir():
@@ -69,7 +73,7 @@ class DataSource:
         else:
             job.say(
                 f"Using the bundled sample of {source.title}. "
-                f"For the full set add {option('download', True)}, "
-                f"or {option('data', 'PATH')} if you have it."
+                f"For the full set add {spell_option('download', True)}, "
+                f"or {spell_option('data', 'PATH')} if you have it."
             )
         return path

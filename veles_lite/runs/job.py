@@ -1,4 +1,8 @@
-"""One execution of a workflow file, from its settings to its results."""
+"""One execution of a workflow file, from its settings to its results.
+
+`Run`'s methods, a series and a search all do their work through a `Job`. The *stored run* is the one whose
+snapshot is being resumed. Under MPI, the *leader* is the process of rank 0.
+"""
 
 from __future__ import annotations
 
@@ -22,12 +26,12 @@ from veles_lite.engine.finding import first
 from veles_lite.error import ConfigError
 from veles_lite.loader import TEST, Loader
 from veles_lite.loader.stored_run import StoredRun, resuming
-from veles_lite.runs import Callback, Run, RunResult, folders, memory, option
+from veles_lite.runs import Callback, Run, RunResult, folders, memory, spell_option
 from veles_lite.runs.configuration import Configuration, changes_since
 from veles_lite.runs.data import DataSource
 from veles_lite.runs.loops import call_after_each_step, turn_into_test
-from veles_lite.runs.workflow_file import find_workflow, flat, imported_workflow
-from veles_lite.search.space import Pick, copied, pick_default, settle
+from veles_lite.runs.workflow_file import find_workflow, flatten_settings, imported_workflow
+from veles_lite.search.space import Pick, copy_containers, pick_default, resolve_tunables
 from veles_lite.snapshots import Snapshotter, container
 from veles_lite.snapshots.container import LAST, Snapshot
 from veles_lite.snapshots.restore import restore, resuming_data
@@ -44,7 +48,7 @@ if TYPE_CHECKING:
 __all__ = ["Job"]
 
 _log = logging.getLogger("veles_lite")
-_LONGEST_SETTING_SHOWN, _MOST_LAYERS_SHOWN = 200, 5
+_LONGEST_SETTING_SHOWN, _MAX_LAYERS_SHOWN = 200, 5
 
 
 class Job:
@@ -89,11 +93,13 @@ class Job:
         # Folds and ensembles set these three before they execute the job.
         #: The notes of the stored run whose settings are kept, and the file that they come from.
         self.stored_notes: tuple[Mapping[str, Any], Path] | None = None
-        #: The stored run that a job without a snapshot reads and splits its data like.
+        #: The stored run whose way of reading and splitting data is copied, if the job has no snapshot.
         self.reads_like: StoredRun | None = None
+        #: The number of folds, for the command that the report shows.
         self.folds: int | None = None
 
-        # A search sets these two, and reads the two after them.
+        # A search sets `pick` and `is_quiet`, and reads `space` and `seed`.
+        #: The function that chooses a value for each `Range` and `Choice`.
         self.pick: Pick = pick_default
         self.is_quiet = False
         #: A copy of ``root`` that still has its ranges and choices.
@@ -109,15 +115,16 @@ class Job:
         self._keeps_data = False
         #: Whether the workflow takes each setting that is None from the stored run, as fine-tuning does.
         self._takes_stored_defaults = False
-        self._earlier_run: Snapshot | None = None
+        #: The snapshot of the option `start_from`, until its weights have been loaded.
+        self._starting_snapshot: Snapshot | None = None
         self._snapshotter: Snapshotter | None = None
         self._reporter: Reporter | None = None
         self._tensorboard: TensorBoardLogger | None = None
         self._epochs_seen = 0
         self._result: RunResult | None = None
         self._cleanup = contextlib.ExitStack()
-        #: It is open until the workflow is initialized, so that data is read as the stored run read it.
-        self._reading = contextlib.ExitStack()
+        #: While this is open, data is read as the stored run read it. It closes after ``initialize``.
+        self._stored_reading = contextlib.ExitStack()
 
     @property
     def is_leader(self) -> bool:
@@ -128,7 +135,7 @@ class Job:
     def inputs(self) -> list[Any]:
         """The files and folders that the run reads, as far as they are known by now."""
         units = self.workflow.walk() if self._is_built else ()
-        settings = flat(self.config) | flat(self._load_keywords, "load")
+        settings = flatten_settings(self.config) | flatten_settings(self._load_keywords, "load")
         return [
             self.path,
             *self.run.settings,
@@ -155,16 +162,19 @@ class Job:
 
     def execute(self) -> RunResult | None:
         """Execute the workflow file, and return the results. A dry run has none."""
-        with self._cleanup, self._reading, contextlib.suppress(_DryRunEnded):
+        with self._cleanup, self._stored_reading, contextlib.suppress(_DryRunEnded):
             prng.seed(self.run.random_seed or 0)
-            with imported_workflow(self.path) as module, memory.explained(self._how_to_save_memory):
+            with (
+                imported_workflow(self.path) as module,
+                memory.explaining_out_of_memory(self._how_to_save_memory),
+            ):
                 self._configure()
                 module.run(self._load, self._main)
                 if self._result is None:
                     raise ConfigError(f"run(load, main) in {self.path} returned without calling main().")
         return self._result
 
-    # The three stages
+    # The three stages: the settings, the file's ``load``, and the file's ``main``
 
     def _configure(self) -> None:
         """Fill ``root`` with the run's settings, and prepare to resume or to start from an earlier run."""
@@ -176,8 +186,8 @@ class Job:
         self.run = dataclasses.replace(run, data=self.configuration.resolve_data(run.data, run.download))
         if run.random_seed not in (None, prng.current_seed()):  # The option wins over a seed in the files.
             prng.seed(run.random_seed)
-        self.space, self.seed = copied(root), prng.current_seed()
-        settle(root, self.pick, "root")
+        self.space, self.seed = copy_containers(root), prng.current_seed()
+        resolve_tunables(root, self.pick, "root")
         if self.run.data is not None:  # A workflow file may shape its net after the data.
             root.common.data_path = str(Path(self.run.data).expanduser())
         self._keeps_data = self.run.data != run.data
@@ -186,35 +196,38 @@ class Job:
             self._begin_resuming(snapshot)
         elif self.test:
             raise ConfigError(
-                f"{option('test')} scores a trained net: name its snapshot with {option('snapshot', 'FILE')}."
+                f"{spell_option('test')} scores a trained net: "
+                f"name its snapshot with {spell_option('snapshot', 'FILE')}."
             )
         else:
-            self._reading.enter_context(resuming(self.reads_like))
+            self._stored_reading.enter_context(resuming(self.reads_like))
             # A resumed run ignores this option, so the command that started it can be repeated.
-            self._earlier_run = None if run.start_from is None else snapshot_of(run.start_from)
+            self._starting_snapshot = None if run.start_from is None else snapshot_of(run.start_from)
         self.notify("on_configured")
         self.config = root.__content__
-        self.configuration.note_settings(self.run.data)
+        self.configuration.record_settings(self.run.data)
 
     def _load(self, workflow_class: type[Workflow], **keywords: Any) -> tuple[Workflow, bool]:
         """Build the workflow, and return it with whether it is resumed. This is the file's ``load``."""
         if not (isinstance(workflow_class, type) and issubclass(workflow_class, Workflow)):
             raise ConfigError(f"load() takes a subclass of Workflow first, not {workflow_class!r}.")
         self._load_keywords = keywords
-        self._end_dry_run("load")
-        self._settle_keywords(keywords)
+        self._stop_if_dry_run_ends_before("load")
+        self._resolve_tunable_keywords(keywords)
         self._data.before_build(keywords)
         if self.snapshot is not None:
             prng.seed(self.snapshot.seed)  # The file's ``run`` may have set a seed of its own.
-            if "resumed_from" in inspect.signature(workflow_class).parameters:  # It makes its net from that.
+            # A class with this keyword, such as that for fine-tuning, builds its net from the snapshot.
+            if "resumed_from" in inspect.signature(workflow_class).parameters:
                 keywords["resumed_from"], self._takes_stored_defaults = self.snapshot, True
         self.workflow, self._is_built = workflow_class(None, **keywords), True
         self.workflow.peers = self.team.peers
-        self._find_loop()
+        self._find_loader_and_decision()
         self._data.after_build()
         self._set_epochs()
-        if self._earlier_run is not None and self._earlier_run.data is not None and self.loader is not None:
-            self.loader.continue_after(self._earlier_run.data)
+        start = self._starting_snapshot
+        if start is not None and start.data is not None and self.loader is not None:
+            self.loader.continue_after(start.data)
         self.notify("on_built")
         if self._callbacks:
             call_after_each_step(self.workflow, self.decision or self.loader, self._after_step)
@@ -224,17 +237,17 @@ class Job:
         """Initialize and run the workflow. This is the file's ``main``."""
         if not self._is_built:
             raise ConfigError(f"run(load, main) in {self.path} calls main() before load().")
-        self._end_dry_run("init")
-        self._find_loop()
+        self._stop_if_dry_run_ends_before("init")
+        self._find_loader_and_decision()
         self._data.wait_for_download()
         if self.run.keep_files:
             self._add_writers()
         self.notify("on_linked")
         device = self._initialize(keywords)
-        self._reading.close()
+        self._stored_reading.close()
         self._restore()
         self.notify("on_initialized")
-        self._end_dry_run("exec")
+        self._stop_if_dry_run_ends_before("exec")
         self._run_workflow(device)
         self._finish(device)
 
@@ -243,7 +256,7 @@ class Job:
     def _say_what_is_kept(self) -> None:
         kept = [shortened(word, _LONGEST_SETTING_SHOWN) for word in self.configuration.kept_as_overrides()]
         if self._keeps_data:
-            kept.append(option("data", str(self.run.data)))
+            kept.append(spell_option("data", str(self.run.data)))
         if kept:
             self.say("\n  ".join(["As in the stored run:", *kept]))
 
@@ -252,10 +265,10 @@ class Job:
         if self.run.random_seed not in (None, snapshot.seed):
             raise ConfigError(
                 f"The run of {snapshot.path} has the seed {snapshot.seed}, and keeps it: "
-                f"drop {option('random_seed')}."
+                f"drop {spell_option('random_seed')}."
             )
         prng.seed(snapshot.seed)
-        self._reading.enter_context(resuming_data(snapshot))
+        self._stored_reading.enter_context(resuming_data(snapshot))
         if self.is_leader and self.run.keep_files:
             self.folder = self._folder_to_resume_in(snapshot)
         if self.folder is not None and self.stop_before is None:
@@ -264,22 +277,22 @@ class Job:
     def _folder_to_resume_in(self, snapshot: Snapshot) -> Path | None:
         """Return the existing folder in which the run goes on, or None if it needs a new one."""
         folder = Path(self.run.out or snapshot.path.parent)
-        is_own = not self.test and (folder / RUN_RECORD).is_file() and os.access(folder, os.W_OK)
+        is_writable_run = not self.test and (folder / RUN_RECORD).is_file() and os.access(folder, os.W_OK)
         # Going on from any snapshot but the folder's latest would overwrite later work.
         is_latest = container.checksum_of(folder / LAST) == snapshot.checksum
-        return folder if is_latest and (self.run.out or is_own) else None
+        return folder if is_latest and (self.run.out or is_writable_run) else None
 
-    def _settle_keywords(self, keywords: dict[str, Any]) -> None:
+    def _resolve_tunable_keywords(self, keywords: dict[str, Any]) -> None:
         """Replace any range or choice that the file gives to ``load`` directly by its default."""
         found: dict[str, Any] = {}
-        settle(keywords, pick_default, chosen=found)
+        resolve_tunables(keywords, pick_default, chosen=found)
         if found and self.pick is not pick_default:
             raise ConfigError(
                 f"{self.path} gives load() a Range or Choice in {next(iter(found))} that is not in "
                 "root. Only settings in root are searched: move it there."
             )
 
-    def _find_loop(self) -> None:
+    def _find_loader_and_decision(self) -> None:
         self.loader, self.decision = first(self.workflow, Loader), first(self.workflow, Decision)
 
     def _set_epochs(self) -> None:
@@ -289,7 +302,7 @@ class Job:
             self.decision.max_epochs = epochs or self.decision.max_epochs
         elif self.run.epochs is not None:
             raise ConfigError(
-                f"{option('epochs')} does not apply: the workflow of {self.path} has no Decision."
+                f"{spell_option('epochs')} does not apply: the workflow of {self.path} has no Decision."
             )
 
     def _add_writers(self) -> None:
@@ -301,15 +314,15 @@ class Job:
 
         run, workflow = self.run, self.workflow
         if run.out is not None and self.folder is None and self.is_leader:
-            folders.refuse_taken(Path(run.out))
+            folders.refuse_if_occupied(Path(run.out))
             for name in folders.FILES:
-                folders.refuse_overwriting(option("out"), Path(run.out, name), self.inputs)
+                folders.refuse_overwriting(spell_option("out"), Path(run.out, name), self.inputs)
         if self.loader is not None and self.decision is not None:
             self._reporter = Reporter(workflow, folder="", title=self.path.stem, command=self._command())
             self._tensorboard = TensorBoardLogger(workflow, folder="") if run.tensorboard else None
         elif run.tensorboard:
             raise ConfigError(
-                f"{option('tensorboard')} does not apply: {self.path} lacks a Loader or a Decision."
+                f"{spell_option('tensorboard')} does not apply: {self.path} lacks a Loader or a Decision."
             )
         if not self.test:
             self._snapshotter = Snapshotter(workflow, folder="", interval=run.snapshot_interval)
@@ -328,20 +341,18 @@ class Job:
             words += ["--test", "--snapshot", self.run.snapshot]
         return for_shell(*words)
 
-    @with_fallback
+    @with_fallback  # If a device's compiler refuses the kernels, this may start again on another device.
     def _initialize(self, keywords: Mapping[str, Any]) -> Device:
         team = self.team
         self.device = device = device_from(self.device or self._select_device())
         team.prepare(self.workflow)
-        with self._within("around_initialize"):
+        with self._callback_contexts("around_initialize"):
             self.workflow.initialize(**{"device": device, **keywords})
         team.connect(self.workflow)
         if (share := team.share) is not None:
-            cores = (
-                "with fewer cores than processes"
-                if share.is_crowded
-                else f"{share.threads} of the cores each"
-            )
+            cores = f"{share.threads} of the cores each"
+            if share.is_crowded:
+                cores = "with fewer cores than processes"
             self.say(f"MPI: {team.size} processes share each minibatch, {cores}.")
         device.finish_builds()
         return device
@@ -364,11 +375,12 @@ class Job:
             restore(self.workflow, self.snapshot, self.test)
             if not self.test:
                 self._say_resumed(self.snapshot)
-        elif self._earlier_run is not None:
-            self._start_from(self._earlier_run)
-            self._earlier_run = None  # Its weights would otherwise stay in memory for the whole run.
+        elif self._starting_snapshot is not None:
+            self._start_from(self._starting_snapshot)
+            self._starting_snapshot = None  # Its weights would otherwise stay in memory for the whole run.
 
     def _say_resumed(self, snapshot: Snapshot) -> None:
+        """Say where the run resumes, and warn of each setting that differs from the stored run's."""
         changes = changes_since(snapshot.notes, self.config) if self.is_leader else ()
         for name, was, now in changes:
             is_filled_in = now == "null" and self._takes_stored_defaults
@@ -382,22 +394,22 @@ class Job:
     def _start_from(self, snapshot: Snapshot) -> None:
         from veles_lite.snapshots.starting import start_from
 
-        taken, afresh, unused = start_from(self.workflow, snapshot)
-        path, total = snapshot.path, len(taken) + len(afresh)
-        self.say(f"Starting from {path}, with its weights in {len(taken)} of {total} layers.")
+        loaded, afresh, unused = start_from(self.workflow, snapshot)
+        path, total = snapshot.path, len(loaded) + len(afresh)
+        self.say(f"Starting from {path}, with its weights in {len(loaded)} of {total} layers.")
         if not self.is_leader:
             return
-        for name, reason in list(afresh.items())[:_MOST_LAYERS_SHOWN]:
+        for name, reason in list(afresh.items())[:_MAX_LAYERS_SHOWN]:
             _log.warning("The layer %r starts afresh: %s.", name, reason)
         if unused:
             _log.warning("The workflow has no place for these layers of %s: %.200s.", path, ", ".join(unused))
 
-    def _take_folder(self) -> None:
+    def _claim_folder(self) -> None:
         """Claim and lock the run's folder, unless it resumes in one, and tell the writers about it."""
         if self.folder is None:
             folder = Path(self.run.out or folders.new_folder(self.path.stem))
             record = {"version": __version__, "workflow": str(self.path), "seed": prng.current_seed()}
-            self._cleanup.enter_context(folders.claimed(folder, record | {"config": self.config}))
+            self._cleanup.enter_context(folders.claiming(folder, record | {"config": self.config}))
             self.folder = folder
         for writer in (self._reporter, self._snapshotter):
             if writer is not None:
@@ -408,11 +420,11 @@ class Job:
 
     def _run_workflow(self, device: Device) -> None:
         if self.run.keep_files and self.is_leader:
-            self._take_folder()
+            self._claim_folder()
         self._epochs_seen = 0 if self.decision is None else len(self.decision.history)
         # A loss that overflows stops the run with a message of its own, which NumPy's warnings would bury.
         numpy_errors: Any = "ignore" if self.decision and not _log.isEnabledFor(logging.DEBUG) else None
-        with self._within("around_run"), np.errstate(over=numpy_errors, invalid=numpy_errors):
+        with self._callback_contexts("around_run"), np.errstate(over=numpy_errors, invalid=numpy_errors):
             if self.test:
                 self._score_test_set()
             elif not self._has_nothing_to_do():
@@ -424,12 +436,12 @@ class Job:
         self.team.require_identical()
 
     def _has_nothing_to_do(self) -> bool:
-        """Whether the resumed run is complete, and its loop would take a step before it found that out."""
+        """Whether the resumed run is complete, and has no `Tester`. Its loop would take one more step."""
         is_complete = self.snapshot is not None and self.decision is not None and bool(self.decision.complete)
         return is_complete and first(self.workflow, Tester) is None
 
     def _score_test_set(self) -> None:
-        loader, decision, name = self.loader, self.decision, option("test")
+        loader, decision, name = self.loader, self.decision, spell_option("test")
         if loader is None or decision is None:
             raise ConfigError(
                 f"{name} does not apply: the workflow of {self.path} lacks a Loader or Decision."
@@ -451,6 +463,7 @@ class Job:
         self._announce_epochs()
 
     def _announce_epochs(self) -> None:
+        """Call ``on_epoch`` for each epoch that has ended since the last call."""
         while self.decision is not None and self._epochs_seen < len(self.decision.history):
             self._epochs_seen += 1
             self.notify("on_epoch", self.decision.history[self._epochs_seen - 1])
@@ -469,17 +482,18 @@ class Job:
             self.say(f"The run's files are in {self.folder}.")
 
     def _how_to_save_memory(self) -> str:
-        advice = memory.settings_to_lower(flat(self.config))
+        advice = memory.settings_to_lower(flatten_settings(self.config))
         if self._is_built and isinstance(self.device, OpenCLDevice) and self.device.kind != "CPU":
-            return f"{memory.need_of(self.device, list(self.workflow.walk()))} {advice}"
+            return f"{memory.describe_memory_need(self.device, list(self.workflow.walk()))} {advice}"
         return advice
 
-    def _end_dry_run(self, stage: str) -> None:
+    def _stop_if_dry_run_ends_before(self, stage: str) -> None:
         if self.stop_before == stage:
             raise _DryRunEnded
 
     @contextlib.contextmanager
-    def _within(self, hook: str) -> Iterator[None]:
+    def _callback_contexts(self, hook: str) -> Iterator[None]:
+        """Enter the context that the method `hook` of each callback returns."""
         with contextlib.ExitStack() as contexts:
             for callback in self._callbacks:
                 contexts.enter_context(getattr(callback, hook)(self))
@@ -490,7 +504,7 @@ def command_of(run: Run) -> list[Any]:
     """Return the words of a command line that has all options of `run` on which the trained net depends."""
     words = ["veles-lite", run.workflow, *run.settings]
     words += [f"{path}={value!r}" for path, value in run.overrides.items()]
-    for name in ("data", "epochs", "random_seed", "backend", "device"):
+    for name in ("data", "epochs", "start_from", "random_seed", "backend", "device"):
         if (value := getattr(run, name)) is not None and not isinstance(value, Device):
             words += [f"--{name.replace('_', '-')}", value]
     return [*words, "--download"] if run.download else words

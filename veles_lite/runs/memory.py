@@ -15,15 +15,15 @@ if TYPE_CHECKING:
     from veles_lite.units import Unit
 
 #: The settings with which the need for memory grows.
-_SIZES = ("image_size", "batch_size")
-#: Training holds each parameter's value, its gradient and two moments.
+_SIZE_SETTINGS = ("image_size", "batch_size")
+#: Training with Adam holds each parameter's value, its gradient and two moments.
 _COPIES_OF_A_PARAMETER = 4
 #: The share of a card's memory that its driver leaves to programs.
 _USABLE_SHARE = 0.85
 
 
 @contextlib.contextmanager
-def explained(remedy: Callable[[], str]) -> Iterator[None]:
+def explaining_out_of_memory(remedy: Callable[[], str]) -> Iterator[None]:
     """Turn a lack of memory within the block into a `ConfigError` that ends with the advice ``remedy()``."""
     try:
         yield
@@ -31,9 +31,9 @@ def explained(remedy: Callable[[], str]) -> Iterator[None]:
         if not _is_lack_of_memory(error):
             raise
         detail = f" ({error!s:.200})" if str(error) else ""
-        said = str(error) if isinstance(error, UserError) else f"There is not enough memory{detail}."
-        # The cause is dropped, so that an outer `explained` does not explain it again.
-        raise ConfigError(f"{said} {remedy()}".strip()) from None
+        message = str(error) if isinstance(error, UserError) else f"There is not enough memory{detail}."
+        # The cause is dropped, so that an outer block of this kind does not add its advice too.
+        raise ConfigError(f"{message} {remedy()}".strip()) from None
 
 
 def settings_to_lower(settings: Mapping[str, Any]) -> str:
@@ -41,31 +41,34 @@ def settings_to_lower(settings: Mapping[str, Any]) -> str:
     named = [
         f"{path} (now {value})"
         for path, value in settings.items()
-        if path.endswith(_SIZES) and value is not None
+        if path.endswith(_SIZE_SETTINGS) and value is not None
     ]
     return f"Lower {' or '.join(named) or 'minibatch_size or image_size'}, or make the net smaller."
 
 
-def need_of(device: OpenCLDevice, units: Sequence[Unit]) -> str:
+def describe_memory_need(device: OpenCLDevice, units: Sequence[Unit]) -> str:
     """Say how much memory a run has asked of an OpenCL device and, if too much, what minibatch would fit."""
     layers = (unit for unit in units if unit.step_phase == "forward")
     parameters = {getattr(unit, name) for unit in layers for name in getattr(unit, "PARAMETERS", ())}
-    asked, fixed = device.bytes_asked_for, _COPIES_OF_A_PARAMETER * sum(x.nbytes for x in parameters if x)
+    asked = device.bytes_asked_for
+    # The parameters' memory is fixed. All the rest is assumed to grow in proportion to the minibatch.
+    fixed = _COPIES_OF_A_PARAMETER * sum(parameter.nbytes for parameter in parameters if parameter)
     minibatch_size = max((getattr(unit, "max_minibatch_size", 0) for unit in units), default=0)
-    said = f"The run asks for {asked / 2**30:.3g} GiB, and {device.name} has {device.memory / 2**30:.3g} GiB."
-    room = _USABLE_SHARE * device.memory
-    if asked <= room:
-        return f"{said} Other programs may hold the rest."
-    fitting = int(minibatch_size * (room - fixed) / max(asked - fixed, 1))
-    return f"{said} A minibatch of about {fitting} should fit." if fitting > 0 else said
+    message = (
+        f"The run asks for {asked / 2**30:.3g} GiB, and {device.name} has {device.memory / 2**30:.3g} GiB."
+    )
+    usable = _USABLE_SHARE * device.memory
+    if asked <= usable:
+        return f"{message} Other programs may hold the rest."
+    fitting = int(minibatch_size * (usable - fixed) / max(asked - fixed, 1))
+    return f"{message} A minibatch of about {fitting} should fit." if fitting > 0 else message
 
 
 def _is_lack_of_memory(error: BaseException | None) -> bool:
     if error is None:
         return False
     if (opencl := sys.modules.get("pyopencl")) and isinstance(error, opencl.Error):
-        return isinstance(error, opencl.MemoryError) or "OUT_OF_" in str(
-            error
-        )  # Of HOST_MEMORY or RESOURCES.
+        # The text matches OUT_OF_HOST_MEMORY and OUT_OF_RESOURCES.
+        return isinstance(error, opencl.MemoryError) or "OUT_OF_" in str(error)
     is_lack = isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno == errno.ENOMEM)
     return is_lack or _is_lack_of_memory(error.__cause__)

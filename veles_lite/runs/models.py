@@ -1,4 +1,8 @@
-"""Opens trained models for prediction and export, with the help of their workflow file if they need it."""
+"""Opens trained models for prediction and export, with the help of their workflow file if they need it.
+
+A snapshot holds no code. So a net with units of the user's own, or one that was wired by hand in a way that
+no layer list can describe, needs the file that defined it.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +16,7 @@ from typing import Any
 
 from veles_lite.error import ConfigError, UserError
 from veles_lite.importing.predicting import any_snapshot
-from veles_lite.runs import option
+from veles_lite.runs import spell_option
 from veles_lite.runs.workflow_file import find_workflow, imported_workflow
 from veles_lite.snapshots.container import Snapshot
 from veles_lite.snapshots.sources import members_of, spare_workflow
@@ -37,8 +41,8 @@ def open_members(
     if workflow is None or isinstance(workflow, Workflow):
         if settings:
             raise ConfigError(
-                f"{option('settings')} changes the settings of a workflow file: "
-                f"give it with {option('workflow')}."
+                f"{spell_option('settings')} changes the settings of a workflow file: "
+                f"give it with {spell_option('workflow')}."
             )
         yield _members_with_workflow(members_of(source), workflow)
     elif isinstance(workflow, ModuleType):
@@ -52,7 +56,7 @@ def _members_with_workflow(sources: list[Any], workflow: Workflow | None) -> lis
     snapshots = list(map(any_snapshot, sources))
     if workflow is None:
         workflows = list(map(spare_workflow, sources, snapshots))
-    else:  # Each model takes the units of its workflow over, so each needs its own.
+    else:  # A model takes over the units of its workflow, so each member needs a copy.
         workflows = [*(copy.deepcopy(workflow) for _ in sources[1:]), workflow]
     return list(zip(snapshots, workflows, strict=True))
 
@@ -62,10 +66,11 @@ def _members_with_file(sources: list[Any], module: ModuleType, settings: Sequenc
 
     snapshots = list(map(any_snapshot, sources))
     # Importing the file has defined its layer types, so only a hand-wired net still needs its units.
+    # For such a net `missing_types` gives None, and for a net that the snapshot can rebuild an empty list.
     needs_units = [missing_types(snapshot) != [] for snapshot in snapshots]
     if settings or any(needs_units):
         Configuration(Path(str(module.__file__)), snapshots[0].notes, snapshots[0].path).apply(settings)
-    workflows = [_build(module) if needs else None for needs in needs_units]
+    workflows = [_build_without_training(module) if needs else None for needs in needs_units]
     return list(zip(snapshots, workflows, strict=True))
 
 
@@ -73,7 +78,7 @@ class _NoTraining(UserError):
     """Raised by ``main`` in a workflow file that is run only for its units."""
 
 
-def _build(module: ModuleType) -> Workflow:
+def _build_without_training(module: ModuleType) -> Workflow:
     """Run a workflow file up to its call of ``main``, and return the workflow that it has built."""
     built: list[Workflow] = []
 

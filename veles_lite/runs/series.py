@@ -1,4 +1,8 @@
-"""Cross-validation and ensembles: several runs of one workflow, whose folders lie in one folder."""
+"""Cross-validation and ensembles. Both are a *series*: several runs of one workflow.
+
+The series has a folder, with a sub-folder for each run. Its *record* is the ``run.json`` in that folder,
+which holds what is needed to resume the series.
+"""
 
 from __future__ import annotations
 
@@ -26,8 +30,8 @@ from veles_lite.runs import (
     RunResult,
     SeriesResult,
     folders,
-    option,
     require_count,
+    spell_option,
 )
 from veles_lite.runs.job import Job
 from veles_lite.runs.workflow_file import find_workflow
@@ -60,10 +64,10 @@ class Series(Callback, Generic[_Result]):
         self.run, self.count, self._callbacks, self._team = run, int(count), callbacks, team
         #: The folder of the series, once `execute` has taken it.
         self.folder = Path()
-        self._stored = {} if run.snapshot is None else series_record(Path(run.snapshot))
+        self._stored_record = {} if run.snapshot is None else series_record(Path(run.snapshot))
         self._refuse_misuse()
         self._path = find_workflow(run.workflow)
-        self._seed: int | None = self._stored.get("seed", run.random_seed)
+        self._seed: int | None = self._stored_record.get("seed", run.random_seed)
         self._reads_like: StoredRun | None = None
         #: The number, from 1, of the run that is under way.
         self._number = 0
@@ -73,9 +77,10 @@ class Series(Callback, Generic[_Result]):
     ) -> _Result:
         """Train all runs, and return their results. ``around(folder)`` surrounds all work in the folder."""
         is_leader = self._team.rank == 0
-        with contextlib.ExitStack() as held:
-            self.folder = self._team.peers.gather(self._take_folder(held) if is_leader else None)[0]
-            held.enter_context(around(self.folder))
+        with contextlib.ExitStack() as cleanup:
+            # Under MPI the first process claims the folder, and the others learn its path from that one.
+            self.folder = self._team.peers.gather(self._claim_folder(cleanup) if is_leader else None)[0]
+            cleanup.enter_context(around(self.folder))
             notes, self._reads_like = self._notes_to_keep(), self._reading_to_keep()
             result = self._result_of([self._train(number, notes) for number in range(1, self.count + 1)])
             if is_leader:
@@ -90,7 +95,7 @@ class Series(Callback, Generic[_Result]):
     def on_built(self, job: Job) -> None:
         if job.loader is None or job.decision is None:
             raise ConfigError(
-                f"{option(self.OPTION)} does not apply: {job.path} lacks a Loader or a Decision."
+                f"{spell_option(self.OPTION)} does not apply: {job.path} lacks a Loader or a Decision."
             )
 
     @contextlib.contextmanager
@@ -117,36 +122,41 @@ class Series(Callback, Generic[_Result]):
         if not run.keep_files:
             raise ConfigError(f"Each {self.NOUN} needs a folder, so keep_files must be True.")
         if run.snapshot is not None and not self._may_resume(stored):
-            had = " ".join(option(name, count) for name, count in stored.items()) or "a single run"
+            had = " ".join(spell_option(name, count) for name, count in stored.items()) or "a single run"
             raise ConfigError(
-                f"{run.snapshot} is of {had}, and cannot go on with {option(self.OPTION, self.count)}."
+                f"{run.snapshot} is of {had}, and cannot go on with {spell_option(self.OPTION, self.count)}."
             )
         if run.snapshot is not None and run.out is not None:
             raise ConfigError(
-                f"The runs of {option(self.OPTION)} go on in their own folder: drop {option('out')}."
+                f"The runs of {spell_option(self.OPTION)} go on in their own folder: "
+                f"drop {spell_option('out')}."
             )
 
-    def _take_folder(self, held: contextlib.ExitStack) -> Path:
+    def _claim_folder(self, cleanup: contextlib.ExitStack) -> Path:
         folder = Path(self.run.snapshot or self.run.out or folders.new_folder(self._path.stem))
         if self.run.snapshot is None:
-            held.enter_context(folders.claimed(folder, self._record()))
+            cleanup.enter_context(folders.claiming(folder, self._record()))
         else:
-            held.enter_context(container.locked(folder))
+            cleanup.enter_context(container.locked(folder))
         return folder
 
     def _notes_to_keep(self) -> tuple[Mapping[str, Any], Path] | None:
         """Return the stored settings with which all runs go on, also those that had not begun."""
-        if "configuration" in self._stored:
-            return self._stored, self.folder / RUN_RECORD
+        if "configuration" in self._stored_record:
+            return self._stored_record, self.folder / RUN_RECORD
+        # If the record has no settings, those in the first run's snapshot are kept.
         snapshot = self._folder_of(1) / LAST
-        return (container.read(snapshot).notes, snapshot) if self._stored and snapshot.is_file() else None
+        if not (self._stored_record and snapshot.is_file()):
+            return None
+        return container.read(snapshot).notes, snapshot
 
     def _reading_to_keep(self) -> StoredRun | None:
         """Return how the first run read and split its data, if the record says that all must do the same."""
         snapshot = self._folder_of(1) / LAST
-        if not (self._stored.get("reads_like_first") and snapshot.is_file()):
+        if not (self._stored_record.get("reads_like_first") and snapshot.is_file()):
             return None
         stored = stored_run_of(container.read(snapshot))
+        # The first run's own split is dropped, since each run has another fold or seed.
         return stored and dataclasses.replace(stored, sets=None, trained=None, copies_together=True)
 
     def _folder_of(self, number: int) -> Path:
@@ -188,7 +198,7 @@ class Folds(Series[FoldsResult]):
         super().on_built(job)
         if first(job.workflow, Tester) is None:
             raise ConfigError(
-                f"{option('folds')} does not apply: the loop of {job.path} has no Tester to score them."
+                f"{spell_option('folds')} does not apply: the loop of {job.path} has no Tester to score them."
             )
         assert job.loader is not None
         job.loader.fold, job.folds = (self._number, self.count), self.count
@@ -210,8 +220,9 @@ class Ensemble(Series[EnsembleResult]):
 
     def __init__(self, run: Run, count: int, callbacks: Sequence[Callback], team: Team) -> None:
         super().__init__(run, count, callbacks, team)
-        #: For each minibatch of the test set: the sum of the members' predictions, and the targets.
-        self._sums: list[list[np.ndarray]] = []
+        #: For each minibatch of the test set, the sum of the members' predictions so far, and the targets.
+        self._prediction_sums: list[np.ndarray] = []
+        self._targets: list[np.ndarray] = []
         self._test_step = 0
 
     def on_initialized(self, job: Job) -> None:
@@ -225,9 +236,10 @@ class Ensemble(Series[EnsembleResult]):
         rows = (np.array(array[: loader.minibatch_size]) for array in self._scorer.arrays)
         predictions, targets = self._scorer.read(*rows)
         if self._number == 1:
-            self._sums.append([predictions.astype(float), targets])
+            self._prediction_sums.append(predictions.astype(float))
+            self._targets.append(targets)
         else:
-            self._sums[self._test_step][0] += predictions
+            self._prediction_sums[self._test_step] += predictions
         self._test_step += 1
 
     def _seed_of(self, number: int) -> int | None:
@@ -241,10 +253,10 @@ class Ensemble(Series[EnsembleResult]):
         thresholds = [run.values["threshold"] for run in runs if run.values.get("threshold") is not None]
         threshold = float(np.mean(thresholds)) if thresholds else None
         tally = self._scorer.new_tally()
-        for predictions, targets in self._sums:
-            for summary in self._team.peers.gather(
-                tally.summary(predictions / len(runs), targets, threshold)
-            ):
+        for total, targets in zip(self._prediction_sums, self._targets, strict=True):
+            # Under MPI, each process has seen only its part of the minibatch.
+            own_summary = tally.summary(total / len(runs), targets, threshold)
+            for summary in self._team.peers.gather(own_summary):
                 tally.add(summary)
         score = tally.completed(Score(runs[0].values["samples"]["test"], 0), threshold)
         values = {

@@ -69,7 +69,7 @@ def imported_workflow(path: Path) -> Iterator[ModuleType]:
     sys.modules[module.__name__] = module
     sys.path.insert(0, str(folder))
     try:
-        _execute(path, vars(module))
+        _execute_file(path, vars(module))
         if not callable(getattr(module, "run", None)):
             raise ConfigError(f"{path} is no workflow file: it does not define run(load, main).")
         yield module
@@ -79,7 +79,7 @@ def imported_workflow(path: Path) -> Iterator[ModuleType]:
         vars(root).update(settings)
         # The modules beside the file may fill `root` too, so the next run has to import them again.
         for name in set(sys.modules) - modules:
-            if _lies_in(folder, name):
+            if _was_imported_from(folder, name):
                 del sys.modules[name]
 
 
@@ -88,7 +88,7 @@ def apply_config_file(path: Path) -> None:
     if not path.is_file():
         raise ConfigError(f"There is no config file {path}.{_how_to_give_data()}")
     known = root.__content__
-    _execute(path, {"__name__": "config", "__file__": str(path.resolve()), "root": root})
+    _execute_file(path, {"__name__": "config", "__file__": str(path.resolve()), "root": root})
     for name, hint in _new_settings(known, root.__content__, "root"):
         _log.warning("%s sets %s, which the workflow file does not define. %s", path, name, hint)
 
@@ -103,6 +103,7 @@ def keys_of(path: str) -> list[str | int]:
     if not _PATH.fullmatch(path):
         raise ConfigError(f"{path!r} names no setting. An override looks like {_EXAMPLES}.")
     steps = re.finditer(_STEP, path)
+    # Exactly one group of each step matches. The second group is an index, and the others are names or keys.
     return [int(step[2]) if step[2] else step[step.lastindex or 0] for step in steps]
 
 
@@ -112,23 +113,27 @@ def apply_override(text: str) -> None:
     keys = keys_of(path)
     if not (equals and value):
         raise ConfigError(f"{path} is given no value. An override looks like {_EXAMPLES}, without spaces.")
-    root.override(keys, _value_of(value, path, lookup(root, keys)))
+    root.override(keys, _parse_value(value, path, lookup(root, keys)))
 
 
-def flat(settings: Mapping[str, Any], path: str = "root") -> dict[str, Any]:
+def flatten_settings(settings: Mapping[str, Any], path: str = "root") -> dict[str, Any]:
     """Return nested `settings` as one dict, whose keys are paths such as ``"root.a.b"``."""
     found: dict[str, Any] = {}
     for name, value in settings.items():
-        found |= flat(value, f"{path}.{name}") if isinstance(value, Mapping) else {f"{path}.{name}": value}
+        if isinstance(value, Mapping):
+            found |= flatten_settings(value, f"{path}.{name}")
+        else:
+            found[f"{path}.{name}"] = value
     return found
 
 
-def _value_of(text: str, path: str, current: Any) -> Any:
+def _parse_value(text: str, path: str, current: Any) -> Any:
+    """Return the value that `text` stands for, in an override of the setting whose value is `current`."""
     try:
         return ast.literal_eval(text)
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        # Shells remove quotes too, so plain text stands for itself where text is expected.
-        # Text with quotes in it, or with a leading bracket where any type may stand, is a mistyped literal.
+        # A shell removes quotes, so unquoted text is accepted for a setting that holds text or None.
+        # It is more likely a mistyped literal if it has quotes, or starts with a bracket and replaces None.
         is_text = isinstance(current, str) or (current is None and text[0] not in "[({")
         if is_text and not _QUOTATION.search(text):
             return text
@@ -141,7 +146,7 @@ def _how_to_give_data() -> str:
     return remedy(" Data is given with {}.", keyword("data"))
 
 
-def _execute(path: Path, namespace: dict[str, Any]) -> None:
+def _execute_file(path: Path, namespace: dict[str, Any]) -> None:
     """Execute a Python file in `namespace`, and turn its errors into a `ConfigError` that names the line."""
     file = namespace["__file__"]
     try:
@@ -160,7 +165,7 @@ def _execute(path: Path, namespace: dict[str, Any]) -> None:
         raise ConfigError(f"{path}, line {lines[-1]}: {type(error).__name__}: {error}") from error
 
 
-def _lies_in(folder: Path, module_name: str) -> bool:
+def _was_imported_from(folder: Path, module_name: str) -> bool:
     """Whether the imported module of this name comes from `folder`."""
     top = module_name.partition(".")[0]
     file = getattr(sys.modules[module_name], "__file__", None)

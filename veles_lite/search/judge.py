@@ -1,4 +1,4 @@
-"""The unit that scores a trial."""
+"""The unit that scores a trial of a search, and ends it early if Optuna prunes it."""
 
 from __future__ import annotations
 
@@ -24,7 +24,8 @@ class Judge(Observer):
 
     def __init__(self, workflow: Workflow, *, trial: Trial, **kwargs: Any) -> None:
         super().__init__(workflow, name="judge", **kwargs)
-        self.trial_ = trial
+        self.trial_ = trial  # The trailing underscore keeps it out of pickles and copies.
+        #: The score of each epoch so far, and the name of its metric.
         self.scores: list[float] = []
         self.measure = "loss"
         self.is_pruned = False
@@ -36,10 +37,11 @@ class Judge(Observer):
                 "Set {} above 0.", keyword("validation_ratio"), otherwise="Give it data that has some."
             )
             raise ConfigError(f"A search is scored on validation samples. {advice}")
-        if len(decision.history) == len(self.scores):
+        if len(decision.history) == len(self.scores):  # No epoch has ended in this step.
             return
         epoch = decision.history[-1]
-        self.measure = decision.ranking_metric.replace("last", "accuracy")
+        # With best_by="last" no metric ranks the epochs, so the accuracy is used, or else the loss.
+        self.measure = "accuracy" if decision.ranking_metric == "last" else decision.ranking_metric
         if (value := figure_of(epoch, "validation", self.measure)) is None:
             self.measure, value = "loss", epoch["validation_loss"]
         self.scores.append(as_error(self.measure, value))

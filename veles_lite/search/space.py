@@ -1,4 +1,8 @@
-"""Settings that a search may vary, and how they become plain values."""
+"""Settings that a search may vary, and how they become plain values.
+
+A *tunable* is a `Range` or a `Choice`. Its *parameter* is the form in which Optuna stores its value: the
+number itself for a range, and a label for a choice.
+"""
 
 from __future__ import annotations
 
@@ -43,6 +47,7 @@ class Range:
         if self.log and self.low <= 0:
             raise ConfigError(f"A Range with log=True must lie above 0, unlike {values}.")
         kind = int if all(isinstance(value, numbers.Integral) for value in values) else float
+        # The dataclass is frozen, so its fields are set through its dict.
         vars(self).update(zip(("default", "low", "high"), map(kind, values), strict=True))
         if self.log is None:
             vars(self)["log"] = self.low > 0 and self.high >= _LOGARITHMIC_FROM * self.low
@@ -83,7 +88,7 @@ class Choice:
 
     def _labels(self) -> list[str]:
         """Return the parameter of each value. Optuna would take 1 for True, and cannot store a list."""
-        return [f"{place}: {describe(value):.60}" for place, value in enumerate(self.values)]
+        return [f"{index}: {describe(value):.60}" for index, value in enumerate(self.values)]
 
     def suggest(self, trial: Trial, name: str) -> Any:
         """Ask an Optuna trial for a parameter."""
@@ -94,8 +99,7 @@ class Choice:
         return self.values[self._labels().index(parameter)]
 
 
-#: A function that is given the path of a range or a choice and the thing itself, and returns its parameter,
-#: which is the form in which a study stores a value.
+#: A function from the path of a tunable, and the tunable itself, to the parameter that it should take.
 Pick = Callable[[str, Range | Choice], Any]
 
 
@@ -106,43 +110,44 @@ def pick_default(name: str, tunable: Range | Choice) -> Any:
 
 def defaults(settings: Any) -> Any:
     """Return a copy of `settings` with the default in place of each `Range` and `Choice`."""
-    return settle(copied(settings), pick_default)
+    return resolve_tunables(copy_containers(settings), pick_default)
 
 
-def copied(settings: Any) -> Any:
+def copy_containers(settings: Any) -> Any:
     """Return a copy of the containers in `settings`. What they hold, such as data sets, is shared."""
     if isinstance(settings, Config):
         node = Config(settings.__path__)
-        vars(node).update(copied(vars(settings)))
+        vars(node).update(copy_containers(vars(settings)))
         return node
     if isinstance(settings, dict):
         clone = copy.copy(settings)
-        clone.update((key, copied(value)) for key, value in settings.items())
+        clone.update((key, copy_containers(value)) for key, value in settings.items())
         return clone
-    return type(settings)(map(copied, settings)) if type(settings) in (list, tuple) else settings
+    return type(settings)(map(copy_containers, settings)) if type(settings) in (list, tuple) else settings
 
 
-def settle(settings: Any, pick: Pick, name: str = "", chosen: dict[str, Any] | None = None) -> Any:
+def resolve_tunables(settings: Any, pick: Pick, name: str = "", chosen: dict[str, Any] | None = None) -> Any:
     """Replace each range and choice in `settings` with the value that `pick` chooses, and return the result.
 
     Containers are changed in place, except tuples. The values are also put into `chosen`, by their paths. A
-    range or choice that stands in several places takes one value, under the path of its first place.
+    range or choice that occurs several times takes one value, under the path where it first occurs.
     """
-    settled: dict[Range | Choice, Any] = {}
+    resolved: dict[Range | Choice, Any] = {}
 
     def visit(value: Any, path: str, is_nested: bool = False) -> Any:
         if isinstance(value, Range | Choice):
-            if value not in settled:
+            if value not in resolved:
                 parameter = pick(path, value)
-                # The ranges within each value of a choice get names of their own.
+                # The ranges within each value of a choice get names of their own, from the index with which
+                # that value's label starts.
                 inner = f"{path}<{str(parameter).partition(':')[0]}>"
-                settled[value] = visit(copied(value.value_of(parameter)), inner, True)
+                resolved[value] = visit(copy_containers(value.value_of(parameter)), inner, is_nested=True)
                 if chosen is not None and not is_nested:
-                    chosen[path] = settled[value]
-            return settled[value]
+                    chosen[path] = resolved[value]
+            return resolved[value]
         changed = {}
-        for key, item, place in children(value, path):
-            if (new := visit(item, place, is_nested)) is not item:
+        for key, item, item_path in children(value, path):
+            if (new := visit(item, item_path, is_nested)) is not item:
                 changed[key] = new
         if isinstance(value, tuple):
             return tuple(changed.get(n, item) for n, item in enumerate(value)) if changed else value
@@ -156,11 +161,11 @@ def settle(settings: Any, pick: Pick, name: str = "", chosen: dict[str, Any] | N
 def children(value: Any, path: str) -> Iterator[tuple[Any, Any, str]]:
     """Yield the key, the value and the Python expression of each item of the container at `path`."""
     if isinstance(value, Config):
-        for key, item in list(vars(value).items()):
-            yield key, item, f"{path}.{key}" if key.isidentifier() else f"vars({path})[{key!r}]"
+        for name, item in list(vars(value).items()):
+            yield name, item, f"{path}.{name}" if name.isidentifier() else f"vars({path})[{name!r}]"
     elif isinstance(value, dict | list | tuple):
-        for place, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
-            yield place, item, f"{path}[{place!r}]" if path else str(place)
+        for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
+            yield key, item, f"{path}[{key!r}]" if path else str(key)
 
 
 def describe(value: Any) -> str:

@@ -23,8 +23,8 @@ _REMEDY = "If its disk is full, make room. The same command then goes on with th
 
 class _Storage(RDBStorage):
     def record_heartbeat(self, trial_id: int) -> None:
-        # An error would kill the heartbeat's thread with a traceback. If it lasts, the trial's next write
-        # reports it.
+        # An error here would end the heartbeat's thread with a traceback. If the fault persists, the trial's
+        # next write to the database reports it.
         with contextlib.suppress(StorageInternalError):
             super().record_heartbeat(trial_id)
 
@@ -63,6 +63,7 @@ def explaining_failures() -> Iterator[None]:
 
 def _database_error(error: BaseException | None) -> BaseException | None:
     """Return the database's own error, which Optuna's clean-up may have buried in a chain of others."""
+    # SQLAlchemy keeps the driver's error in the attribute ``orig``.
     while error is not None and not hasattr(error, "orig"):
         error = error.__cause__ or error.__context__
     return error if isinstance(error, SQLAlchemyError) else None

@@ -1,4 +1,9 @@
-"""Runs the trials of a study that may be interrupted, resumed and shared."""
+"""Runs the trials of a study that may be interrupted, resumed and shared.
+
+Each trial keeps some ``user_attrs`` in Optuna's storage: "defaults" marks the trial with the default values,
+"measure" names its metric, "verdict" says in words how it ended, and "repeats" has the number of the
+interrupted trial that it repeats.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +22,15 @@ import numpy as np
 
 from veles_lite import prng
 from veles_lite.error import ConfigError, DeviceError, LoaderError, MissingExtraError, UserError
-from veles_lite.search.space import Choice, Pick, Range, copied, describe, pick_default, settle
+from veles_lite.search.space import (
+    Choice,
+    Pick,
+    Range,
+    copy_containers,
+    describe,
+    pick_default,
+    resolve_tunables,
+)
 from veles_lite.support.extras import import_extra
 from veles_lite.tasks.metrics import METRICS, as_error
 
@@ -30,8 +43,10 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger("veles_lite")
 _FORMAT_VERSION = 1
-#: So many trials are drawn at random before the sampler learns, and so many end before any is pruned.
-_RANDOM_TRIALS, _UNPRUNED_TRIALS = 5, 3
+#: This many trials are drawn at random before the sampler starts to learn from their scores.
+_RANDOM_TRIALS = 5
+#: This many trials must be complete before any is pruned, which means stopped early for a poor score.
+_UNPRUNED_TRIALS = 3
 
 #: A function that trains once with the values of a `Pick`. Before its workflow runs, it calls its second
 #: argument with that workflow.
@@ -44,7 +59,7 @@ class Outcome:
 
     #: A copy of the settings, with this trial's values in place of the ranges and choices.
     settings: Any
-    #: The trial's values alone, by their places in the settings.
+    #: The trial's values alone, by their paths in the settings.
     values: dict[str, Any]
     #: The trial's number in the study.
     trial: int
@@ -73,7 +88,7 @@ def optimize(
 
     def train(pick: Pick, watch: Callable[[Workflow], None]) -> None:
         prng.seed(seed)
-        workflow = build(settle(copied(settings), pick))
+        workflow = build(resolve_tunables(copy_containers(settings), pick))
         watch(workflow)
         workflow.initialize(**({} if device is None else {"device": device}))
         with np.errstate(over="ignore", invalid="ignore"):
@@ -102,10 +117,13 @@ class Search:
         self._optuna = optuna = import_extra("optuna", "search", "Searching for settings")
         self._settings, self._path, self.run_seed = settings, path, seed
         self._interrupts = _Interrupts()
+        #: The default parameter of each range and choice, by its path.
         self._defaults: dict[str, Any] = {}
-        settle(
-            copied(settings), lambda n, tunable: self._defaults.setdefault(n, pick_default(n, tunable)), path
-        )
+
+        def record_default(name: str, tunable: Range | Choice) -> Any:
+            return self._defaults.setdefault(name, pick_default(name, tunable))
+
+        resolve_tunables(copy_containers(settings), record_default, path)
         if not self._defaults:
             raise ConfigError(
                 "There is nothing to search: no setting is a Range(default, low, high) or a Choice(...), "
@@ -114,7 +132,7 @@ class Search:
         digest = hashlib.sha256(ascii([_FORMAT_VERSION, *identity]).encode()).hexdigest()
         from veles_lite.search.storage import explaining_failures, open_storage
 
-        with self._quietly(), explaining_failures():
+        with self._silencing_optuna(), explaining_failures():
             self.study = optuna.create_study(
                 storage=None if storage is None else open_storage(storage),
                 study_name=f"{name}-{digest[:8]}",
@@ -136,31 +154,38 @@ class Search:
             raise ConfigError(f"trials is a whole number of at least 1, not {trials!r}.")
         if done := len(self.finished):
             _log.info("The study %s has %d of its %d trials.", self.study.study_name, done, trials)
-        with self._quietly(), explaining_failures(), self._interrupts.held():
+        with self._silencing_optuna(), explaining_failures(), self._interrupts.deferred():
             if not self.study.trials:
                 self.study.enqueue_trial(self._defaults, {"defaults": True}, skip_if_exists=True)
             while len(self.finished) < trials:
                 self._repeat_interrupted()
-                self.study.optimize(lambda trial: self._try(trial, train), n_trials=1, gc_after_trial=True)
+                self.study.optimize(
+                    lambda trial: self._run_trial(trial, train), n_trials=1, gc_after_trial=True
+                )
                 after_trial()
-                self._interrupts.deliver()
+                self._interrupts.raise_pending()
 
     def best(self) -> Outcome | None:
         """Return the best complete trial, or None if there is none yet."""
         complete = [trial for trial in self.finished if trial.state.name == "COMPLETE"]
         if not complete:
             return None
-        trial, values = min(complete, key=lambda trial: trial.value), {}  # type: ignore[var-annotated]
-        settings = settle(copied(self._settings), lambda name, _: trial.params[name], self._path, values)
+        trial = min(complete, key=lambda trial: trial.value)
+        values: dict[str, Any] = {}
+        settings = resolve_tunables(
+            copy_containers(self._settings), lambda name, _: trial.params[name], self._path, values
+        )
         measure = trial.user_attrs["measure"]
-        return Outcome(settings, values, trial.number, measure, as_error(measure, trial.value), self.study)
+        score = as_error(measure, trial.value)  # `as_error` is its own inverse.
+        return Outcome(settings, values, trial.number, measure, score, self.study)
 
     def require_best(self) -> Outcome:
+        """Return the best complete trial, or raise `ConfigError` if there is none."""
         if (best := self.best()) is None:
             raise ConfigError(f"No trial came to an end. The last {self.finished[-1].user_attrs['verdict']}")
         return best
 
-    def _try(self, trial: Trial, train: Train) -> float:
+    def _run_trial(self, trial: Trial, train: Train) -> float:
         """Run one trial, and return its best validation score as an error, for which lower is better."""
         from veles_lite.search.judge import Judge
         from veles_lite.znicz.evaluator import DivergenceError
@@ -176,9 +201,9 @@ class Search:
 
         def conclude(verdict: str) -> None:
             trial.set_user_attr("verdict", verdict)
-            _log.info("Trial %d %s\n  %s", trial.number, verdict, _spelled_out(values))
+            _log.info("Trial %d %s\n  %s", trial.number, verdict, _format_values(values))
 
-        settle(copied(self._settings), pick, self._path, values)
+        resolve_tunables(copy_containers(self._settings), pick, self._path, values)
         try:
             with self._interrupts.allowed():
                 train(pick, lambda workflow: judges.append(Judge(workflow, trial=trial)))
@@ -188,6 +213,7 @@ class Search:
             is_general = isinstance(error, LoaderError | DeviceError | MissingExtraError)
             if not isinstance(error, DivergenceError) and (is_general or "defaults" in trial.user_attrs):
                 raise
+            # The advice to lower the learning rate is cut off, since the search chooses the rate.
             conclude(f"failed. {str(error).partition(' Lower learning_rate')[0]}")
             return float("nan")  # This makes Optuna fail the trial and go on.
         judge = judges[-1]
@@ -213,8 +239,8 @@ class Search:
                 self.study.enqueue_trial(parameters, trial.user_attrs | {"repeats": trial.number})
 
     @contextlib.contextmanager
-    def _quietly(self) -> Iterator[None]:
-        """Silence Optuna within the block. It would repeat our lines, and add a traceback to each Ctrl-C."""
+    def _silencing_optuna(self) -> Iterator[None]:
+        """Silence Optuna, which would log each trial a second time, and add a traceback to each Ctrl-C."""
         optuna = self._optuna
         pool = logging.getLogger("sqlalchemy.pool")
         level, pool_level = optuna.logging.get_verbosity(), pool.level
@@ -232,41 +258,43 @@ class Search:
 class _Interrupts:
     """Keeps Ctrl-C out of Optuna's bookkeeping, where it would lose a finished trial.
 
-    Within `held`, a first Ctrl-C waits for the next `allowed` or `deliver`. A second one is raised at once.
+    Within `deferred`, a first Ctrl-C is put off until `allowed` is entered or `raise_pending` is called. A
+    second one is raised at once, and so is any within `allowed`.
     """
 
     def __init__(self) -> None:
-        self._is_allowed = self._is_waiting = False
+        self._is_allowed = self._is_pending = False
 
     @contextlib.contextmanager
-    def held(self) -> Iterator[None]:
+    def deferred(self) -> Iterator[None]:
         is_main = threading.current_thread() is threading.main_thread()
         with contextlib.ExitStack() as undo:
             if is_main and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
-                undo.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, self._receive))
+                undo.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, self._on_signal))
             yield
 
     @contextlib.contextmanager
     def allowed(self) -> Iterator[None]:
         self._is_allowed = True
         try:
-            self.deliver()
+            self.raise_pending()
             yield
         finally:
             self._is_allowed = False
 
-    def deliver(self) -> None:
-        if self._is_waiting:
-            self._is_waiting = False
+    def raise_pending(self) -> None:
+        if self._is_pending:
+            self._is_pending = False
             raise KeyboardInterrupt
 
-    def _receive(self, number: int, frame: object) -> None:
-        is_urgent, self._is_waiting = self._is_allowed or self._is_waiting, True
+    def _on_signal(self, number: int, frame: object) -> None:
+        is_urgent, self._is_pending = self._is_allowed or self._is_pending, True
         if is_urgent:
-            self.deliver()
+            self.raise_pending()
 
 
 def _was_interrupted(trial: FrozenTrial) -> bool:
+    """Whether the trial was stopped from outside. Optuna calls that a failure, but it has no verdict."""
     return trial.state.name == "FAIL" and not trial.user_attrs.get("verdict", "").startswith("failed")
 
 
@@ -275,6 +303,6 @@ def score_in_words(measure: str, score: float) -> str:
     return f"validation {METRICS[measure].title} of {METRICS[measure].spelled(score)}"
 
 
-def _spelled_out(values: dict[str, Any]) -> str:
+def _format_values(values: dict[str, Any]) -> str:
     texts = (f"{value:.4g}" if isinstance(value, float) else describe(value) for value in values.values())
     return "  ".join(f"{name}={text:.200}" for name, text in zip(values, texts, strict=True))

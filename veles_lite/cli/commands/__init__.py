@@ -1,1 +1,1 @@
-"""The sub-commands. Each module here is one, and is found by being here."""
+"""The sub-commands of ``veles-lite``. Each module in this folder is the command of its name."""

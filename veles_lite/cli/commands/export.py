@@ -1,11 +1,9 @@
-"""``veles-lite export``."""
+"""``veles-lite export``, which writes a trained model as an ONNX file."""
 
 import argparse
 from pathlib import Path
 
-from veles_lite.cli.arguments import (
-    add_model_arguments,
-)
+from veles_lite.cli.arguments import add_model_arguments
 from veles_lite.cli.terminal import say
 from veles_lite.error import ConfigError
 
@@ -27,12 +25,11 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.output.suffix.lower() != ".onnx":
         raise ConfigError(f"The file to write ends in .onnx, which {arguments.output} does not.")
     inputs = [arguments.snapshot, arguments.workflow, *arguments.settings]
-    refuse_overwriting("The export", arguments.output, inputs, [".onnx"])
+    refuse_overwriting("The export", arguments.output, inputs, writes=[".onnx"])
     with open_members(arguments.snapshot, arguments.workflow, arguments.settings) as members:
-        write_onnx(
-            [revive(snapshot, NumpyDevice(), [1], workflow) for snapshot, workflow in members],
-            arguments.output,
-        )
+        # The exporter reads built units. Those of NumPy, for a batch of one, are the cheapest to build.
+        nets = [revive(snapshot, NumpyDevice(), [1], workflow) for snapshot, workflow in members]
+        write_onnx(nets, arguments.output)
     if arguments.verbosity in ("debug", "info"):
         say(f"Wrote {arguments.output}.")
     return 0

@@ -2,10 +2,7 @@
 
 import argparse
 
-from veles_lite.cli.arguments import (
-    add_reading_arguments,
-    reading_settings,
-)
+from veles_lite.cli.arguments import add_reading_arguments, reading_settings
 from veles_lite.support.text import printable
 
 HELP = "Say what a data set or a model holds, and what training would make of it."
@@ -35,11 +32,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from veles_lite.cli.model_overview import about_model, is_model
 
-    lines = (
-        about_model(arguments.source, arguments.image_size)
-        if is_model(arguments.source)
-        else _about_data(arguments)
-    )
+    if is_model(arguments.source):
+        lines = about_model(arguments.source, arguments.image_size)
+    else:
+        lines = _about_data(arguments)
     print(printable("\n".join(lines)))
     return 0
 

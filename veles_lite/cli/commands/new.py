@@ -10,11 +10,12 @@ from veles_lite.support.text import for_shell
 
 HELP = "Write a short workflow that trains on your own images, masks, table or sequences."
 
+#: The line READING is replaced by the options of all formats.
 _TEMPLATE = '''\
 """Trains on folders of images or of images and masks, a table, arrays or a pack. Give it ``--data PATH``."""
 
 from veles_lite.config import get, root
-from veles_lite.loader import describe
+from veles_lite.loader import TEST, TRAIN, describe
 from veles_lite.tasks import task_named
 from veles_lite.znicz.blocks import sequence_net, small_net, unet, waves
 from veles_lite.znicz.standard_workflow import StandardWorkflow
@@ -34,7 +35,7 @@ READING
         # Augmentation, such as [{"type": "random_translate", "padding": 2}, "random_horizontal_flip"].
         "pipeline": [],
         "gd": {"optimizer": "adamw", "learning_rate": 0.003, "weights_decay": 0.01},
-        # If these three are None, usual() below chooses them.
+        # If these three are None, default_training() below chooses them.
         "minibatch_size": None,
         "epochs": None,
         "moving_average": None,  # Such as 0.99, to validate and keep an average of the weights.
@@ -46,38 +47,40 @@ def layers(loader, data):
     """Return the net for the loader's samples. The last layer takes its size from the targets."""
     shape, task = loader.sample_shape, task_named(data.targets)
     head = {"type": task.RECIPE.head}
-    if data.layout is not None:  # Or [{"type": "lstm", "output_sample_shape": 64}, head]
-        answers = loader.targets_shape or ()
-        by_step = len(answers) == 2 and answers[0] == shape[0]
-        net = sequence_net(shape, n_tokens=data.n_tokens, pools=not by_step)
-        return [*net, {"type": "dense"} if by_step else head]
+    if data.layout is not None:  # Sequences. Or try [{"type": "lstm", "output_sample_shape": 64}, head]
+        targets_shape = loader.targets_shape or ()
+        has_target_per_step = len(targets_shape) == 2 and targets_shape[0] == shape[0]
+        net = sequence_net(shape, n_tokens=data.n_tokens, pools=not has_target_per_step)
+        return [*net, {"type": "dense"} if has_target_per_step else head]
     if task.PER_PIXEL:
         return unet(shape)
     net = small_net(shape)  # Or your own: [{"type": "conv_relu", "n_kernels": 16, "kx": 3, "ky": 3}, ...]
     if data.has_repeated_cases and shape[0] <= 256:
+        # Where the rows of a table repeat, Fourier features help the net to tell exact values apart.
         net = [*waves(shape[0]), *net]
     return [*net, head]
 
 
-def usual(data):
+def default_training(data):
     """Return the minibatch size, the epochs and the moving average that suit the data."""
-    if data.layout is not None:  # Many sets of signals are tiny, and need more epochs.
-        return 16, max(10, min(200, 30_000 // data.class_lengths[-1])), None
+    if data.layout is not None:  # Many sets of sequences are tiny, and need more epochs.
+        return 16, max(10, min(200, 30_000 // data.class_lengths[TRAIN])), None
     if data.has_repeated_cases:
         return 256, 20, 0.99
     recipe = task_named(data.targets).RECIPE
-    return recipe.minibatch_size or 32, recipe.epochs or (10 if len(data.sample_shape) == 3 else 100), None
+    has_images = len(data.sample_shape) == 3
+    return recipe.minibatch_size or 32, recipe.epochs or (10 if has_images else 100), None
 
 
 def run(load, main):
     settings = root.mine
     source = {"data_path": get(root.common.data_path, settings.data_path), **vars(settings.reading)}
     data = describe(**source, targets=settings.targets)
-    minibatch_size, epochs, moving_average = usual(data)
+    minibatch_size, epochs, moving_average = default_training(data)
     recipe = task_named(data.targets).RECIPE
     weights = {"class_weights": settings.class_weights} if recipe.weighs_classes else {}
-    # A handful of validation signals would pick an epoch by chance. They do more good in training.
-    is_tiny = data.layout and data.class_lengths[0] and data.class_lengths[-1] < 200
+    # A handful of validation sequences would pick an epoch by chance. They do more good in training.
+    is_tiny = data.layout and data.class_lengths[TEST] and data.class_lengths[TRAIN] < 200
     load(
         StandardWorkflow,
         layers=lambda loader: layers(loader, data),
@@ -97,7 +100,7 @@ def run(load, main):
         lr_adjuster_config={"lr_policy_name": "cosine", "warmup_epochs": 0.5},
         decision_config={"max_epochs": settings.epochs or epochs},
         moving_average=settings.moving_average or moving_average,
-        keep="needed",
+        keep="needed",  # Layers' outputs share memory once they have been used.
     )
     main()
 '''

@@ -4,11 +4,7 @@ import argparse
 import contextlib
 import logging
 
-from veles_lite.cli.arguments import (
-    add_reading_arguments,
-    at_least,
-    reading_settings,
-)
+from veles_lite.cli.arguments import add_reading_arguments, at_least, reading_settings
 from veles_lite.cli.terminal import ProgressBar
 from veles_lite.support.text import for_shell
 
@@ -31,7 +27,7 @@ def run(arguments: argparse.Namespace) -> int:
     options = {"threads": arguments.threads, **reading_settings(arguments)}
     bar, has_begun = ProgressBar("samples"), False
 
-    def show(done: int, total: int) -> None:
+    def show_progress(done: int, total: int) -> None:
         nonlocal has_begun
         if not has_begun:
             bar.start("Packing", total, done)
@@ -42,13 +38,14 @@ def run(arguments: argparse.Namespace) -> int:
         summary = pack(
             arguments.source,
             arguments.destination,
-            progress=show if _log.isEnabledFor(logging.INFO) else None,
+            progress=show_progress if _log.isEnabledFor(logging.INFO) else None,
             **options,
         )
     for note in summary.notes:
         _log.warning("%s", note)
     for fact in summary.facts:
         _log.info("%s", fact)
+    # These are in the order test, validation, training, and are printed in reverse.
     counts = [f"{n:,} {name}" for name, n in zip(CLASS_NAME, summary.class_lengths, strict=True) if n]
     _log.info(
         "Packed %s samples of %s. Train on them with: --data %s",

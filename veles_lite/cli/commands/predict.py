@@ -1,4 +1,4 @@
-"""``veles-lite predict``."""
+"""``veles-lite predict``, which applies a trained model to files, and prints or writes its answers."""
 
 from __future__ import annotations
 
@@ -27,8 +27,9 @@ if TYPE_CHECKING:
 HELP = "Apply a trained net to images, folders of them, tables or .npy arrays."
 READS_DATA = True
 
-_MOST_VALUES_SHOWN = 8
-_MOST_ROWS_OF_A_BLOCK, _SECONDS_BETWEEN_BLOCKS = 2000, 2.0
+_MAX_VALUES_SHOWN = 8
+#: Rows are printed in blocks, so that columns can be aligned without holding or awaiting all of the rows.
+_MAX_ROWS_PER_BLOCK, _SECONDS_BETWEEN_BLOCKS = 2000, 2.0
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -66,24 +67,22 @@ def run(arguments: argparse.Namespace) -> int:
     from veles_lite.runs.models import open_members
     from veles_lite.snapshots.trained import ending_at
 
+    # Without --features the attribute is missing, since None stands for the default layer.
     output, wants_features = arguments.output, hasattr(arguments, "features")
     with open_members(arguments.snapshot, arguments.workflow_module, arguments.settings) as members:
         if wants_features:
             members = [(ending_at(snapshot, arguments.features), workflow) for snapshot, workflow in members]
         model = Model(members, select_device(arguments.backend, arguments.device), arguments.batch_size)
+        # A task with a SUFFIX, such as masks, can write a file for each answer in place of one table.
         has_files = not wants_features and model.task.SUFFIX is not None
         writes_files = has_files and output is not None and output.suffix.lower() not in SUFFIXES
-        if (
-            output is not None
-            and not writes_files
-            and (output.suffix.lower() not in SUFFIXES or output.is_dir())
-        ):
+        writes_table = output is not None and not writes_files
+        if writes_table and (output.suffix.lower() not in SUFFIXES or output.is_dir()):
             raise ConfigError(f"--output names a file that ends in {', '.join(SUFFIXES)}, not {output}.")
         files = [] if output is None else model.preprocessing.inputs.files(arguments.inputs, Findings())
-        if output is not None and not writes_files:
-            refuse_overwriting(
-                "--output", output, [*files, arguments.workflow, *arguments.settings], SUFFIXES
-            )
+        if writes_table:
+            inputs = [*files, arguments.workflow, *arguments.settings]
+            refuse_overwriting("--output", output, inputs, writes=SUFFIXES)
         settings = Settings(reading_settings(arguments), "predict")
         if wants_features:
             member, layer = model.only_member(), arguments.features
@@ -94,7 +93,7 @@ def run(arguments: argparse.Namespace) -> int:
                 model.task, model.answer_pieces(arguments.inputs, settings=settings), model.frames
             )
         if output is None:
-            _show(results)
+            _print_table(results)
             return 0
         try:
             if writes_files:
@@ -104,44 +103,51 @@ def run(arguments: argparse.Namespace) -> int:
         except OSError as error:
             raise ConfigError(f"Cannot write {output}: {error.strerror or error}.") from error
     if arguments.verbosity in ("debug", "info"):
-        what = "features" if wants_features else results.task.NAME if writes_files else "predictions"
+        what = "features" if wants_features else "predictions"
+        if writes_files:
+            what = results.task.NAME
         say(f"Wrote the {what} for {results.count:,} samples to {output}.")
     return 0
 
 
-def _show(results: Results) -> None:
+def _print_table(results: Results) -> None:
     """Print the rows in blocks. A column is as wide as the rows so far have needed."""
-    whole, end = results.heading(), 1 + _MOST_VALUES_SHOWN
-    heading, align = whole[:end], ""
-    for block in _in_blocks(row[:end] for row in results.rows()):
+    all_titles, columns_shown = results.heading(), 1 + _MAX_VALUES_SHOWN  # The first column names the input.
+    heading, align = all_titles[:columns_shown], ""
+    for block in _in_blocks(row[:columns_shown] for row in results.rows()):
         is_first = not align
-        align = align or "".join(_side(cells) for cells in zip(*block, strict=True)) or "<" * len(heading)
-        texts = [[_text(cell, results.task.SPEC) for cell in row] for row in block]
+        align = (
+            align or "".join(_alignment(cells) for cells in zip(*block, strict=True)) or "<" * len(heading)
+        )
+        texts = [[_format_cell(cell, results.task.SPEC) for cell in row] for row in block]
         lines = table([heading, *texts], align).split("\n")
         print("\n".join(lines if is_first else lines[1:]), flush=True)
+        # Only the first block prints its heading. In later ones it just keeps the columns from shrinking.
         heading = [max(cells, key=len) for cells in zip(heading, *texts, strict=True)]
-    if len(whole) > end:
-        count = f"{len(whole) - 1:,} {results.task.NOUN}s"
-        say(f"These are the first {_MOST_VALUES_SHOWN} of {count}. --output writes all.")
+    if len(all_titles) > columns_shown:
+        count = f"{len(all_titles) - 1:,} {results.task.NOUN}s"
+        say(f"These are the first {_MAX_VALUES_SHOWN} of {count}. --output writes all.")
     if footnote := results.task.footnote():
         say(footnote)
 
 
 def _in_blocks(rows: Iterable[list[Cell]]) -> Iterator[list[list[Cell]]]:
-    """There is at least one. A short job comes as a single block, and so as one even table."""
+    """Yield `rows` in blocks, of which there is at least one. Few and quick rows make a single block."""
     block: list[list[Cell]] = []
     due = time.monotonic() + _SECONDS_BETWEEN_BLOCKS
     for row in rows:
-        if block and (len(block) == _MOST_ROWS_OF_A_BLOCK or time.monotonic() > due):
+        if block and (len(block) == _MAX_ROWS_PER_BLOCK or time.monotonic() > due):
             yield block
             block, due = [], time.monotonic() + _SECONDS_BETWEEN_BLOCKS
         block.append(row)
     yield block
 
 
-def _side(cells: Iterable[Cell]) -> str:
+def _alignment(cells: Iterable[Cell]) -> str:
     return "<" if any(isinstance(cell, str) for cell in cells) else ">"
 
 
-def _text(cell: Cell, spec: str) -> str:
-    return "" if cell is None else format(cell, spec) if isinstance(cell, float) else str(cell)
+def _format_cell(cell: Cell, spec: str) -> str:
+    if cell is None:
+        return ""
+    return format(cell, spec) if isinstance(cell, float) else str(cell)
