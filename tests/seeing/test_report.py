@@ -65,7 +65,7 @@ def interrupt_at(workflow, step):
 
 
 def test_the_figures_and_mistakes_are_those_of_the_net(tmp_path, device, monkeypatch):
-    monkeypatch.setattr("veles_lite.znicz.training.scoring._MOST_STEPS", 4)  # The test set has 6 steps.
+    monkeypatch.setattr("veles_lite.znicz.training.scoring._MAX_STEPS", 4)  # The test set has 6 steps.
     arrays = images()
     workflow = workflow_of(CONV, arrays)
     probe = watch_test(workflow)
