@@ -98,6 +98,27 @@ def test_an_input_that_is_also_computed_with_stays_a_float():
     assert not integer_inputs(Net.from_layers([{"type": "resize", "axes": 1, "size": 2}, embedding(4)], 3))
 
 
+@pytest.mark.kernels
+def test_tokens_stay_integers_beside_a_table_of_positions(device, tmp_path):
+    positions = {
+        "type": "parameter",
+        "name": "positions",
+        "shape": (3, 1),
+        "layout": "NTC",
+        "inputs": "input",
+    }
+    layers = [embedding(4), positions, {"type": "add", "inputs": ["table", "positions"]}]
+    net, x = Net.from_layers(layers, 3, layout="NT"), np.array([[3, 0, 3], [1, 1, 2]])
+    net.load_state_dict({"table/weights": np.arange(4)[:, None], "positions/weights": [[10], [20], [30]]})
+    assert net.inputs["input"].dtype == np.int32 and net.value_of("positions").dtype == np.float32
+    expected = [[13, 20, 33], [11, 21, 32]]
+    assert net.run(x, device=device)[..., 0].tolist() == expected
+    gradients = net.gradients(x, err_output=np.ones((2, 3, 1)), device=device, training=True)
+    assert [each.ravel().tolist() for each in gradients.values()] == [[1, 2, 1, 2], [2, 2, 2]]
+    save_model(net, path := tmp_path / "net.onnx")
+    assert import_model(path).run(x, device=device)[..., 0].tolist() == expected
+
+
 def test_padded_tokens(device):
     net, x = (
         numbered([{"type": "slice", "axes": 1, "starts": -1}], 4, 9, layout="NT"),

@@ -113,7 +113,8 @@ def _add_net(
     for (name, value), end, element_type in zip(net.inputs.items(), inputs, input_types, strict=True):
         ports[name] = _add_input_conversion(graph, end, value)
         # Only a layer that looks up indices reads integers. The ONNX forms of all others compute in floats.
-        only_indexes = all(traits_of(user.unit_class).integer_input == "indices" for user in net.users(name))
+        uses = {traits_of(user.unit_class).integer_input for user in net.users(name)}
+        only_indexes = uses <= {"indices", "ignored"}
         if element_type in _INTEGER_TYPES.values() and not (value.is_integer and only_indexes):
             ports[name] = ports[name]._replace(name=graph.node("Cast", ports[name].name, to=FLOAT))
     if not trained.is_bare:

@@ -40,6 +40,6 @@ def _integer_values(net: Net) -> set[str]:
         use = traits_of(node.unit_class).integer_input
         if use == "indices" or (use == "moved" and node.name in as_indices - as_floats):
             as_indices.update(node.inputs)
-        else:
+        elif use != "ignored":
             as_floats.update(node.inputs)
     return as_indices - as_floats

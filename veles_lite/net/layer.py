@@ -66,8 +66,9 @@ class Traits:
     gives_probabilities: bool = False
     #: Whether the gradient unit is right outside training too.
     gradient_in_evaluation: bool = True
-    #: Whether the layer refuses an input of integers, moves them to its output, or uses them as indices.
-    integer_input: Literal["refused", "moved", "indices"] = "refused"
+    #: What the layer does with an input of integers: it refuses them, moves them to its output, uses them as
+    #: indices, or ignores them because it only reads the input's shape.
+    integer_input: Literal["refused", "moved", "indices", "ignored"] = "refused"
     #: Whether some inputs must be whole numbers in a range, which `Layer.integer_inputs` gives.
     takes_indices: bool = False
     #: The names in ``STATE`` that are None until the layer has been trained.

@@ -202,7 +202,7 @@ class FreeParameter(_FreeParameterFormula, FormulaForward):
     """
 
     MAPPING = "parameter"
-    TRAITS = inherited_traits()
+    TRAITS = inherited_traits(integer_input="ignored")
 
     shape: tuple[int, ...] = setting(REQUIRED, "The shape of one sample of the output.", integers(least=1))
     layout: str | None = setting(None, "A letter for each axis of the output, such as 'NTC'.")
@@ -214,7 +214,8 @@ class FreeParameter(_FreeParameterFormula, FormulaForward):
         self.allocate_parameter("weights", shapes["weights"], self.weights_filling, self.weights_stddev or 0)
 
     def shapes_for(self, *inputs: Value) -> tuple[Value, Shapes]:
-        output = Value.of_samples(self.shape, inputs[0].dtype, self.layout).with_batch(inputs[0].shape[0])
+        x = inputs[0]
+        output = Value.of_samples(self.shape, x.precision, self.layout).with_batch(x.shape[0])
         return output, {"weights": output.sample_shape}
 
     def to_onnx(self, graph: Builder, *inputs: Port) -> Port:

@@ -86,7 +86,7 @@ class _Formula(Elementwise):
             rows = slice(samples if has_batch else None)
             values[key] = value if shape is None else value.mem.reshape(shape)[rows]
         full = (samples, *self.output.shape[1:])
-        return [np.broadcast_to(each, full) for each in evaluate(results, values, self.input.dtype)]
+        return [np.broadcast_to(each, full) for each in evaluate(results, values, self.output.dtype)]
 
 
 class FormulaForward(Forward, _Formula):
