@@ -49,7 +49,7 @@ class Producer:
 
     @classmethod
     def of(
-        cls, owner: object, term: terms.Term | str, shape: Shape, **named: Argument | Producer
+        cls, owner: object, term: terms.Term | str, shape: Shape, /, **named: Argument | Producer
     ) -> Producer:
         """Return the producer of `term`, whose names stand for the `named` arguments and producers.
 
