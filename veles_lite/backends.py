@@ -328,7 +328,7 @@ class OpenCLDevice(Target):
         return mirror
 
     @property
-    def bytes_asked_for(self) -> int:
+    def requested_bytes(self) -> int:
         """The total size of all Arrays on the device. A GPU's driver may allocate them only at a launch."""
         return sum(mirror.host.nbytes for mirror in list(self.shared.mirrors))
 
@@ -414,7 +414,7 @@ def default_device() -> Device:
     return device
 
 
-def describe(device: Device | str | None) -> Device:
+def device_for_planning(device: Device | str | None) -> Device:
     """Return a device on which units can be planned without running: a `Target`, or else NumPy."""
     if device is None:
         return Target()

@@ -4,7 +4,7 @@
  * PARAMETERS and ARGUMENTS list the operands and results.
  * INDICES splits the counters of the loops into an index for each axis but the last. COMPUTE loads the
  * operands there and at `at`, and gives each result to YIELD.
- * There are three forms. With TALLIES, the kernel stores the formula and also takes that many sums over each
+ * There are three forms. With CHANNEL_SUMS, the kernel stores the formula and also takes that many sums over each
  * channel, for a fused neighbour. With SUMS, it only sums the formula. Otherwise it only stores it.
  * Layout: axes that all operands treat alike are merged. The last one has LENGTH values.
  * Speed: one pass over memory, with all terms in vector registers.
@@ -16,21 +16,21 @@
 #define AHEAD (32 * CACHE_LINE)
 #define FETCH(p) (PREFETCH((p) + AHEAD), LOAD(p))
 
-#if TALLIES
+#if CHANNEL_SUMS
 
 /* The first result is stored. The others are added up for each index of the last axis, which holds whole
- * vectors, over parts of the rows: `result1` is (parts, TALLIES, LENGTH). An item is a part. */
+ * vectors, over parts of the rows: `result1` is (parts, CHANNEL_SUMS, LENGTH). An item is a part. */
 #define YIELD(result, value) YIELD_##result(value)
 #define YIELD_result0(value) PREFETCH(result0 + place + AHEAD), STORE(result0 + place, value)
 #define YIELD_result1(value) STORE(sums + at, LOAD(sums + at) + value)
 #define YIELD_result2(value) STORE(sums + LENGTH + at, LOAD(sums + LENGTH + at) + value)
 
-#define tally_formula_PARAMETERS PARAMETERS, const int valid
-#define tally_formula_ARGUMENTS ARGUMENTS, valid
-HOT_KERNEL(tally_formula) {
+#define map_and_sum_PARAMETERS PARAMETERS, const int valid
+#define map_and_sum_ARGUMENTS ARGUMENTS, valid
+HOT_KERNEL(map_and_sum) {
     FOR_SHARE(part, CEIL_DIV(ROWS, PART_ROWS), worker, workers) {
-        __global dtype *sums = result1 + part * TALLIES * LENGTH;
-        for (int at = 0; at < TALLIES * LENGTH; at += WIDTH) STORE(sums + at, (vec)0);
+        __global dtype *sums = result1 + part * CHANNEL_SUMS * LENGTH;
+        for (int at = 0; at < CHANNEL_SUMS * LENGTH; at += WIDTH) STORE(sums + at, (vec)0);
         for (int row = part * PART_ROWS; row < MIN(ROWS, (part + 1) * PART_ROWS); row++) {
             INDICES
             for (int at = 0, place = row * LENGTH; at < LENGTH; at += WIDTH, place += WIDTH) {

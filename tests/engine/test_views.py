@@ -5,7 +5,7 @@ import pickle
 import numpy as np
 import pytest
 
-from tests.gpu.cards import CARDS, described
+from tests.gpu.cards import CARDS, device_like
 from tests.support import Layer, assert_close, device_for
 from veles_lite.error import BadFormatError
 from veles_lite.memory import Array
@@ -56,7 +56,7 @@ def test_each_part_of_a_buffer_is_one_sub_buffer_even_at_its_start():
 
 def test_a_view_that_the_device_cannot_align_is_refused():
     owner = Array(np.zeros(2048, np.float32))
-    owner.initialize(described(CARDS["apple"]))
+    owner.initialize(device_like(CARDS["apple"]))
     assert owner.view((4,), 1024).devmem.offset == 4096
     with pytest.raises(BadFormatError, match=r"starts at byte 1,024 .* multiple of 4,096 bytes"):
         _ = owner.view((4,), 256).devmem

@@ -24,7 +24,7 @@ CARDS = {
 }
 
 
-def described(card, **options):
+def device_like(card, **options):
     """Return this machine's device in the gpu profile, reporting the limits of `card`."""
     device = OpenCLDevice(profile="gpu", cores=card.compute_units, **options)
     device.group_slots, device.argument_bytes = card.compute_units, card.argument_bytes

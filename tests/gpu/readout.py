@@ -54,7 +54,7 @@ def main():
     from tests.gpu import cards, programs, workloads
 
     traffic = collections.defaultdict(collections.Counter)
-    for launch in programs.collect(cards.described(cards.CARDS["nvidia"]), workloads.REAL).launches:
+    for launch in programs.collect(cards.device_like(cards.CARDS["nvidia"]), workloads.REAL).launches:
         traffic[launch.kernel][launch.source] += sum(each.end - each.start for each in launch.operands)
     total = sum(by_source.total() for by_source in traffic.values())
     print(

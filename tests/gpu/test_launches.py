@@ -6,7 +6,7 @@ import numpy as np
 import pyopencl as cl
 import pytest
 
-from tests.gpu.cards import CARDS, described
+from tests.gpu.cards import CARDS, device_like
 from veles_lite.znicz.bases.filters import PassRunner
 from veles_lite.znicz.blocks import resnet18
 from veles_lite.znicz.standard_workflow import StandardWorkflow
@@ -17,7 +17,7 @@ COMPUTE_UNITS = CARDS["nvidia"].compute_units
 @pytest.fixture(scope="module")
 def step():
     """ResNet-18, and the kernels of one of its training steps at 128 px and batch 32."""
-    device, launched = described(CARDS["nvidia"]), []
+    device, launched = device_like(CARDS["nvidia"]), []
     device.on_launch = lambda kernel, event: launched.append(kernel)
     workflow = StandardWorkflow(
         layers=resnet18(1000),

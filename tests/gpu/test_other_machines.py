@@ -55,7 +55,7 @@ def test_an_integrated_gpu_gets_host_memory_aligned_to_pages_and_cache_lines():
 
 def test_memory_that_runs_out_at_a_launch_is_explained(cli, monkeypatch):  # noqa: F811
     def exhausted(device, kernel, event):
-        device.kind, device.memory = "GPU", device.bytes_asked_for * 0.9
+        device.kind, device.memory = "GPU", device.requested_bytes * 0.9
         raise MemoryError("MEM_OBJECT_ALLOCATION_FAILURE")
 
     monkeypatch.setattr(OpenCLDevice, "note_launch", exhausted)

@@ -8,7 +8,7 @@ import re
 import pytest
 
 from tests.gpu import compilers, readout, workloads
-from tests.gpu.cards import CARDS, described
+from tests.gpu.cards import CARDS, device_like
 from tests.gpu.programs import KERNEL_FILES, collect, files_of, kernel_definitions, precision_of
 from veles_lite.backends import OpenCLDevice
 
@@ -25,7 +25,7 @@ CPU_ONLY = {file for file, text in KERNEL_FILES.items() if '#include "cpu_only.c
 
 @functools.cache
 def collected(card, sweep="usual"):
-    return collect(described(CARDS[card]), workloads.USUAL if sweep == "usual" else workloads.ALL)
+    return collect(device_like(CARDS[card]), workloads.USUAL if sweep == "usual" else workloads.ALL)
 
 
 @functools.cache

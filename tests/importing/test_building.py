@@ -11,14 +11,14 @@ import veles_lite
 from tests.support import assert_close
 from veles_lite.error import BadFormatError
 from veles_lite.importing.builder import Frame, known
-from veles_lite.importing.builder.trials import FREE_BATCH, build
+from veles_lite.importing.builder.trials import TRIAL_BATCH_SIZES, build
 from veles_lite.importing.builder.views import View
 
 PROGRAMS = 3 * int(os.environ.get("SWEEP_EXAMPLES", 50))
 NO_AXIS = 99
 
 
-def net_of(function, *shapes, batch_sizes=FREE_BATCH):
+def net_of(function, *shapes, batch_sizes=TRIAL_BATCH_SIZES):
     named = {f"x{place}": shape for place, shape in enumerate(shapes)}
 
     def read(graph):
@@ -96,7 +96,7 @@ def random_program(random):
     return tuple(first), steps
 
 
-@pytest.mark.parametrize("batch_sizes", [FREE_BATCH, (1,), (4,)])
+@pytest.mark.parametrize("batch_sizes", [TRIAL_BATCH_SIZES, (1,), (4,)])
 def test_random_programs_compute_what_numpy_does(batch_sizes):
     for seed in range(PROGRAMS // 3):
         first, steps = random_program(np.random.default_rng(seed))

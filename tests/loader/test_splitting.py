@@ -27,7 +27,7 @@ class Outcome(NamedTuple):
 
 def split_of(source, **reading):
     loader = make(source, **{"validation_ratio": 0.1} | reading)
-    return Outcome(loader.schedule_.members, " ".join(loader.findings_.facts), loader.findings_.doubts)
+    return Outcome(loader.schedule_.members, " ".join(loader.findings_.facts), loader.findings_.warnings)
 
 
 def dated(path, hours, rng):

@@ -138,7 +138,7 @@ def test_a_server_holds_its_weights_once(ocl_device, rng):
     members = [(snapshot_of(net), None)]
     del net, weights
     gc.collect()
-    start = ocl_device.bytes_asked_for
+    start = ocl_device.requested_bytes
     model = load_batches(members, ocl_device, 16).model
     gc.collect()
     assert host_copy() is None
@@ -146,7 +146,7 @@ def test_a_server_holds_its_weights_once(ocl_device, rng):
     assert list(executables) == [16, 4, 1]
     assert len({id(each.units["dense"].weights) for each in executables.values()}) == 1
     # One copy as it is stored, and one that is packed for the kernels.
-    assert ocl_device.bytes_asked_for - start < 2.5 * size
+    assert ocl_device.requested_bytes - start < 2.5 * size
     for batch_size in executables:
         assert_close(model.answer(x, str, batch_size), expected)
 

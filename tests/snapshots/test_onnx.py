@@ -17,7 +17,7 @@ from tests.snapshots.support import forge, images, new_run, scrambled, trained
 from tests.support import assert_close
 from veles_lite import import_model, load_model
 from veles_lite.config import root
-from veles_lite.engine.finding import first
+from veles_lite.engine.finding import first_unit
 from veles_lite.error import BadFormatError, MissingExtraError, UserError
 from veles_lite.export import ExportError, export_onnx
 from veles_lite.loader import Loader, Operation
@@ -254,7 +254,7 @@ def test_bundled_workflows(cli, path, rng, name):
         workflow = Run(name, data="photos", **options).prepare()
     save_snapshot(workflow, path)
     assert_export_agrees(
-        path, rng.integers(0, 256, (4, *first(workflow, Loader).sample_shape), np.uint8), workflow=name
+        path, rng.integers(0, 256, (4, *first_unit(workflow, Loader).sample_shape), np.uint8), workflow=name
     )
 
 

@@ -18,7 +18,7 @@ from veles_lite.prediction.pieces import frame_of, in_pieces
 from veles_lite.prediction.results import _Names
 from veles_lite.sizing import Sizing
 from veles_lite.tasks import Frame
-from veles_lite.tasks.masks import at_image_size
+from veles_lite.tasks.masks import mask_at_image_size
 from veles_lite.znicz.standard_workflow import StandardWorkflow
 
 
@@ -176,15 +176,15 @@ def test_a_mask_lies_where_the_net_saw_it(resize, pipeline, size, tmp_path):
         (48, 48, 1), "uint8", shape, ImageFormat((48, 48), 1, resize), pipeline, "masks"
     )
     seen = preprocessing.transform(preprocessing.read(path)[1])[0] / 255
-    mask = at_image_size(np.dstack([1 - seen, seen]), frame_of(size, preprocessing))
+    mask = mask_at_image_size(np.dstack([1 - seen, seen]), frame_of(size, preprocessing))
     assert (mask != (image > 0)).sum() < 0.04 * 30 * 28
 
 
 def test_strips_give_the_mask_of_the_whole(rng, monkeypatch):
     answer, frame = rng.random((9, 7, 4), np.float32), Frame((100, 60), (10, -5, 90, 65))
-    whole = at_image_size(answer, frame)
+    whole = mask_at_image_size(answer, frame)
     monkeypatch.setattr("veles_lite.tasks.masks._STRIP_PIXELS", 400)
-    assert (at_image_size(answer, frame) == whole).all() and not whole[:10].any() and whole.any()
+    assert (mask_at_image_size(answer, frame) == whole).all() and not whole[:10].any() and whole.any()
 
 
 def test_lengths_say_where_sequences_end(rng):

@@ -51,7 +51,7 @@ def test_a_table_of_images_has_groups_and_times_and_accounts_for_unlabelled_ones
     file("photo\n5.png\n", "test.csv")
     dataset = opened(tmp_path, group_column="patient", skip_corrupt=True)
     assert dataset.groups.tolist() == [0, 1, 1] and dataset.times["day"].tolist() == [19723, 19725, 19726]
-    assert any("test.csv is left out" in doubt for doubt in dataset.findings.doubts)
+    assert any("test.csv is left out" in doubt for doubt in dataset.findings.warnings)
 
 
 def flats(held_out):

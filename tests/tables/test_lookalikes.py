@@ -62,7 +62,7 @@ def test_periods_tell_the_time(file, rng, step, form):
 def test_latest_rows_of_one_class_draw_a_warning(file, rng):
     y = np.where((ROWS < 90) & (ROWS % 3 == 0), "fraud", "fine")
     path = table(file, date=pd.date_range("2020-01-01", periods=120), x=rng.random(120), y=y)
-    assert "have the class 'fine'" in make(path, validation_ratio=0.1).findings_.doubts[0]
+    assert "have the class 'fine'" in make(path, validation_ratio=0.1).findings_.warnings[0]
 
 
 @pytest.mark.parametrize("fold", [1, 2, 3])

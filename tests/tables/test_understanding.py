@@ -20,7 +20,7 @@ def test_a_column_that_is_named_as_the_label_is_predicted(file, rng, name, place
     columns = [("a", rng.random(20)), ("b", rng.random(20))]
     columns.insert(place, (name, np.arange(20) % 2))
     dataset = opened(table(file, **dict(columns)))
-    assert (dataset.reader.label_column, learnt_from(dataset), dataset.findings.doubts) == (
+    assert (dataset.reader.label_column, learnt_from(dataset), dataset.findings.warnings) == (
         name,
         ["a", "b"],
         [],
@@ -58,7 +58,9 @@ ORDERS = {
 def test_a_column_that_follows_the_rows_is_left_out_of_a_table_sorted_by_label(file, rng, order):
     columns = {"n": ORDERS[order](rng), "size": rng.random(60)}
     dataset = opened(path := table(file, **columns, kind=np.repeat(list("cab"), 20)))
-    assert learnt_from(dataset) == ["size"] and "follows the order of the rows" in dataset.findings.doubts[0]
+    assert (
+        learnt_from(dataset) == ["size"] and "follows the order of the rows" in dataset.findings.warnings[0]
+    )
     assert learnt_from(opened(path, numeric_columns="n")) == ["n", "size"]
     assert learnt_from(opened(table(file, **columns, kind=rng.choice(list("cab"), 60)))) == ["n", "size"]
 

@@ -6,7 +6,7 @@ import os
 import numpy as np
 import pytest
 
-from tests.gpu.cards import CARDS, described
+from tests.gpu.cards import CARDS, device_like
 from tests.snapshots.support import images, new_run, trained
 from tests.support import assert_close, device_for
 from veles_lite.config import root
@@ -135,7 +135,7 @@ def test_needed_follows_all_with_kernels(backend, zero_copy, repeating):
 
 @pytest.mark.parametrize("zero_copy", [True, False])
 def test_needed_follows_all_on_a_card_that_aligns_to_4096_bytes(zero_copy, repeating):
-    device = described(CARDS["apple"], zero_copy=zero_copy)
+    device = device_like(CARDS["apple"], zero_copy=zero_copy)
     assert device.alignment == 4096
     for layers in (RESIDUAL, *map(random_graph, range(GRAPHS // 24))):
         assert_follows(layers, device)

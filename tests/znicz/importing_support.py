@@ -6,7 +6,7 @@ from hypothesis import settings
 from onnx import helper
 
 from tests.support import assert_close
-from veles_lite.importing.builder.trials import FREE_BATCH, build
+from veles_lite.importing.builder.trials import TRIAL_BATCH_SIZES, build
 from veles_lite.support.arithmetic import ceil_div
 
 BATCH = 3
@@ -28,7 +28,7 @@ def by_onnxruntime(operator, *inputs, **attributes):
     return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, given)[0]
 
 
-def imported(program, inputs, parameters=None, batch_sizes=FREE_BATCH):
+def imported(program, inputs, parameters=None, batch_sizes=TRIAL_BATCH_SIZES):
     """Return the net of ``program(node, **inputs, **parameters)``, where ``node`` applies an operator.
 
     `inputs` has the shape of a sample for each input.

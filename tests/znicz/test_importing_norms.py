@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from tests.support import assert_close
 from veles_lite.error import BadFormatError
-from veles_lite.importing.builder.trials import FREE_BATCH, build
+from veles_lite.importing.builder.trials import TRIAL_BATCH_SIZES, build
 
 IMAGE, TOKENS = (6, 5, 7), (5, 8)
 
@@ -42,7 +42,7 @@ class Writer:
         return onnxruntime.InferenceSession(made.SerializeToString()).run(None, {"x": x})[0]
 
 
-def imported(model, shape, opset=23, batch_sizes=FREE_BATCH):
+def imported(model, shape, opset=23, batch_sizes=TRIAL_BATCH_SIZES):
     def read(graph):
         graph.opset = opset
         with graph.reading("Operator", "here"):

@@ -19,11 +19,11 @@ from veles_lite.cli import commands
 from veles_lite.cli.arguments import Parser, find_workflow_option
 from veles_lite.cli.remedies import Options
 from veles_lite.cli.terminal import escape_unencodable_output, logging_to_stderr, say
-from veles_lite.distributed.launcher import one_voice
+from veles_lite.distributed.launcher import report_errors_once_per_host
 from veles_lite.error import UserError
 from veles_lite.runs import memory
 from veles_lite.runs.workflow_file import bundled_workflows, find_workflow, imported_workflow
-from veles_lite.support.files import is_mendable
+from veles_lite.support.files import is_user_fixable
 from veles_lite.support.process import resend_lost_interrupts
 
 __all__ = ["main"]
@@ -41,7 +41,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     resend_lost_interrupts()
     try:
         with contextlib.ExitStack() as stack:
-            with one_voice():  # Under MPI, only one process on each host prints a usage error.
+            with (
+                report_errors_once_per_host()
+            ):  # Under MPI, only one process on each host prints a usage error.
                 command, arguments = _parse(words, stack)
             with logging_to_stderr(arguments.verbosity), Options(arguments.parser).in_use():
                 return _run(command, arguments)
@@ -119,7 +121,7 @@ def _run(command: ModuleType, arguments: argparse.Namespace) -> int:
     except UserError as error:
         return _report_mistake(error, str(error))
     except OSError as error:
-        if not is_mendable(error):
+        if not is_user_fixable(error):
             raise
         return _report_mistake(
             error, f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."

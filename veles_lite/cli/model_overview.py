@@ -87,7 +87,7 @@ def _about_fine_tuning(backbone: Backbone) -> list[str]:
     facts = [
         f"It {change}, which reads {features} features from {source!r}.",
         "It keeps the old head if that has all of the data's classes by name." if names else None,
-        *recipe.about_images(backbone, {}),
+        *recipe.describe_images(backbone, {}),
         f"The head learns first, and then the body at a rate of {recipe.body_rate(net):g}.",
     ]
     return ["Fine-tuning:", *(f"  {fact}" for fact in facts if fact)]

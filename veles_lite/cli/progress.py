@@ -23,7 +23,7 @@ from veles_lite.snapshots.container import LAST
 from veles_lite.support.files import RUN_RECORD, is_disk_full
 from veles_lite.support.text import for_shell, printable, table
 from veles_lite.tasks import Takes
-from veles_lite.tasks.metrics import METRICS, guess_in_words, leading
+from veles_lite.tasks.metrics import METRICS, describe_baseline, headline_metrics
 
 if TYPE_CHECKING:
     from veles_lite.datasets import Dataset
@@ -128,7 +128,7 @@ class Progress(Callback):
         score = decision.scores[VALID]
         if not self._has_shown_baseline and score is not None and score.baseline:
             metrics = _metrics_line(score.baseline, decision.best_by)
-            job.say(f"On validation, {guess_in_words(score.baseline)} gives: {metrics}.")
+            job.say(f"On validation, {describe_baseline(score.baseline)} gives: {metrics}.")
         self._has_shown_baseline = True
         parts = [
             _epoch_title(epoch["epoch"], decision.max_epochs),
@@ -368,7 +368,7 @@ def _epoch_score(epoch: Mapping[str, Any], part: str) -> str | None:
 
 
 def _metrics_line(metrics: Mapping[str, float], ranked_by: str) -> str:
-    names = leading(metrics, ranked_by)
+    names = headline_metrics(metrics, ranked_by)
     return ", ".join(f"{METRICS[name].title} {METRICS[name].spelled(metrics[name])}" for name in names)
 
 
@@ -377,7 +377,7 @@ def _metrics_table(
 ) -> str:
     """Return a table with a row for each metric of the first of `columns`."""
     if baseline:
-        columns = {**columns, guess_in_words(baseline).capitalize(): baseline}
+        columns = {**columns, describe_baseline(baseline).capitalize(): baseline}
     rows = [[title, *columns]]
     for name in next(iter(columns.values())):
         cells = (METRICS[name].spelled(each[name]) if name in each else "" for each in columns.values())

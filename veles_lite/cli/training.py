@@ -15,7 +15,7 @@ from veles_lite.cli import command_names
 from veles_lite.cli.arguments import add_data_arguments, add_workflow_arguments, at_least, run_of
 from veles_lite.cli.remedies import spelling_for_run
 from veles_lite.cli.terminal import say
-from veles_lite.distributed.launcher import silence
+from veles_lite.distributed.launcher import discard_output
 from veles_lite.error import ConfigError
 from veles_lite.runs.workflow_file import find_workflow
 from veles_lite.support.files import write_json
@@ -92,7 +92,7 @@ def run(arguments: argparse.Namespace) -> int:
     # A `Team` is all processes under MPI. Options are checked within it, so that only one reports a mistake.
     with Team() as team, contextlib.ExitStack() as stack:
         if team.rank and arguments.verbosity != "debug":
-            stack.enter_context(silence())
+            stack.enter_context(discard_output())
         stack.enter_context(spelling_for_run(arguments.parser, _checked_workflow(arguments)))
         results: dict[str, Any] | None
         if series:

@@ -40,7 +40,7 @@ def launch() -> Launch:
 
 
 @contextlib.contextmanager
-def silence() -> Iterator[None]:
+def discard_output() -> Iterator[None]:
     """Discard all that is printed within the block."""
     with (
         Path(os.devnull).open("w", encoding="utf-8") as nowhere,
@@ -51,7 +51,7 @@ def silence() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def one_voice() -> Iterator[None]:
+def report_errors_once_per_host() -> Iterator[None]:
     """Let only the first process of each host report a mistake within the block. The others just exit.
 
     Use it before MPI has started, when the processes cannot yet agree on which of them reports.
@@ -60,7 +60,7 @@ def one_voice() -> Iterator[None]:
         yield
         return
     try:
-        with silence():
+        with discard_output():
             yield
     except (UserError, SystemExit) as error:
         # Some launchers stop all processes as soon as one has failed, which could cut off the report.

@@ -12,11 +12,11 @@ from veles_lite.config import root
 from veles_lite.distributable import Peers
 from veles_lite.distributed import placement
 from veles_lite.distributed.heartbeat import ContactLost
-from veles_lite.distributed.launcher import launch, one_voice
+from veles_lite.distributed.launcher import launch, report_errors_once_per_host
 from veles_lite.distributed.mpi import MPIPeers, PeerFailed
 from veles_lite.engine.fallback import forbid_fallback
 from veles_lite.error import ConfigError, UserError
-from veles_lite.support.files import is_mendable
+from veles_lite.support.files import is_user_fixable
 
 if TYPE_CHECKING:
     from veles_lite.workflow import Workflow
@@ -56,7 +56,7 @@ class Team:
     def __enter__(self) -> Self:
         if (launched := launch()).size == 1:
             return self
-        with one_voice():
+        with report_errors_once_per_host():
             self.peers = peers = MPIPeers(launched)
         try:
             self._take_cores(peers)
@@ -172,7 +172,7 @@ def _exit_code(error: BaseException | None) -> int | None:
         return error.code if isinstance(error.code, int) else int(error.code is not None)
     if isinstance(error, KeyboardInterrupt):
         return _INTERRUPTED
-    return _USER_ERROR if is_mendable(error) or isinstance(error, UserError) else 1
+    return _USER_ERROR if is_user_fixable(error) or isinstance(error, UserError) else 1
 
 
 def _exit_timeout(code: int) -> float:

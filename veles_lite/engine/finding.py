@@ -8,12 +8,12 @@ from veles_lite.units import Unit
 from veles_lite.workflow import Workflow
 
 
-def first(workflow: Workflow, kind: type) -> Any:
+def first_unit(workflow: Workflow, kind: type) -> Any:
     """Return the first unit of the class `kind`, looking in nested workflows too, or None."""
     return next((unit for unit in workflow.walk() if isinstance(unit, kind)), None)
 
 
-def keyed_units(workflow: Workflow) -> dict[str, Unit]:
+def units_by_unique_name(workflow: Workflow) -> dict[str, Unit]:
     """Return all units by a unique name. A repeated name gets ``#2``, and the workflow itself is ``"."``."""
     units: dict[str, Unit] = {".": workflow}
     for unit in workflow.walk():

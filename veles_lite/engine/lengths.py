@@ -50,7 +50,7 @@ class Lengths:
         return self.counts is other.counts and np.array_equal(self.table.mem, other.table.mem)
 
 
-def real_steps(lengths: np.ndarray, steps: int) -> np.ndarray:
+def unpadded_mask(lengths: np.ndarray, steps: int) -> np.ndarray:
     """Return a mask of the shape (samples, steps) that is false in the padding."""
     return np.arange(steps) < lengths[:, None]
 
@@ -63,7 +63,7 @@ def count_steps(samples: np.ndarray) -> np.ndarray:
     return np.where(is_real, np.arange(1, samples.shape[1] + 1), 0).max(1)
 
 
-class Ends:
+class PaddingOps:
     """In-place operations on the padding and the last steps of sequences, on the device of `unit`.
 
     They apply to any Array with the shape and the dtype of `example`.
@@ -81,7 +81,7 @@ class Ends:
             self._program = unit.build_program(dtype=self._dtype, sources=["padded"], sizes=sizes)
             unit.program_ = previous_program  # The unit's own ``get_kernel`` reads this attribute.
 
-    def measure(self, array: Array) -> None:
+    def measure_lengths(self, array: Array) -> None:
         """Measure the sequences of a batch whose padding is NaN, and then set that padding to 0."""
         if self._program is None:
             self._lengths.counts.assign(count_steps(array.mem))
@@ -131,7 +131,7 @@ class Ends:
             )
             return
         lengths, values = self._lengths.values, self._writable(array)
-        rows, from_end = np.nonzero(real_steps(lengths, scaled_steps))
+        rows, from_end = np.nonzero(unpadded_mask(lengths, scaled_steps))
         steps = lengths[rows] - 1 - from_end
         if undoes:
             values[rows, steps] = self._saved[rows, from_end]
@@ -141,7 +141,7 @@ class Ends:
 
     @property
     def _is_padding(self) -> np.ndarray:
-        return ~real_steps(self._lengths.values, self._shape[1])
+        return ~unpadded_mask(self._lengths.values, self._shape[1])
 
     def _writable(self, array: Array) -> np.ndarray:
         array.map_write()
@@ -189,12 +189,12 @@ def checked_lengths(given: Any, count: int, steps: Any, name_of: Callable[[int],
 
 def pad_with_nan(samples: np.ndarray, lengths: np.ndarray, name_of: Callable[[int], str]) -> None:
     """Set the padding of `samples` to NaN, after checking that no real step holds one."""
-    is_real = real_steps(lengths, samples.shape[1])
-    refuse_gaps(samples, is_real, name_of)
+    is_real = unpadded_mask(lengths, samples.shape[1])
+    refuse_non_finite_steps(samples, is_real, name_of)
     samples[~is_real] = np.nan
 
 
-def refuse_gaps(samples: np.ndarray, is_real: np.ndarray, name_of: Callable[[int], str]) -> None:
+def refuse_non_finite_steps(samples: np.ndarray, is_real: np.ndarray, name_of: Callable[[int], str]) -> None:
     """Raise `BadFormatError` if a real step holds NaN or infinity, which would be taken for padding."""
     is_not_finite = is_real & ~np.isfinite(samples).all(tuple(range(2, samples.ndim)))
     if is_not_finite.any():

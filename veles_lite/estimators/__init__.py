@@ -195,7 +195,7 @@ class Regressor(RegressorMixin, NetEstimator):
         """Return predictions in the shape and the units of the `y` that `fit` was given."""
         answers = self._predict(X)
         if self._arrangement is not None:
-            answers = self._arrangement.to_theirs(answers, has_batch=True)
+            answers = self._arrangement.to_source(answers, has_batch=True)
         return answers.reshape(-1, *self._target_shape).astype(float)
 
     def __sklearn_tags__(self) -> Any:
@@ -211,7 +211,7 @@ class Regressor(RegressorMixin, NetEstimator):
             ((self._arrangement, output),) = net.outputs_as_in_source()
             self._output_shape = output.sample_shape
         if self._arrangement is not None:
-            y = self._arrangement.to_ours(y, self._output_shape)
+            y = self._arrangement.from_source(y, self._output_shape)
         return Problem(y, Numbers.NAME, [], self.loss, {})
 
     def _with_head(self, net: Net, loader: EstimatorLoader, problem: Problem) -> Net:

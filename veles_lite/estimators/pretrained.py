@@ -181,7 +181,7 @@ def _with_output_units(net: Net, old: Normalize, new: Normalize) -> Net | None:
     """
     last = net[net.outputs[0]]
     is_linear = last.type in ("all2all", "dense") and last.settings.get("activation") in (None, "linear")
-    if not is_linear or last.partners or last.state is None or "bias" not in last.parameters:
+    if not is_linear or last.borrows_from or last.state is None or "bias" not in last.parameters:
         return None
     weights, bias = last.state["weights"], last.state["bias"]
     if bias.size != new.mean.size or net.users(last.name):

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from veles_lite.engine.lengths import Lengths
 from veles_lite.error import UserError
 from veles_lite.net.layer import LAST_STEP
-from veles_lite.net.onnx import INT64, Port, natural
+from veles_lite.net.onnx import INT64, Port, in_unit_layout
 from veles_lite.support.extras import import_extra
 from veles_lite.znicz.bases.padded import PaddedForward
 
@@ -67,7 +67,7 @@ class PaddedPorts:
     def __init__(self, graph: Graph, given: Port) -> None:
         self._graph, node = graph, graph.node
         # A sequence's length is the number of steps whose first channel is not NaN.
-        first_channel = node("Gather", natural(graph, given, given.shape[0], -1), 0, axis=2)
+        first_channel = node("Gather", in_unit_layout(graph, given, given.shape[0], -1), 0, axis=2)
         is_real_step = node("Cast", node("Not", node("IsNaN", first_channel)), to=INT64)
         self._counts = node("ReduceSum", is_real_step, [1], keepdims=0)
         self.input = self._fill_padding(given._replace(lengths=self._counts), 0)
@@ -78,7 +78,7 @@ class PaddedPorts:
         """Add a layer by `add_layer`, with the padding that it needs before it and zero padding after it."""
         fill = wrapper.rule.fill
         y = add_layer([self._fill_padding(x, fill) if x.lengths and fill != 0 else x for x in operands])
-        name = natural(self._graph, y)
+        name = in_unit_layout(self._graph, y)
         y = Port(name, y.shape, lengths=self._look_up_lengths(wrapper.lengths) if wrapper.lengths else None)
         if wrapper.factors is not None:
             y = self._scale_last_steps(y, wrapper.factors)

@@ -21,16 +21,16 @@ from veles_lite.export.preprocessing import (
     metadata,
     takes_doubles,
 )
-from veles_lite.loader.averaging import conversion, in_common
+from veles_lite.loader.averaging import common_preprocessing, conversion
 from veles_lite.loader.preprocessing import Preprocessing
 from veles_lite.net import Node, Value
 from veles_lite.net.layer import traits_of
-from veles_lite.net.onnx import DOUBLE, FLOAT, INT32, INT64, Port, natural, planar
+from veles_lite.net.onnx import DOUBLE, FLOAT, INT32, INT64, Port, in_unit_layout, planar
 from veles_lite.net.running import Executable
 from veles_lite.net.source import Arrangement
 from veles_lite.snapshots.trained import Trained
 from veles_lite.support.files import replacing
-from veles_lite.znicz.training.signatures import as_exported
+from veles_lite.znicz.training.signatures import exported_signature
 
 if TYPE_CHECKING:
     from veles_lite.prediction import Model
@@ -53,8 +53,8 @@ def export_onnx(model: Model, path: str | os.PathLike[str]) -> None:
 def write_onnx(members: Sequence[Trained], path: str | os.PathLike[str]) -> None:
     """Write an ONNX model that gives the mean of the answers of `members`, which take and give the same."""
     graph, first = Graph(), members[0]
-    preprocessing = in_common([each.preprocessing for each in members])
-    signature = first.signature if first.is_bare else as_exported(preprocessing)
+    preprocessing = common_preprocessing([each.preprocessing for each in members])
+    signature = first.signature if first.is_bare else exported_signature(preprocessing)
     if any(not each.is_bare and takes_doubles(each.preprocessing) for each in members):
         signature = signature.with_input(dtype="float64")
         input_types = [DOUBLE]
@@ -124,7 +124,7 @@ def _add_net(
         to_member = conversion(common, preprocessing)
         x = end.name if to_member is None else add_member_conversion(graph, to_member, end.name, takes_double)
         shape, net_input = add_preprocessing(graph, preprocessing, x, takes_double)
-        inputs = [Arrangement.alike(end.name, shape if to_member is None else common.raw_shape)]
+        inputs = [Arrangement.same_order(end.name, shape if to_member is None else common.raw_shape)]
         ports[name] = port._replace(name=net_input)
     padding = None
     if trained.input.lengths:
@@ -151,7 +151,7 @@ def _add_output_conversion(graph: Graph, end: Arrangement, y: Port) -> str:
         return planar(graph, y)
     factors = [end.factors[axis] for axis in end.order]
     name = _add_permutation(
-        graph, natural(graph, y), y.shape, factors, np.argsort(end.order).tolist(), end.shape
+        graph, in_unit_layout(graph, y), y.shape, factors, np.argsort(end.order).tolist(), end.shape
     )
     if not end.batch_axis:
         return name
@@ -208,7 +208,7 @@ def _add_layer(graph: Graph, node: Node, unit: Any, operands: list[Port]) -> Por
             return unit.to_onnx(graph, *operands)
         except NotImplementedError as error:
             raise ExportError(f"{unit} cannot be exported: {error}.") from None
-    name = unit.export_onnx(graph, *(natural(graph, x) for x in operands[: len(node.inputs)]))
+    name = unit.export_onnx(graph, *(in_unit_layout(graph, x) for x in operands[: len(node.inputs)]))
     if not isinstance(name, str):
         raise ExportError(f"export_onnx of {unit} must return what graph.node gave for its output.")
     return Port(name, node.output.sample_shape)

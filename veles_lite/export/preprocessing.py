@@ -64,7 +64,7 @@ def add_member_conversion(graph: Graph, conversion: Conversion, x: str, is_doubl
     )
     # These operators do what calling the `Conversion` does. Its indices may point to an appended zero.
     padded = graph.node("Pad", x, [0, 0, 0, 1])
-    is_gap = graph.node("Equal", graph.node("Gather", padded, conversion.witnesses, axis=1), marks)
+    is_gap = graph.node("Equal", graph.node("Gather", padded, conversion.missing_indicators, axis=1), marks)
     inputs = graph.node(
         "ReduceSum", graph.node("Gather", padded, conversion.sources, axis=1), [1], keepdims=0
     )

@@ -11,11 +11,11 @@ from veles_lite import __version__
 from veles_lite.backends import NumpyDevice
 from veles_lite.error import ConfigError
 from veles_lite.export.model import write_onnx
-from veles_lite.importing.predicting import any_snapshot
+from veles_lite.importing.predicting import snapshot_of_any_model
 from veles_lite.net import Net
 from veles_lite.snapshots import container
-from veles_lite.snapshots.sources import members_of, spare_workflow
-from veles_lite.snapshots.trained import Trained, revive
+from veles_lite.snapshots.sources import copy_if_hand_wired, members_of
+from veles_lite.snapshots.trained import Trained, build_trained
 
 
 def save(source: Any, target: str | os.PathLike[str]) -> None:
@@ -23,7 +23,7 @@ def save(source: Any, target: str | os.PathLike[str]) -> None:
     path = Path(target).expanduser()
     if (suffix := path.suffix.lower()) not in (".safetensors", ".onnx"):
         raise ConfigError(f"A model is saved as a .safetensors or an .onnx file, and {path} is neither.")
-    members = [(member, any_snapshot(member)) for member in members_of(source)]
+    members = [(member, snapshot_of_any_model(member)) for member in members_of(source)]
     if suffix == ".onnx":
         write_onnx([_build_for_export(member, each) for member, each in members], path)
         return
@@ -51,4 +51,6 @@ def _build_for_export(source: Any, snapshot: container.Snapshot) -> Trained:
     """Return the net to export. A `Net` is exported as `Net.run` computes it, without any preprocessing."""
     if isinstance(source, Net):
         snapshot = dataclasses.replace(snapshot, net=snapshot.require_net() | {"follows_signature": False})
-    return revive(snapshot, NumpyDevice(), batch_sizes=[1], workflow=spare_workflow(source, snapshot))
+    return build_trained(
+        snapshot, NumpyDevice(), batch_sizes=[1], workflow=copy_if_hand_wired(source, snapshot)
+    )

@@ -123,7 +123,7 @@ class FineTuning(StandardWorkflow):
         )
         if backbone.earlier_data is not None:
             self.loader.continue_after(backbone.earlier_data)
-        description, warning = recipe.about_images(backbone, statistics)
+        description, warning = recipe.describe_images(backbone, statistics)
         self.info("%s", description)
         if warning:
             self.warning("%s", warning)
@@ -194,7 +194,7 @@ class FineTuning(StandardWorkflow):
             return
         loader.pipeline[:0], self._adapting_operations = steps, len(steps)
         # The loader starts again with the new pipeline. It must not repeat its warnings about the data.
-        logged, log = set(loader.findings_.doubts), logging.getLogger("veles_lite")
+        logged, log = set(loader.findings_.warnings), logging.getLogger("veles_lite")
         log.addFilter(is_new := lambda record: record.getMessage() not in logged)
         try:
             loader.initialize(device=self.device)

@@ -20,8 +20,8 @@ from veles_lite.loader.formats.image_decoding import check_image_size
 from veles_lite.net import Net, Value
 from veles_lite.net.classifier import classifier_of
 from veles_lite.net.shapes import with_shapes
-from veles_lite.net.source import carried
-from veles_lite.pretrained.finding import find
+from veles_lite.net.source import source_after_training
+from veles_lite.pretrained.finding import find_weights
 from veles_lite.signature import Input
 from veles_lite.snapshots.capture import describe_data
 from veles_lite.snapshots.container import Snapshot, checksum_of, read
@@ -59,7 +59,11 @@ def open_backbone(source: Any, size: Any = None) -> Backbone:
     if source is None:
         net = Net.from_layers(resnet18(), (*(size or _SCRATCH_SIZE), 3))
         return Backbone(net, net.replace().signature.input, _size_of(net), is_trained=False)
-    if isinstance(source, str | os.PathLike) and not is_foreign(source) and checksum_of(file := find(source)):
+    if (
+        isinstance(source, str | os.PathLike)
+        and not is_foreign(source)
+        and checksum_of(file := find_weights(source))
+    ):
         source = read(file)
     net, has_own_size = _import_at_size(source, size)
     model_input = net.signature.input
@@ -115,7 +119,7 @@ def _import_at_size(source: Any, size: tuple[int, int] | None) -> tuple[Net, boo
                 return import_net(source, example), False
         return import_net(source, None), False
     if not is_foreign(source):
-        return read_bare_resnet(find(source), example), False
+        return read_bare_resnet(find_weights(source), example), False
     shape = declared_sample_shape(source)  # This is an ONNX file, in which None is a dynamic size.
     if len(shape) != 3 or None not in shape:
         return import_net(source, None), True
@@ -138,7 +142,7 @@ def _with_input_size(net: Net, size: tuple[int, int]) -> Net:
         raise ConfigError(refusal)
     if net.is_imported:
         _log.warning("The model was made for %s. Its windows, crops and paddings stay as they are.", own)
-    return resized.changed(source=carried(net, resized))
+    return resized.changed(source=source_after_training(net, resized))
 
 
 def _training_data_of(source: Any) -> Mapping[str, Any] | None:

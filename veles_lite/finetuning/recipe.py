@@ -64,7 +64,7 @@ def default_choices(backbone: Backbone, optimizer: str) -> dict[str, Any]:
 
 def stored_choices(snapshot: Snapshot) -> dict[str, Any]:
     """Return the choices that a run's `snapshot` records. Missing ones default to those from scratch."""
-    with snapshot.trusting():
+    with snapshot.errors_as_damage():
         stored = snapshot.units.get(".", {}).get("state", {})
         return {name: stored.get(name, default) for name, default in (_FROM_SCRATCH | _IMAGE_CHOICES).items()}
 
@@ -144,7 +144,7 @@ def are_from_0_to_1(samples: np.ndarray, model_input: Input) -> bool:
     raise ConfigError(f"{problem} {remedy('To give them to the model as they are, set {} and {}.', *terms)}")
 
 
-def about_images(backbone: Backbone, given: dict[str, Any]) -> tuple[str, str | None]:
+def describe_images(backbone: Backbone, given: dict[str, Any]) -> tuple[str, str | None]:
     """Return a sentence on how images are prepared, and a warning if any of that is a guess."""
     if backbone.input.refusal is not None and not given:
         return backbone.input.refusal, None

@@ -14,7 +14,7 @@ from typing import Any
 from veles_lite.importing.hub import is_repository, read_repository
 from veles_lite.importing.onnx import read_onnx
 from veles_lite.net import Net
-from veles_lite.net.input_checks import checked
+from veles_lite.net.input_checks import checked_batches
 from veles_lite.snapshots.container import SnapshotError
 from veles_lite.snapshots.sources import snapshot_of
 from veles_lite.snapshots.stored_net import missing_types, stored_net
@@ -24,7 +24,7 @@ from veles_lite.workflow import Workflow
 from veles_lite.znicz.softmax import APPENDED
 from veles_lite.znicz.training.live_net import net_of
 from veles_lite.znicz.training.objective import LOGITS, without_softmax
-from veles_lite.znicz.training.signatures import as_trained
+from veles_lite.znicz.training.signatures import with_trained_signature
 
 
 def import_net(source: Any, example: Any) -> Net:
@@ -39,7 +39,9 @@ def import_net(source: Any, example: Any) -> Net:
         return read_repository(source, example)
     net = _read_own(source)
     if example is not None:  # Our own nets have all their sizes, so an example is only checked.
-        checked("an example", example if isinstance(example, tuple) else [example], net.inputs_as_in_source())
+        checked_batches(
+            "an example", example if isinstance(example, tuple) else [example], net.inputs_as_in_source()
+        )
     return net
 
 
@@ -62,7 +64,7 @@ def _read_own(source: Any) -> Net:
     if isinstance(source, Net):
         return without_softmax(source.replace())
     if isinstance(source, Workflow) and (net := net_of(source, with_state=True)) is not None:
-        return as_trained(without_softmax(net), stored_preprocessing(snapshot_of(source)))
+        return with_trained_signature(without_softmax(net), stored_preprocessing(snapshot_of(source)))
     snapshot = snapshot_of(source)
     if (missing := missing_types(snapshot)) is None:
         advice = remedy("{}", code("load_model(..., workflow=FILE)"), otherwise="predict --workflow FILE")
@@ -78,8 +80,8 @@ def _read_own(source: Any) -> Net:
     net = without_softmax(with_loss_layers)
     if preprocessing is None and snapshot.data is None:
         return net
-    with snapshot.trusting():
-        net = as_trained(net, preprocessing)
+    with snapshot.errors_as_damage():
+        net = with_trained_signature(net, preprocessing)
     has_softmax_only = APPENDED in with_loss_layers and LOGITS not in with_loss_layers
     if has_softmax_only and net.signature.output.is_probability:
         # The output looks like probabilities, but this run applied a softmax to it, and so trained logits.

@@ -13,7 +13,7 @@ from veles_lite.snapshots.container import Snapshot
 from veles_lite.snapshots.sources import snapshot_of
 
 
-def any_snapshot(source: Any) -> Snapshot:
+def snapshot_of_any_model(source: Any) -> Snapshot:
     """Return any model as a snapshot.
 
     An imported model has no preprocessing from a training run, so its snapshot is marked to take that from

@@ -31,18 +31,20 @@ class Conversion(NamedTuple):
 
     #: Input i of the member is the sum of the common inputs at ``sources[:, i]``.
     sources: np.ndarray
-    #: The three other fields handle missing values. The common input at ``witnesses[i]`` shows whether the
-    #: cell was empty: it then equals ``marks[i]``, and the member gets ``fills[i]`` as its input i.
-    witnesses: np.ndarray
+    #: The three other fields handle missing values. The common input at ``missing_indicators[i]`` shows
+    #: whether the cell was empty: it then equals ``marks[i]``, and the member's input i gets ``fills[i]``.
+    missing_indicators: np.ndarray
     marks: np.ndarray
     fills: np.ndarray
 
     def __call__(self, samples: np.ndarray) -> np.ndarray:
         padded = np.pad(samples, ((0, 0), (0, 1)))
-        return np.where(padded[:, self.witnesses] == self.marks, self.fills, padded[:, self.sources].sum(1))
+        return np.where(
+            padded[:, self.missing_indicators] == self.marks, self.fills, padded[:, self.sources].sum(1)
+        )
 
 
-def in_common(members: Sequence[Preprocessing]) -> Preprocessing:
+def common_preprocessing(members: Sequence[Preprocessing]) -> Preprocessing:
     """Return the preprocessing of an ensemble, or raise if its members were trained on different data.
 
     It is the first member's, with the mean of all thresholds. For tables it has the inputs of all members.
@@ -76,7 +78,7 @@ def in_common(members: Sequence[Preprocessing]) -> Preprocessing:
 
 
 def conversion(common: Preprocessing, member: Preprocessing) -> Conversion | None:
-    """Return the conversion from `common`, which `in_common` gave, or None if the member needs none."""
+    """Return the conversion from the result of `common_preprocessing`, or None if the member needs none."""
     if common.reader == member.reader:
         return None
     assert isinstance(common.reader, TableFormat) and isinstance(member.reader, TableFormat)
@@ -84,7 +86,7 @@ def conversion(common: Preprocessing, member: Preprocessing) -> Conversion | Non
     (zero_column,), (width,) = common.raw_shape, member.raw_shape
     sources: list[list[int]] = [[] for _ in range(width)]
     # The column of zeros never equals 1, so by default no input counts as missing.
-    witnesses, marks, fills = np.full(width, zero_column), np.ones(width), np.zeros(width)
+    missing_indicators, marks, fills = np.full(width, zero_column), np.ones(width), np.zeros(width)
     for common_column, common_span, column, span in zip(
         common_columns, spans(common_columns), columns, spans(columns), strict=True
     ):
@@ -95,16 +97,16 @@ def conversion(common: Preprocessing, member: Preprocessing) -> Conversion | Non
             indices = [index if index < column.width else -1 for index in range(common_column.width)]
             if column.is_read and column.fill is not None:
                 if common_column.flagged:  # The last input of such a column is 1 for a missing value.
-                    witnesses[span], marks[span] = common_span.stop - 1, 1
+                    missing_indicators[span], marks[span] = common_span.stop - 1, 1
                 else:
-                    witnesses[span], marks[span] = common_span.start, _MISSING
+                    missing_indicators[span], marks[span] = common_span.start, _MISSING
                 fills[span] = encode([column], [np.array([np.nan])], 1, "A gap")[0]
         for common_index, index in enumerate(indices, common_span.start):
             if index >= 0:
                 sources[span.start + index].append(common_index)
     longest = max(map(len, sources))
     padded_sources = [each + [zero_column] * (longest - len(each)) for each in sources]
-    return Conversion(np.array(padded_sources).T, witnesses, marks, fills)
+    return Conversion(np.array(padded_sources).T, missing_indicators, marks, fills)
 
 
 def _without_fitted_values(reader: Format) -> Format:

@@ -16,7 +16,7 @@ from veles_lite.error import BadFormatError, ConfigError, LoaderError
 from veles_lite.loader.findings import Findings
 from veles_lite.loader.formats.arrays import ArrayFormat
 from veles_lite.loader.formats.base import Format
-from veles_lite.loader.pipeline.chain import ending_in, for_evaluation
+from veles_lite.loader.pipeline.chain import for_evaluation, with_final_type
 from veles_lite.loader.pipeline.conversions import ToDevice
 from veles_lite.loader.pipeline.normalization import Normalize, check_type, fit
 from veles_lite.loader.pipeline.operation import Operation, State
@@ -252,7 +252,7 @@ class Loader(AcceleratedUnit):
         try:
             self._prepare()
         finally:  # The warnings often explain an error.
-            self.findings_.warn()
+            self.findings_.log_warnings()
         return None
 
     def continue_after(self, data: Mapping[str, Any] | None) -> None:
@@ -347,7 +347,7 @@ class Loader(AcceleratedUnit):
         training_start = self.class_lengths[TEST] + self.class_lengths[VALID]
         return Given(np.asarray(answers), names, self.description, self.name_of_, training_start)
 
-    def stand_by(
+    def prepare_for_prediction(
         self, rows: int, class_names: list[str] | None, targets: tuple[int, ...], dtype: DTypeLike
     ) -> None:
         """Act as a loader of full test minibatches without any data, so that prediction can feed the net."""
@@ -451,9 +451,11 @@ class Loader(AcceleratedUnit):
         """Warn if a split by time leaves a class out of training, or leaves only one class in validation."""
         names = self.reversed_labels_mapping
         if late := [quoted(names[label]) for label in np.setdiff1d(self.labels_, train_labels)]:
-            self.findings_.doubt(f"No sample before those that are held out has the class {listed(late)}.")
+            self.findings_.add_warning(
+                f"No sample before those that are held out has the class {listed(late)}."
+            )
         if len(valid_labels) and (valid_labels == valid_labels[0]).all():
-            self.findings_.doubt(
+            self.findings_.add_warning(
                 f"All samples for validation have the class {quoted(names[valid_labels[0]])}, so their score "
                 "says nothing about the others."
             )
@@ -480,7 +482,7 @@ class Loader(AcceleratedUnit):
         state = self.raw_state_.replace(batch_size=self.max_total_minibatch_size)
         operations = for_evaluation(self.operations_)
         if self.gives_indices:  # Unlike float32, float64 holds every token exactly.
-            operations = ending_in(operations, state, np.dtype(np.float64))
+            operations = with_final_type(operations, state, np.dtype(np.float64))
         stages = HostStages(plan(operations, state))
         for raw, indices in self._raw_batches(np.sort(np.concatenate(self.schedule_.members))):
             yield stages(raw, indices), indices

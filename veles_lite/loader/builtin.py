@@ -38,12 +38,12 @@ class _DatasetLoader(FullBatchLoader):
 
     def get_metric_values(self) -> dict[str, Any]:
         """Return the facts and the warnings about the data, for ``results.json``."""
-        return {"data": {"facts": list(self.findings_.facts), "warnings": list(self.findings_.doubts)}}
+        return {"data": {"facts": list(self.findings_.facts), "warnings": list(self.findings_.warnings)}}
 
     def _use_dataset(self, dataset: Dataset) -> None:
         """Set the attributes that `FullBatchLoader` expects from ``load_data``."""
         if dataset.answers is None and self._takes_answers:
-            dataset.findings.warn()
+            dataset.findings.log_warnings()
             advice = remedy("Add them, or set {}.", keyword("targets", "input"), otherwise="Add them.")
             raise LoaderError(f"{dataset.description} has no labels or targets. {advice}")
         self.description, self.class_lengths = dataset.description, list(dataset.class_lengths)

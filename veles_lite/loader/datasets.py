@@ -138,7 +138,7 @@ def _summarise(dataset: Dataset, targets: str | None = None) -> Summary:
         sample_shape=dataset.samples.shape[1:],
         class_lengths=tuple(dataset.class_lengths),
         targets=task.NAME,
-        notes=tuple(findings.doubts),
+        notes=tuple(findings.warnings),
         facts=tuple(findings.facts),
         has_repeated_cases=_has_repeated_cases(dataset, task),
         layout=dataset.reader.form.layout if dataset.reader.form else None,
@@ -182,7 +182,7 @@ def findings_for_task(dataset: Dataset, task: type[Task]) -> Findings:
         task = Reconstruction
     predicted = task.describe(dataset, findings)
     if dataset.weights is not None:
-        findings.say(
+        findings.add_fact(
             f"Samples count by their weights, from {dataset.weights.min():g} to {dataset.weights.max():g}."
         )
     findings.facts.insert(0, f"Predicts {predicted}.")

@@ -21,36 +21,36 @@ class Findings:
     #: What was decided about the data, such as how it is split.
     facts: list[str] = dataclasses.field(default_factory=list)
     #: The warnings about anything that was left out or looks odd. Clean data has none.
-    doubts: list[str] = dataclasses.field(default_factory=list)
+    warnings: list[str] = dataclasses.field(default_factory=list)
 
-    def say(self, fact: str) -> None:
+    def add_fact(self, fact: str) -> None:
         """Add a fact."""
         self.facts.append(fact.rstrip())
 
-    def doubt(self, warning: str) -> None:
+    def add_warning(self, warning: str) -> None:
         """Add a warning. It is only collected here, and logged later."""
-        self.doubts.append(warning.rstrip())
+        self.warnings.append(warning.rstrip())
 
     def add(self, text: str, *, is_warning: bool) -> None:
         """Add a warning or a fact."""
-        (self.doubts if is_warning else self.facts).append(text.rstrip())
+        (self.warnings if is_warning else self.facts).append(text.rstrip())
 
     def copy(self) -> Findings:
-        return Findings(list(self.facts), list(self.doubts))
+        return Findings(list(self.facts), list(self.warnings))
 
     @contextlib.contextmanager
-    def explaining(self) -> Iterator[None]:
+    def attaching_warnings(self) -> Iterator[None]:
         """Attach the warnings so far to any `LoaderError` in the block, since they often explain it."""
         try:
             yield
         except LoaderError as error:
-            for warning in self.doubts:
+            for warning in self.warnings:
                 error.add_note(warning)
             raise
 
-    def warn(self) -> None:
+    def log_warnings(self) -> None:
         """Log all warnings."""
-        for warning in self.doubts:
+        for warning in self.warnings:
             logging.getLogger("veles_lite").warning("%s", warning)
 
 

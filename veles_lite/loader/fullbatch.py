@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from veles_lite.backends import OpenCLDevice
-from veles_lite.engine.lengths import Ends
+from veles_lite.engine.lengths import PaddingOps
 from veles_lite.error import ConfigError, LoaderError
 from veles_lite.loader.base import UNSET, Loader
 from veles_lite.loader.feed import (
@@ -28,12 +28,12 @@ from veles_lite.loader.formats.base import Format, is_padded
 from veles_lite.loader.formats.dataset import ArraySamples, Samples, fingerprint, refuse_non_finite
 from veles_lite.loader.pipeline.chain import (
     complete,
-    describe_steps,
-    ending_in,
     for_evaluation,
+    mark_sequences,
     on_device,
     raw_state,
     split_tail,
+    with_final_type,
 )
 from veles_lite.loader.pipeline.conversions import ToDevice, ToLayout, ToTensor
 from veles_lite.loader.pipeline.normalization import Normalize, check_type, fit
@@ -135,7 +135,7 @@ class FullBatchLoader(Loader):
         #: A hash of the samples and answers, by which a resumed run notices that its data has changed.
         self._fingerprint_ = ""
         #: This finds where each padded sequence of a minibatch ends.
-        self._sequence_ends_: Ends | None = None
+        self._sequence_ends_: PaddingOps | None = None
 
     @property
     def is_streaming(self) -> bool:
@@ -238,7 +238,7 @@ class FullBatchLoader(Loader):
     def _measure_lengths(self) -> None:
         """Record the length of each padded sequence in the minibatch."""
         if self._sequence_ends_ is not None:
-            self._sequence_ends_.measure(self.minibatch_data)
+            self._sequence_ends_.measure_lengths(self.minibatch_data)
 
     def repeats_its_samples(self) -> bool:
         """Return whether each sample is sure to reach the net with the same values in every epoch."""
@@ -280,7 +280,7 @@ class FullBatchLoader(Loader):
         self._forget_originals()
         self.rebuild_feeds()
         form = self.reader_.form
-        self._sequence_ends_ = describe_steps(
+        self._sequence_ends_ = mark_sequences(
             self, self.minibatch_data, form, self.operations_, self.raw_state_
         )
 
@@ -324,7 +324,7 @@ class FullBatchLoader(Loader):
             return
         for normalizer in self._normalizers().values():
             if constant := np.flatnonzero(np.isinf(normalizer.std)).tolist():
-                self.findings_.say(
+                self.findings_.add_fact(
                     f"Left out, being constant in training: the columns at {listed(constant)}."
                 )
 
@@ -419,7 +419,7 @@ class FullBatchLoader(Loader):
         if self.task_class.PER_PIXEL:
             mean = mean[: self.unique_labels_count]
         elif targets.operations:
-            self.findings_.say(targets.AUGMENTATION_FACT)
+            self.findings_.add_fact(targets.AUGMENTATION_FACT)
         normalizer = self.target_normalizer = (
             self._fit_targets(targets) if self.task_class.IS_NORMALIZED else None
         )
@@ -447,7 +447,7 @@ class FullBatchLoader(Loader):
         store = self._store_ = Store(self.samples_, self.schedule_, self._resident_, order, labels, Array())
         operations = self.operations_
         if self.gives_indices:
-            operations = ending_in(operations, state, integers_like(state.precision))
+            operations = with_final_type(operations, state, integers_like(state.precision))
         chain = on_device(operations, state, device)
         result = state_after(chain, state)
         self.allocate("minibatch_data", (state.batch_size, *result.shape), result.dtype)

@@ -83,7 +83,9 @@ class Inputs:
             if not (readable := list(filter(default_reader.claims, found))):
                 raise LoaderError(f"{item} holds no {default_reader.TITLE}.")
             if others := sorted(set(found).difference(readable)):
-                findings.doubt(f"Left out of {item}: {counted(len(others), 'file')} ({listed(others, 3)}).")
+                findings.add_warning(
+                    f"Left out of {item}: {counted(len(others), 'file')} ({listed(others, 3)})."
+                )
             files += readable
         return files
 
@@ -111,7 +113,7 @@ class Inputs:
         `admit` is called with the number of samples in a file before they are read, and may raise to refuse.
         """
         reading = Reading(self.shape, self.dtype, settings, findings, admit)
-        with findings.explaining():
+        with findings.attaching_warnings():
             for group in self.groups(items, findings):
                 for batch in self.reader_of(group[0]).read(group, reading):
                     yield self._checked_batch(Batch(*batch), str(group[0]))
@@ -121,7 +123,7 @@ class Inputs:
         batches = list(self.batches(items, settings, findings := Findings()))
         if not (names := [name for batch in batches for name in batch.names]):
             raise LoaderError("There are no samples to read.")
-        findings.warn()
+        findings.log_warnings()
         if len(batches) == 1:
             return batches[0]
         images = [image for batch in batches for image in batch.images or ()]
@@ -134,7 +136,7 @@ class Inputs:
         `who` names the samples in errors. `lengths` are needed for sequences that are not padded with NaN.
         """
         samples = self.reader.as_samples(samples, who, reading := Reading(self.shape, self.dtype))
-        reading.findings.warn()
+        reading.findings.log_warnings()
         if (form := self.reader.form) is not None:
             batch = sequences_for_prediction(
                 samples, lengths, form, getattr(self.reader, "padding", None), self.shape, who

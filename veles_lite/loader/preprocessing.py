@@ -23,12 +23,12 @@ from veles_lite.loader.formats.dataset import ArraySamples
 from veles_lite.loader.formats.files import Upload
 from veles_lite.loader.formats.options import Settings
 from veles_lite.loader.inputs import Inputs, Item
-from veles_lite.loader.pipeline.chain import ending_in, on_device
+from veles_lite.loader.pipeline.chain import on_device, with_final_type
 from veles_lite.loader.pipeline.normalization import Normalize
 from veles_lite.loader.pipeline.operation import Operation, State, as_operation, settings_of
 from veles_lite.loader.schedule import TEST, Position, Schedule
 from veles_lite.memory import Array, aligned_zeros
-from veles_lite.tasks.metrics import activated
+from veles_lite.tasks.metrics import apply_activation
 
 __all__ = ["Preprocessing"]
 
@@ -135,7 +135,7 @@ class Preprocessing:
     def _transform_batches(self, output: Array, samples: np.ndarray, device: Device) -> Iterator[int]:
         """Preprocess raw `samples` into `output` batch by batch, yielding each batch's size."""
         state = self.raw_state(len(output))
-        operations = ending_in(self.operations(), state, output.dtype)
+        operations = with_final_type(self.operations(), state, output.dtype)
         # The samples go through a feed like the loader's, as its test set, so the arithmetic is the same.
         order = np.arange(len(samples), dtype=np.int32)
         schedule = Schedule([order, order[:0], order[:0]], len(output), shuffles=0)
@@ -172,7 +172,7 @@ class Preprocessing:
 
     def restore_targets(self, outputs: ArrayLike) -> np.ndarray:
         """Convert the net's outputs to the units of the original targets, or its logits to probabilities."""
-        outputs = activated(np.asarray(outputs), self.activation)
+        outputs = apply_activation(np.asarray(outputs), self.activation)
         return outputs if self.target_normalizer is None else self.target_normalizer.denormalize(outputs)
 
     def raw_state(self, rows: int) -> State:

@@ -153,7 +153,7 @@ def make_targets(
     task: type[Task], values: np.ndarray, operations: Sequence[Operation], state: State
 ) -> Targets:
     """Wrap `values` in the kind of `Targets` that `task` needs."""
-    if task.moves_itself():  # The task defines `moved`.
+    if task.overrides_moved():  # The task defines `moved`.
         return CoordinateTargets(task, values, operations, state)
     return (MaskTargets if task.PER_PIXEL else Targets)(values, operations, state)
 

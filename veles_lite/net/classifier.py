@@ -85,7 +85,7 @@ def last_layers(net: Net, output: str, past_parameters: bool = False) -> Head | 
         # Dense and convolutional layers have ACTIVATION. An embedding has a size too, but is no classifier.
         if size_setting(node) and hasattr(node.unit_class, "ACTIVATION"):
             classifiers.insert(0, node)
-        elif node.partners or (node.parameters and not past_parameters):
+        elif node.borrows_from or (node.parameters and not past_parameters):
             return None
         else:
             tail.insert(0, node)

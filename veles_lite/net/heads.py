@@ -30,7 +30,7 @@ from veles_lite.net.node import Node
 from veles_lite.net.passes import drop_unused
 from veles_lite.net.registry import forward_class
 from veles_lite.net.shapes import awaiting_size, last_dense, size_setting, with_shapes
-from veles_lite.net.source import carried
+from veles_lite.net.source import source_after_training
 
 if TYPE_CHECKING:
     from veles_lite.net.net import Net
@@ -102,7 +102,7 @@ def with_classes(net: Net, rows: Sequence[int | None]) -> Net:
     A row of None makes a new class, which starts from the mean weights of the others.
     """
     head = last_layers(net, main_output(net)) if classifier_of(net) else None
-    if head is None or any(node.partners or node.state is None for node in head.classifiers):
+    if head is None or any(node.borrows_from or node.state is None for node in head.classifiers):
         raise ConfigError("The net has no classifier of its own, whose classes could be chosen.")
     count = net.value_of(head.classifiers[-1].name).channels
     if not rows or not all(row is None or 0 <= row < count for row in rows):
@@ -114,7 +114,7 @@ def with_classes(net: Net, rows: Sequence[int | None]) -> Net:
     except BadFormatError as error:
         raise ConfigError(f"What follows the net's classifier needs all {count} classes. {error}") from None
     # The output keeps the layout of the net's source, with the new number of classes.
-    source = carried(net, new)
+    source = source_after_training(net, new)
     if (arrangement := net.source.outputs.get(head.output)) is not None and arrangement.factors == (count,):
         shape = tuple(len(rows) if size == count else size for size in arrangement.shape)
         source = source.changed(

@@ -32,7 +32,7 @@ def sample_name(index: int) -> str:
     return f"sample {index}"
 
 
-def checked(what: str, given: Sequence[ArrayLike], ends: Sequence[End]) -> list[np.ndarray]:
+def checked_batches(what: str, given: Sequence[ArrayLike], ends: Sequence[End]) -> list[np.ndarray]:
     """Return `given` as equally long batches in the net's own layout, one for each of the `ends`.
 
     `what` is how error messages call one of them, such as "a batch".
@@ -51,7 +51,7 @@ def checked(what: str, given: Sequence[ArrayLike], ends: Sequence[End]) -> list[
                 f"{end.name!r} of the net takes {what} of numbers in the shape {shape}, "
                 f"not {array.dtype} in the shape {array.shape}."
             )
-        arrays.append(end.to_ours(array, value.sample_shape))
+        arrays.append(end.from_source(array, value.sample_shape))
     require_one_length(arrays)
     return arrays
 
@@ -67,7 +67,7 @@ def checked_inputs(
 ) -> tuple[list[np.ndarray], tuple[str, ...]]:
     """Return a batch for each input of `net`, with NaN beyond any `lengths`, and the padded inputs' names."""
     ends = net.inputs_as_in_source()
-    batches = dict(zip(net.inputs, checked("a batch", inputs, ends), strict=True))
+    batches = dict(zip(net.inputs, checked_batches("a batch", inputs, ends), strict=True))
     if lengths is None:
         return list(batches.values()), ()
     own_names = {end.name: name for name, (end, _) in zip(net.inputs, ends, strict=True)}
@@ -163,7 +163,7 @@ def _indexing_layers(net: Net) -> Iterator[_IndexingLayer]:
         for index, numbers in node.layer.integer_inputs(*map(net.value_of, node.inputs)).items():
             index_net = drop_unused(net.changed(Source(), inputs=inputs, outputs=[node.inputs[index]]))
             if all(
-                each.type and not (each.parameters or each.partners or each.unit_class.STATE)
+                each.type and not (each.parameters or each.borrows_from or each.unit_class.STATE)
                 for each in index_net.nodes
             ):
                 yield _IndexingLayer(node.name, index_net, numbers)

@@ -23,9 +23,9 @@ __all__ = [
     "Accesses",
     "Exportable",
     "Foldable",
-    "Foreign",
     "Layer",
     "Padding",
+    "PyTorchArray",
     "Scaling",
     "Traits",
     "WholeNumbers",
@@ -152,7 +152,7 @@ class Scaling(NamedTuple):
     activation: Settings
 
 
-class Foreign(NamedTuple):
+class PyTorchArray(NamedTuple):
     """An Array as PyTorch keeps it: its name and shape there, and the function that converts its layout."""
 
     name: str
@@ -230,9 +230,9 @@ class Exportable(HasTraits):
     #: The same with a `Port` in place of each name, so that images may stay channels-first between layers.
     to_onnx: Any = None
 
-    def in_pytorch(self, name: str) -> Foreign:
+    def in_pytorch(self, name: str) -> PyTorchArray:
         """Return how PyTorch keeps the Array `name`, so that its checkpoints can be loaded."""
-        return Foreign("weight" if name == "weights" else name, getattr(self, name).shape)
+        return PyTorchArray("weight" if name == "weights" else name, getattr(self, name).shape)
 
     def filter_rows(self) -> tuple[np.ndarray, tuple[int, ...] | None] | None:
         """Return the weights with a row for each filter, and a row's shape as an image, for the report.

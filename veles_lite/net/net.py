@@ -13,11 +13,11 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from veles_lite import prng
 from veles_lite.accelerated_units import default_dtype
-from veles_lite.backends import Device, describe, device_from
+from veles_lite.backends import Device, device_for_planning, device_from
 from veles_lite.config import root
 from veles_lite.error import ConfigError, GraphError
 from veles_lite.net import heads
-from veles_lite.net.input_checks import GivenLengths, checked, checked_inputs, require_one_length
+from veles_lite.net.input_checks import GivenLengths, checked_batches, checked_inputs, require_one_length
 from veles_lite.net.integers import with_integer_inputs
 from veles_lite.net.layer import SIZE
 from veles_lite.net.layer_list import INPUT, node_of, resolve_layers
@@ -108,7 +108,7 @@ class Net:
         with self._executable(batches, device, training=training, padded=padded) as executable:
             results = executable.run(batches)
         ends = zip(self.outputs_as_in_source(), results, strict=True)
-        results = [end.to_theirs(result, has_batch=True) for (end, _), result in ends]
+        results = [end.to_source(result, has_batch=True) for (end, _), result in ends]
         return results[0] if len(results) == 1 else tuple(results)
 
     def gradients(
@@ -133,7 +133,7 @@ class Net:
         `device` may also be a `Target`, which only describes one. None stands for a CPU with AVX2.
         """
         mode = Mode(integer(1)(batch_size, "batch_size"), training=training, backward=training)
-        parameters = Parameters(self.require_complete(), describe(device))
+        parameters = Parameters(self.require_complete(), device_for_planning(device))
         plan = build_executable(parameters if training else FoldedParameters(parameters), mode).plan
         assert plan is not None
         return plan
@@ -326,7 +326,7 @@ class Net:
 
     def _end_of(self, name: str, arrangements: Mapping[str, Arrangement]) -> End:
         value = self.value_of(name)
-        return arrangements.get(name) or Arrangement.alike(name, value.sample_shape), value
+        return arrangements.get(name) or Arrangement.same_order(name, value.sample_shape), value
 
     def _gradients(
         self,
@@ -344,7 +344,7 @@ class Net:
         """
         batches, padded = checked_inputs(self, inputs, lengths)
         given = err_output if isinstance(err_output, tuple) or len(self.outputs) > 1 else [err_output]
-        errors = checked("an err_output", given, self.outputs_as_in_source())
+        errors = checked_batches("an err_output", given, self.outputs_as_in_source())
         require_one_length([*batches, *errors])
         mode = {"backward": True, "of_inputs": of_inputs, "padded": padded}
         with self._executable(batches, device, training, **mode) as executable:

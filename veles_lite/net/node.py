@@ -53,10 +53,10 @@ class Node:
     @property
     def dependencies(self) -> tuple[str, ...]:
         """The names of all inputs and layers that this layer needs."""
-        return (*self.inputs, *self.partners)
+        return (*self.inputs, *self.borrows_from)
 
     @property
-    def partners(self) -> list[str]:
+    def borrows_from(self) -> list[str]:
         """The names of the layers that this one is tied to, or shares arrays with."""
         owners = [key.partition("/")[0] for key in self.shares.values()]
         return owners if self.tied_to is None else [self.tied_to, *owners]

@@ -53,7 +53,7 @@ def planar(graph: Builder, x: Port) -> str:
     return graph.planar_names[x.name]
 
 
-def natural(graph: Builder, x: Port, *shape: int) -> str:
+def in_unit_layout(graph: Builder, x: Port, *shape: int) -> str:
     """Return the name of `x` in the units' layout, reshaped to samples of `shape` if that is given."""
     name, shape = x.name, shape or x.shape
     needs_reshape = shape != x.shape

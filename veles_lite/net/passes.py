@@ -87,4 +87,4 @@ def _merge_pairs(net: Net, merge: Callable[[Node, Node], Node | None]) -> Net:
 
 def _is_borrowed_from(net: Net, name: str) -> bool:
     """Whether another layer is tied to the layer `name`, or shares its parameters, so that it has to stay."""
-    return any(name in user.partners for user in net.users(name))
+    return any(name in user.borrows_from for user in net.users(name))

@@ -19,7 +19,7 @@ import numpy as np
 from veles_lite.accelerated_units import AcceleratedWorkflow
 from veles_lite.backends import Device, device_from
 from veles_lite.engine.fallback import with_fallback
-from veles_lite.engine.lengths import Lengths, count_steps, real_steps
+from veles_lite.engine.lengths import Lengths, count_steps, unpadded_mask
 from veles_lite.error import ConfigError, GraphError
 from veles_lite.memory import Array, aligned_zeros, refuse_oversized
 from veles_lite.net.autodiff import Backward, differentiate
@@ -155,7 +155,7 @@ class Executable:
             array.map_invalidate()
             array[: len(given)], array[len(given) :] = given, spare
             if output.lengths:
-                array[~real_steps(output.lengths.values, array.shape[1])] = 0
+                array[~unpadded_mask(output.lengths.values, array.shape[1])] = 0
 
     def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         """Return the outputs for any number of samples, which go through batch by batch."""
@@ -381,7 +381,7 @@ def _sharing_arrays(
 
 def _backward_pass(net: Net, mode: Mode) -> Backward:
     """Return the steps that lead to the parameters that learn, and to the inputs if `mode` asks for that."""
-    wanted = [node.name for node in net.nodes if (node.parameters or node.partners) and not node.frozen]
+    wanted = [node.name for node in net.nodes if (node.parameters or node.borrows_from) and not node.frozen]
     if mode.of_inputs:
         wanted += [name for name, value in net.inputs.items() if not value.is_integer]
     backward = differentiate(net, wanted)
@@ -410,7 +410,7 @@ def _fill_input(array: Array, batch: np.ndarray) -> None:
         array.lengths.counts.assign(lengths)
         array.lengths.counts.unmap()
         batch = batch.copy()
-        batch[~real_steps(lengths[:count], array.shape[1])] = 0
+        batch[~unpadded_mask(lengths[:count], array.shape[1])] = 0
     array.map_invalidate()
     array[:count], array[count:] = batch, 0
     array.unmap()  # Replayed launches do not hand their Arrays to the device.

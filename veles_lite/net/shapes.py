@@ -93,7 +93,7 @@ def with_state(net: Net) -> Net:
 
 def _has_no_arrays(node: Node) -> bool:
     """Return whether a layer's state is known without initializing it, as an activation's is."""
-    if node.parameters or node.partners or not (node.type and traits_of(node.unit_class).static):
+    if node.parameters or node.borrows_from or not (node.type and traits_of(node.unit_class).static):
         return False
     unit: Any = node.layer
     names = (name for name in unit.state_names() if name not in unit.PARAMETERS)

@@ -142,7 +142,7 @@ def _last_layers_net(net: Net, layer: str) -> Net:
     for node in reversed(net.nodes):
         if node.name in wanted:
             nodes.insert(0, node)
-            wanted.update(node.partners if _has_negative_weights(node) else node.dependencies)
+            wanted.update(node.borrows_from if _has_negative_weights(node) else node.dependencies)
     # The values that those layers read from the rest of the net become the inputs.
     fed = [
         name for node in nodes for name in net.operands_of(node) if name not in wanted or name in net.inputs

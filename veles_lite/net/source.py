@@ -48,7 +48,7 @@ class Arrangement(NamedTuple):
     batch_axis: int = 0
 
     @classmethod
-    def alike(cls, name: str, shape: tuple[int, ...]) -> Arrangement:
+    def same_order(cls, name: str, shape: tuple[int, ...]) -> Arrangement:
         """Return the arrangement of a tensor whose values are in the same order as the net's."""
         return cls(name, shape, (math.prod(shape),), (0,))
 
@@ -66,7 +66,7 @@ class Arrangement(NamedTuple):
         count, *block_indices = self.blocks
         return math.prod(self.shape) // count * len(block_indices)
 
-    def to_ours(self, array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    def from_source(self, array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
         """Convert the source's `array` to the net's order and `shape`. The result may be a view.
 
         An extra first axis is a batch.
@@ -78,7 +78,7 @@ class Arrangement(NamedTuple):
             result = result.reshape(count, -1)[block_indices]
         return result.reshape((*batch, *shape))
 
-    def to_theirs(self, array: np.ndarray, has_batch: bool = False) -> np.ndarray:
+    def to_source(self, array: np.ndarray, has_batch: bool = False) -> np.ndarray:
         """Copy the net's `array` into the source's order and shape. Blocks that it lacks become zeros."""
         if self.blocks:
             (count, *block_indices), part = self.blocks, array
@@ -123,13 +123,13 @@ class Source:
 
     def arrangements_of(self, arrays: Mapping[str, np.ndarray]) -> dict[str, Arrangement]:
         """Return the arrangement of each of the net's `arrays` that the source's state dict has."""
-        found = {key: self.arrays.get(key, Arrangement.alike(key, x.shape)) for key, x in arrays.items()}
+        found = {key: self.arrays.get(key, Arrangement.same_order(key, x.shape)) for key, x in arrays.items()}
         return {key: arrangement for key, arrangement in found.items() if arrangement is not None}
 
     def named(self, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         """Return copies of the net's `arrays` in the names and layouts of the source."""
         arrangements = self.arrangements_of(arrays)
-        converted = _convert_each(lambda key: arrangements[key].to_theirs(arrays[key]), arrangements)
+        converted = _convert_each(lambda key: arrangements[key].to_source(arrays[key]), arrangements)
         named: dict[str, np.ndarray] = {}
         for key, arrangement in arrangements.items():
             # Layers that each have some blocks of one tensor add up to that tensor.
@@ -173,7 +173,7 @@ def with_state_dict(net: Net, given: Mapping[str, ArrayLike]) -> Net:
 
     def convert(key: str) -> np.ndarray:
         values = state[arrangements[key].name]
-        result = arrangements[key].to_ours(values, own[key].shape)
+        result = arrangements[key].from_source(values, own[key].shape)
         # Reordering the values has usually copied them already.
         return result.astype(own[key].dtype, order="C", copy=np.may_share_memory(result, values))
 
@@ -186,7 +186,7 @@ def with_state_dict(net: Net, given: Mapping[str, ArrayLike]) -> Net:
     return net.replace(*nodes).changed(source.changed(others=others))
 
 
-def carried(old: Net, new: Net) -> Source:
+def source_after_training(old: Net, new: Net) -> Source:
     """Return the source for `new`, which was trained from `old`, perhaps with another head or image size."""
     source, inputs, outputs = old.source, {}, {}
     for before, now in zip(old.inputs, new.inputs, strict=True):
@@ -195,7 +195,7 @@ def carried(old: Net, new: Net) -> Source:
     for name in (name for name in source.outputs if name in new):
         end, value = source.outputs[name], new.value_of(name)
         if name in old and old[name].output is None:  # A new head keeps the layout of the old one.
-            arrange = Arrangement.channels_first if len(end.order) > 1 else Arrangement.alike
+            arrange = Arrangement.channels_first if len(end.order) > 1 else Arrangement.same_order
             outputs[name] = arrange(end.name, value.sample_shape)
         else:
             outputs[name] = _with_sample_shape(end, old.value_of(name), value)
@@ -261,7 +261,7 @@ def _with_sample_shape(arrangement: Arrangement, old: Value, new: Value) -> Arra
         now = (*now, 1)
     if is_transposed or is_grey:
         return Arrangement.channels_first(arrangement.name, now)
-    return Arrangement.alike(arrangement.name, now)
+    return Arrangement.same_order(arrangement.name, now)
 
 
 def _with_output_count(arrangement: Arrangement, net_shape: tuple[int, ...]) -> Arrangement:
@@ -273,7 +273,7 @@ def _with_output_count(arrangement: Arrangement, net_shape: tuple[int, ...]) -> 
     old_count, new_count = shape[output_axis], net_shape[0]
     shape[output_axis] = new_count
     if old_count == 1 or math.prod(shape) != math.prod(net_shape):
-        return Arrangement.alike(arrangement.name, net_shape)
+        return Arrangement.same_order(arrangement.name, net_shape)
     factors[output_factor] = factors[output_factor] // old_count * new_count
     return arrangement._replace(shape=tuple(shape), factors=tuple(factors))
 

@@ -98,7 +98,7 @@ class Value:
         """Return the value with another batch size."""
         return Value((size, *self.sample_shape), self.dtype, self.axes)
 
-    def shape_within(self, axes: str) -> tuple[int, ...]:
+    def sizes_along(self, axes: str) -> tuple[int, ...]:
         """Return the size of each of `axes`, with 1 for an axis that the value lacks."""
         sizes = dict(zip(self.axes, self.shape, strict=True))
         return tuple(sizes.get(axis, 1) for axis in axes)
@@ -106,13 +106,13 @@ class Value:
     # Layers check their inputs with the methods below, which raise BadFormatError if a value does not suit.
     # The argument `layer` serves only to name the layer in that message.
 
-    def as_images(self, layer: object) -> tuple[int, ...]:
+    def image_shape(self, layer: object) -> tuple[int, ...]:
         """Return ``(batch, height, width, channels)``. Images of three axes have one channel."""
         if self.axes not in ("NHW", "NHWC"):
             raise BadFormatError(f"{layer} needs images as (batch, height, width, channels), not {self}.")
-        return self.shape_within("NHWC")
+        return self.sizes_along("NHWC")
 
-    def as_sequences(self, layer: object) -> tuple[int, int, int]:
+    def sequence_shape(self, layer: object) -> tuple[int, int, int]:
         """Return ``(batch, steps, channels)``. Any three axes are read so, and NT has one channel."""
         if len(self.shape) != 3 and self.axes != "NT":
             hint = ' A loader gives those with layout="NTC".' if self.axes == "NHWC" else ""

@@ -9,9 +9,9 @@ from __future__ import annotations
 import numpy as np
 
 from veles_lite.backends import Device, OpenCLDevice
-from veles_lite.engine.lengths import Ends
+from veles_lite.engine.lengths import PaddingOps
 from veles_lite.loader import Preprocessing, ToDevice
-from veles_lite.loader.pipeline.chain import ending_in, on_device
+from veles_lite.loader.pipeline.chain import on_device, with_final_type
 from veles_lite.loader.pipeline.stages import DeviceStages, HostStages, plan, state_after
 from veles_lite.memory import Array
 from veles_lite.net.running import Executable, ForwardPass
@@ -34,7 +34,7 @@ class Intake:
         if passes_integers(preprocessing, net_input):
             state = state.replace(dtype=net_input.dtype)
         else:
-            operations = ending_in(operations, state, net_input.dtype)
+            operations = with_final_type(operations, state, net_input.dtype)
         steps = plan(on_device(operations, state, device), state)
         self._executable, self._raw_dtype = executable, state.dtype
         self._indices = np.arange(len(net_input), dtype=np.int32)
@@ -52,13 +52,13 @@ class Intake:
         self._host_stages = HostStages(host_steps) if host_steps else None
         ends = None
         if net_input.lengths:  # The input is padded sequences, whose lengths are measured in each batch.
-            ends = Ends(next(iter(executable.units.values())), net_input, net_input.lengths)
+            ends = PaddingOps(next(iter(executable.units.values())), net_input, net_input.lengths)
 
         def prepare_input() -> None:
             if device_stages is not None:
                 device_stages(epoch=0, training=False)
             if ends is not None:
-                ends.measure(net_input)
+                ends.measure_lengths(net_input)
 
         self._forward = ForwardPass(prepare_input, may_replay=is_replayable)
 

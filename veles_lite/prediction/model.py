@@ -20,7 +20,7 @@ from numpy.typing import ArrayLike
 from veles_lite.backends import Device, device_from
 from veles_lite.error import BadFormatError, ConfigError, LoaderError
 from veles_lite.loader import Batch, Preprocessing
-from veles_lite.loader.averaging import conversion, in_common
+from veles_lite.loader.averaging import common_preprocessing, conversion
 from veles_lite.loader.findings import Findings, sample_of
 from veles_lite.loader.formats.options import Settings
 from veles_lite.loader.inputs import Item, named_inputs
@@ -58,7 +58,7 @@ class Model:
         own = [member.trained.preprocessing for member in self.members]
         # Members that learnt from different rows of a table know different categories, and fill in missing
         # values differently. A raw sample then holds what any of them needs, and is converted for each.
-        self.preprocessing = own[0] if len(own) == 1 else in_common(own)
+        self.preprocessing = own[0] if len(own) == 1 else common_preprocessing(own)
         self._conversions = [conversion(self.preprocessing, each) for each in own] if len(own) > 1 else [None]
         #: A preprocessing for each size that samples may have: the raw one, and perhaps the net's input size.
         self.preprocessings = [self.preprocessing] if any(self._conversions) else first.preprocessings
@@ -226,13 +226,13 @@ class Model:
         could_be_raw = given.dtype.kind != "f" or given.shape[1:] == self.sample_shape
         if could_be_raw and not self.trained.is_bare:
             return None
-        batch = self.source.inputs[0].to_ours(given, preprocessing.raw_shape)
+        batch = self.source.inputs[0].from_source(given, preprocessing.raw_shape)
         return preprocessing.inputs.checked(batch, "The input", lengths)
 
     def in_source_layout(self, answers: np.ndarray) -> np.ndarray:
         """Return `answers` as an imported net's source would give them."""
         assert self.source is not None
-        return self.source.outputs[0].to_theirs(answers, has_batch=True)
+        return self.source.outputs[0].to_source(answers, has_batch=True)
 
     def _pieces(
         self, samples: Any, lengths: ArrayLike | None, settings: Settings | None, max_batches: int
@@ -252,10 +252,10 @@ class Model:
         for files in self.preprocessing.inputs.groups(items, findings):
             start = functools.partial(_start_reading, files, settings, findings)
             for batch in first_that_fits(self.preprocessings, start):
-                new_warnings = [each for each in dict.fromkeys(findings.doubts) if each not in warned]
-                Findings(doubts=new_warnings).warn()
-                warned.update(findings.doubts)
-                findings.doubts.clear()
+                new_warnings = [each for each in dict.fromkeys(findings.warnings) if each not in warned]
+                Findings(warnings=new_warnings).log_warnings()
+                warned.update(findings.warnings)
+                findings.warnings.clear()
                 if len(batch.samples):
                     is_empty = False
                     yield batch

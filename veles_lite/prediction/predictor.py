@@ -23,7 +23,7 @@ from veles_lite.memory import Array
 from veles_lite.prediction.intake import Intake, passes_integers
 from veles_lite.snapshots.container import Snapshot
 from veles_lite.snapshots.stored_net import missing_types, stored_inputs
-from veles_lite.snapshots.trained import Trained, ending_at, feature_layer, revive
+from veles_lite.snapshots.trained import Trained, build_trained, ending_at, feature_layer
 from veles_lite.support.remedies import code, keyword, remedy
 from veles_lite.support.text import listed, quoted
 from veles_lite.workflow import Workflow
@@ -46,7 +46,7 @@ class Predictor:
         self.device = device = device_from(device)
         self._batch_size = max(batch_sizes)
         _refuse_huge_batches(snapshot, device, self._batch_size)
-        self.trained = trained = revive(snapshot, device, batch_sizes, workflow)
+        self.trained = trained = build_trained(snapshot, device, batch_sizes, workflow)
         _require_one_input_and_output(trained, snapshot)
         #: An imported net with the names and layouts of its source model, and without any preprocessing.
         self.source = None if trained.imported is None else trained.for_tensors()
@@ -57,7 +57,7 @@ class Predictor:
         self._truncated: tuple[str | None, Predictor] | None = None
         self._lock = threading.Lock()
         self._intakes: dict[Preprocessing, dict[int, Intake]] = {}
-        with snapshot.trusting():
+        with snapshot.errors_as_damage():
             self._add_intakes(trained.preprocessing)
             # Images may also come at the net's input size, unless the pipeline needs them uncropped.
             with contextlib.suppress(BadFormatError):
@@ -198,7 +198,7 @@ def _refuse_huge_batches(snapshot: Snapshot, device: Device, batch_size: int) ->
         raise ConfigError(
             f"A batch of {batch_size:,} samples is above the limit of {_MAX_BATCH_SIZE:,}. {advice}"
         )
-    with snapshot.trusting():
+    with snapshot.errors_as_damage():
         stored = snapshot.require_net()
         inputs = sum(math.prod(value.sample_shape) for value in stored_inputs(stored).values())
         outputs = [

@@ -27,7 +27,7 @@ from veles_lite.prediction.pieces import Answers
 from veles_lite.support.files import replacing
 from veles_lite.support.remedies import keyword, remedy
 from veles_lite.tasks import Frame, Task
-from veles_lite.tasks.base import Cell, plain
+from veles_lite.tasks.base import Cell, to_json_values
 
 SUFFIXES = (".csv", ".json", ".npy")
 #: A spreadsheet computes a cell that starts like this, unless it is just a negative number.
@@ -43,7 +43,7 @@ class Features(Task):
     NOUN = "feature"
 
     def record(self, answer: np.ndarray, frame: Frame | None) -> dict[str, Any]:
-        return {"features": plain(answer)}
+        return {"features": to_json_values(answer)}
 
 
 def _no_frames(answers: Answers) -> Sequence[Frame | None]:

@@ -11,9 +11,9 @@ import numpy as np
 
 from veles_lite.error import BadFormatError, ConfigError
 from veles_lite.memory import Array
-from veles_lite.net.layer import Foreign
+from veles_lite.net.layer import PyTorchArray
 from veles_lite.pretrained.checkpoints import Checkpoint, open_checkpoint
-from veles_lite.pretrained.finding import find, require_extra
+from veles_lite.pretrained.finding import find_weights, require_extra
 from veles_lite.support.spelling import nearest_hint
 from veles_lite.units import Unit
 from veles_lite.workflow import Workflow
@@ -47,7 +47,7 @@ def load_pretrained(
     if names:
         unknown = next(iter(names))
         raise ConfigError(f"names= maps {unknown!r}, which is no layer. {nearest_hint(unknown, modules)}")
-    checkpoint = open_checkpoint(find(source), str(source))
+    checkpoint = open_checkpoint(find_weights(source), str(source))
     skipped = _names_matching(skip, {*modules, *modules.values(), *map(_module_of, checkpoint.shapes)})
     skipped |= {modules[name] for name in skipped if name in modules}
     loaded = [layer for layer in layers if modules[layer.name] not in skipped]
@@ -104,7 +104,7 @@ class _Match(NamedTuple):
     attribute: str
     tensor: str
     #: The tensor's shape in the file, and how to convert it to the layer's layout.
-    form: Foreign
+    form: PyTorchArray
 
 
 def _module_of(tensor: str) -> str:

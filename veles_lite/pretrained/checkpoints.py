@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from veles_lite.error import BadFormatError, LoaderError
-from veles_lite.net.layer import Foreign
+from veles_lite.net.layer import PyTorchArray
 from veles_lite.snapshots import container
 from veles_lite.znicz.forward_base import Forward
 
@@ -38,7 +38,7 @@ class Checkpoint:
             self._prefix += wrapper
         self.shapes = {name.removeprefix(self._prefix): shape for name, shape in shapes.items()}
 
-    def form_of(self, layer: Forward, name: str) -> Foreign:
+    def form_of(self, layer: Forward, name: str) -> PyTorchArray:
         """Return the name, the shape and the layout that a layer's array has in such a file."""
         return layer.in_pytorch(name)
 
@@ -65,14 +65,14 @@ class OwnCheckpoint(Checkpoint):
 
     def __init__(self, path: Path, label: str) -> None:
         self.label, snapshot = label, container.read(path)
-        with snapshot.trusting():
+        with snapshot.errors_as_damage():
             self._states = snapshot.net["states"] if snapshot.net else {}
             items = ((f"{key}.{name}", x) for key, state in self._states.items() for name, x in state.items())
             self._tensors = {name: value for name, value in items if isinstance(value, np.ndarray)}
         self.shapes = {name: tensor.shape for name, tensor in self._tensors.items()}
 
-    def form_of(self, layer: Forward, name: str) -> Foreign:
-        return Foreign(name, getattr(layer, name).shape)
+    def form_of(self, layer: Forward, name: str) -> PyTorchArray:
+        return PyTorchArray(name, getattr(layer, name).shape)
 
     def other_state(self, module: str) -> dict[str, Any]:
         state = self._states.get(module, {})

@@ -19,7 +19,7 @@ _HUB_NAME = re.compile(r"(?P<repo_id>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>\S+))?",
 PICKLE_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
 
 
-def find(source: str | os.PathLike[str]) -> Path:
+def find_weights(source: str | os.PathLike[str]) -> Path:
     """Return the file of weights for a path, a folder or a hub name. A hub model is downloaded."""
     if not isinstance(source, str | os.PathLike):
         raise ConfigError(f"Pretrained weights come from a path or a hub name, not from {source!r}.")

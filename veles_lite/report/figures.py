@@ -10,7 +10,7 @@ from typing import Any
 
 from veles_lite.loader import CLASS_NAME, TEST, TRAIN, VALID, Loader
 from veles_lite.report.charts import Series, chart, downsample
-from veles_lite.tasks.metrics import METRICS, guess_in_words
+from veles_lite.tasks.metrics import METRICS, describe_baseline
 from veles_lite.tasks.tallies import Score
 from veles_lite.znicz.decision import Decision
 from veles_lite.znicz.training.history import figure_of
@@ -45,7 +45,7 @@ def metrics_table(score: Score) -> dict[str, Any] | None:
     figures = ({} if score.accuracy is None else {"accuracy": score.accuracy}) | score.metrics
     rows = {"This net": figures}
     if score.baseline:
-        rows[guess_in_words(score.baseline).capitalize()] = score.baseline
+        rows[describe_baseline(score.baseline).capitalize()] = score.baseline
     return {
         "titles": [METRICS[name].title for name in figures],
         "rows": {

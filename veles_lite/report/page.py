@@ -16,7 +16,7 @@ import numpy as np
 from veles_lite import __version__
 from veles_lite.config import root
 from veles_lite.drawing.svg import to_svg
-from veles_lite.engine.finding import keyed_units
+from veles_lite.engine.finding import units_by_unique_name
 from veles_lite.loader import TEST, TRAIN, VALID, Loader
 from veles_lite.net import Node
 from veles_lite.net.net import parameter_count
@@ -34,7 +34,7 @@ _MAX_CONFIG_CHARACTERS = 100_000
 def render(reporter: Reporter, status: str, reason: str) -> str:
     """Return the HTML of the report. `status` is a word such as "running", and `reason` explains it."""
     loader, decision, workflow = reporter.loader, reporter.decision, reporter.watched
-    nodes, units = all_layers_of(workflow).nodes, keyed_units(workflow)
+    nodes, units = all_layers_of(workflow).nodes, units_by_unique_name(workflow)
     rows = [_layer_row(node, units[node.name]) for node in nodes]
     # The page shows the scores and samples of one set: the one that says most about new data.
     part = next((part for part in (TEST, VALID, TRAIN) if decision.scores[part]), None)

@@ -17,7 +17,7 @@ from veles_lite.report.charts import Series, chart
 from veles_lite.report.examples import MAX_POINTS, Example, Examples
 from veles_lite.report.images import data_url, image_shape, value_range
 from veles_lite.tasks import Takes, Task
-from veles_lite.tasks.base import spelled_values
+from veles_lite.tasks.base import format_values
 from veles_lite.tasks.classes import class_name
 from veles_lite.znicz.evaluator import Score
 
@@ -182,12 +182,12 @@ def _add_inputs(cards: list[dict[str, Any]], loader: Loader) -> list[dict[str, A
     for card in cards:
         (raw,) = loader.raw_samples([card["sample"]])
         form = loader.reader_.form
-        raw = form.turned(raw) if form else raw  # A sequence gets its steps as the first axis.
+        raw = form.steps_first(raw) if form else raw  # A sequence gets its steps as the first axis.
         is_tokens = form is not None and form.layout == "NT"
         raw = raw[~np.isnan(raw)] if is_tokens else raw  # NaN is padding.
         shape = None if is_tokens else image_shape(raw.shape, loader)
         card["input"] = shape and data_url(raw.reshape(shape), *value_range(raw))
-        card["values"] = spelled_values(raw, 8 if is_tokens else 3)
+        card["values"] = format_values(raw, 8 if is_tokens else 3)
     return cards
 
 

@@ -22,7 +22,7 @@ from veles_lite.backends import Device, OpenCLDevice, device_from, select_device
 from veles_lite.config import Config, root
 from veles_lite.distributed import Team
 from veles_lite.engine.fallback import with_fallback
-from veles_lite.engine.finding import first
+from veles_lite.engine.finding import first_unit
 from veles_lite.error import ConfigError
 from veles_lite.loader import TEST, Loader
 from veles_lite.loader.stored_run import StoredRun, resuming
@@ -293,7 +293,7 @@ class Job:
             )
 
     def _find_loader_and_decision(self) -> None:
-        self.loader, self.decision = first(self.workflow, Loader), first(self.workflow, Decision)
+        self.loader, self.decision = first_unit(self.workflow, Loader), first_unit(self.workflow, Decision)
 
     def _set_epochs(self) -> None:
         if self.decision is not None:
@@ -438,7 +438,7 @@ class Job:
     def _has_nothing_to_do(self) -> bool:
         """Whether the resumed run is complete, and has no `Tester`. Its loop would take one more step."""
         is_complete = self.snapshot is not None and self.decision is not None and bool(self.decision.complete)
-        return is_complete and first(self.workflow, Tester) is None
+        return is_complete and first_unit(self.workflow, Tester) is None
 
     def _score_test_set(self) -> None:
         loader, decision, name = self.loader, self.decision, spell_option("test")
@@ -448,7 +448,7 @@ class Job:
             )
         if not loader.class_lengths[TEST]:
             raise ConfigError(f"{name} does not apply: {loader.description} has no test samples.")
-        if (tester := first(self.workflow, Tester)) is not None:
+        if (tester := first_unit(self.workflow, Tester)) is not None:
             tester.test_only = True
         else:
             turn_into_test(self.workflow, loader, decision)
@@ -471,7 +471,7 @@ class Job:
     def _finish(self, device: Device) -> None:
         """Gather the results, and write them into the run's folder."""
         values = {"backend": device.backend, "device": device.name} | self.workflow.gather_results()
-        if self.test and first(self.workflow, Tester) is None:
+        if self.test and first_unit(self.workflow, Tester) is None:
             values["best_epoch"] = None  # The test has scored the snapshot's own weights.
         elif not self.test and self.decision is not None:
             values["stopped_by"] = next(iter(self.decision.reasons_to_stop()), "workflow")

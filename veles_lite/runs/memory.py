@@ -50,7 +50,7 @@ def describe_memory_need(device: OpenCLDevice, units: Sequence[Unit]) -> str:
     """Say how much memory a run has asked of an OpenCL device and, if too much, what minibatch would fit."""
     layers = (unit for unit in units if unit.step_phase == "forward")
     parameters = {getattr(unit, name) for unit in layers for name in getattr(unit, "PARAMETERS", ())}
-    asked = device.bytes_asked_for
+    asked = device.requested_bytes
     # The parameters' memory is fixed. All the rest is assumed to grow in proportion to the minibatch.
     fixed = _COPIES_OF_A_PARAMETER * sum(parameter.nbytes for parameter in parameters if parameter)
     minibatch_size = max((getattr(unit, "max_minibatch_size", 0) for unit in units), default=0)

@@ -15,11 +15,11 @@ from types import ModuleType
 from typing import Any
 
 from veles_lite.error import ConfigError, UserError
-from veles_lite.importing.predicting import any_snapshot
+from veles_lite.importing.predicting import snapshot_of_any_model
 from veles_lite.runs import spell_option
 from veles_lite.runs.workflow_file import find_workflow, imported_workflow
 from veles_lite.snapshots.container import Snapshot
-from veles_lite.snapshots.sources import members_of, spare_workflow
+from veles_lite.snapshots.sources import copy_if_hand_wired, members_of
 from veles_lite.snapshots.stored_net import missing_types
 from veles_lite.workflow import Workflow
 
@@ -53,9 +53,9 @@ def open_members(
 
 
 def _members_with_workflow(sources: list[Any], workflow: Workflow | None) -> list[Member]:
-    snapshots = list(map(any_snapshot, sources))
+    snapshots = list(map(snapshot_of_any_model, sources))
     if workflow is None:
-        workflows = list(map(spare_workflow, sources, snapshots))
+        workflows = list(map(copy_if_hand_wired, sources, snapshots))
     else:  # A model takes over the units of its workflow, so each member needs a copy.
         workflows = [*(copy.deepcopy(workflow) for _ in sources[1:]), workflow]
     return list(zip(snapshots, workflows, strict=True))
@@ -64,7 +64,7 @@ def _members_with_workflow(sources: list[Any], workflow: Workflow | None) -> lis
 def _members_with_file(sources: list[Any], module: ModuleType, settings: Sequence[str]) -> list[Member]:
     from veles_lite.runs.configuration import Configuration
 
-    snapshots = list(map(any_snapshot, sources))
+    snapshots = list(map(snapshot_of_any_model, sources))
     # Importing the file has defined its layer types, so only a hand-wired net still needs its units.
     # For such a net `missing_types` gives None, and for a net that the snapshot can rebuild an empty list.
     needs_units = [missing_types(snapshot) != [] for snapshot in snapshots]

@@ -18,7 +18,7 @@ import numpy as np
 
 from veles_lite import __version__, prng
 from veles_lite.distributed import Team
-from veles_lite.engine.finding import first
+from veles_lite.engine.finding import first_unit
 from veles_lite.error import ConfigError
 from veles_lite.loader import TEST
 from veles_lite.loader.stored_run import StoredRun
@@ -196,7 +196,7 @@ class Folds(Series[FoldsResult]):
 
     def on_built(self, job: Job) -> None:
         super().on_built(job)
-        if first(job.workflow, Tester) is None:
+        if first_unit(job.workflow, Tester) is None:
             raise ConfigError(
                 f"{spell_option('folds')} does not apply: the loop of {job.path} has no Tester to score them."
             )
@@ -255,10 +255,10 @@ class Ensemble(Series[EnsembleResult]):
         tally = self._scorer.new_tally()
         for total, targets in zip(self._prediction_sums, self._targets, strict=True):
             # Under MPI, each process has seen only its part of the minibatch.
-            own_summary = tally.summary(total / len(runs), targets, threshold)
+            own_summary = tally.summarize(total / len(runs), targets, threshold)
             for summary in self._team.peers.gather(own_summary):
                 tally.add(summary)
-        score = tally.completed(Score(runs[0].values["samples"]["test"], 0), threshold)
+        score = tally.add_metrics_to(Score(runs[0].values["samples"]["test"], 0), threshold)
         values = {
             "test_accuracy": score.accuracy,
             "test_metrics": score.metrics,

@@ -85,7 +85,7 @@ def answer(exchange: Exchange, body: bytes) -> Reply:
     with Query({name: name for name in options}).in_use():
         samples = _Samples(exchange, _settings_from_query(exchange.request, options))
         content_type = headers.get("content-type", "").lower()
-        with samples.findings.explaining():
+        with samples.findings.attaching_warnings():
             if content_type.startswith("multipart/"):
                 for upload in _parse_form(headers["content-type"], body, exchange.limits):
                     samples.add_file(upload)
@@ -216,7 +216,7 @@ def _json_reply(exchange: Exchange, samples: _Samples) -> Generator[bytes, None,
         chunk = samples.arrays[start : start + chunk_size]
         with exchange.memory.working(chunk_bytes, "The answers"):
             yield from _json_records(samples, exchange.compute(chunk, start), start)
-    yield f'], "warnings": {json.dumps(list(dict.fromkeys(samples.findings.doubts)))}}}\n'.encode()
+    yield f'], "warnings": {json.dumps(list(dict.fromkeys(samples.findings.warnings)))}}}\n'.encode()
 
 
 def _json_records(samples: _Samples, answers: np.ndarray, first: int) -> Iterator[bytes]:

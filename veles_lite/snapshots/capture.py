@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from veles_lite import __version__
-from veles_lite.engine.finding import first, keyed_units
+from veles_lite.engine.finding import first_unit, units_by_unique_name
 from veles_lite.error import ConfigError
 from veles_lite.loader import Loader
 from veles_lite.net.state import portable
@@ -55,7 +55,7 @@ def save_snapshot(workflow: Workflow, path: str | os.PathLike[str], *, best: boo
 def capture(workflow: Workflow, best: bool = False, notes: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """Return the document of a snapshot of `workflow`. With `best`, its net has the best epoch's weights."""
     _require_initialized(workflow)
-    units = keyed_units(workflow)
+    units = units_by_unique_name(workflow)
     states = {key: unit.get_state() for key, unit in units.items()}
     return {
         "written_by": __version__,
@@ -78,7 +78,7 @@ def is_required(unit: Unit) -> bool:
 
 def describe_data(workflow: Workflow) -> dict[str, Any] | None:
     """Return the field ``data`` of a snapshot, or None if the workflow has no loader."""
-    if (loader := first(workflow, Loader)) is None:
+    if (loader := first_unit(workflow, Loader)) is None:
         return None
     return {
         "class_lengths": list(map(int, loader.class_lengths)),
@@ -98,7 +98,7 @@ def capture_net(
     _require_initialized(workflow)
     if (net := net_of(workflow)) is None:
         return None
-    units = keyed_units(workflow)
+    units = units_by_unique_name(workflow)
     chain = set(forward_pass(workflow, output_unit(workflow)))
     own = {key: states[key] if states else unit.get_state() for key, unit in units.items() if unit in chain}
     kept = {key: portable(state) for key, state in own.items() if state or is_required(units[key])}
@@ -111,12 +111,12 @@ def capture_net(
 
 def _describe_preprocessing(workflow: Workflow, best: bool) -> dict[str, Any] | None:
     """Return how the loader prepares samples, with the activation and threshold that make the answers."""
-    loader = first(workflow, Loader)
+    loader = first_unit(workflow, Loader)
     if loader is None or (preprocessing := loader.preprocessing) is None:
         return None
-    if (evaluator := first(workflow, EvaluatorBase)) is not None and evaluator.is_initialized:
+    if (evaluator := first_unit(workflow, EvaluatorBase)) is not None and evaluator.is_initialized:
         # The best epoch's weights go with the threshold that was chosen in that epoch.
-        decision = first(workflow, Decision) if best and first(workflow, BestWeights) else None
+        decision = first_unit(workflow, Decision) if best and first_unit(workflow, BestWeights) else None
         threshold = evaluator.current_threshold if decision is None else decision.best_threshold
         preprocessing = dataclasses.replace(
             preprocessing, activation=evaluator.output_activation, threshold=threshold

@@ -59,7 +59,7 @@ class Snapshot:
             raise SnapshotError(f"{self.path} holds no net: its workflow has no layers.")
         return self.net
 
-    def trusting(self) -> contextlib.AbstractContextManager[None]:
+    def errors_as_damage(self) -> contextlib.AbstractContextManager[None]:
         """Return a context for reading the fields, in which a `KeyError` or the like means a damaged file."""
         return blaming(self.path)
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from veles_lite import prng
 from veles_lite.backends import Device
-from veles_lite.engine.finding import first, keyed_units
+from veles_lite.engine.finding import first_unit, units_by_unique_name
 from veles_lite.error import UserError
 from veles_lite.loader import TEST, TRAIN, VALID, FullBatchLoader, Loader
 from veles_lite.loader.formats.base import stored_reader
@@ -67,7 +67,7 @@ def resuming_data(snapshot: Snapshot) -> Iterator[StoredRun | None]:
 
 def stored_run_of(snapshot: Snapshot) -> StoredRun | None:
     """Return how the run of `snapshot` read and split its data, if it had a loader."""
-    with snapshot.trusting():
+    with snapshot.errors_as_damage():
         data, preprocessing = snapshot.data, snapshot.net and snapshot.net["preprocessing"]
         if data is None or not preprocessing:
             return None
@@ -87,7 +87,7 @@ def stored_run_of(snapshot: Snapshot) -> StoredRun | None:
 
 def _reads_data_differently(workflow: Workflow, run: StoredRun) -> bool:
     """Whether the workflow's loader has the samples of `run`, but has read or split them differently."""
-    loader = first(workflow, FullBatchLoader)
+    loader = first_unit(workflow, FullBatchLoader)
     if loader is None:
         return False
     # `class_lengths` counts the test, validation and training samples, so [VALID:] leaves out the test set.
@@ -115,10 +115,10 @@ def restore(workflow: Workflow, snapshot: Snapshot, test_only: bool = False) -> 
         raise SnapshotError(
             f"{snapshot.path} holds a model, and no run to resume. Train on with --start-from."
         )
-    units = keyed_units(workflow)
+    units = units_by_unique_name(workflow)
     before = {key: unit.get_state() for key, unit in units.items()}
     stored = {key: dict(entry["state"]) for key, entry in snapshot.units.items()}
-    with snapshot.trusting():
+    with snapshot.errors_as_damage():
         mismatches = itertools.chain(
             _mismatches_in_data(workflow, snapshot, test_only),
             _mismatches_in_layers(workflow, units, snapshot),
@@ -130,7 +130,7 @@ def restore(workflow: Workflow, snapshot: Snapshot, test_only: bool = False) -> 
         for key in (key for key in units if key in stored):
             if test_only and isinstance(units[key], Loader):
                 stored[key].pop("next_minibatch", None)  # That position may not exist in other data.
-            with snapshot.trusting():
+            with snapshot.errors_as_damage():
                 units[key].set_state(stored[key])
     except UserError as error:  # A workflow that refuses the snapshot keeps its own state.
         for key, unit in units.items():

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from veles_lite.engine.finding import first, running_order
+from veles_lite.engine.finding import first_unit, running_order
 from veles_lite.loader import TEST, Loader
 from veles_lite.plumbing import Repeater
 from veles_lite.settings import number
@@ -83,8 +83,8 @@ class Snapshotter(Unit):
         self._loader_: Loader | None = None
 
     def initialize(self, **kwargs: Any) -> bool | None:
-        self._decision_ = first(self._saved_workflow, Decision)
-        self._loader_ = first(self._saved_workflow, Loader)
+        self._decision_ = first_unit(self._saved_workflow, Decision)
+        self._loader_ = first_unit(self._saved_workflow, Loader)
         self._saved_epochs = self._epochs
         return None
 
@@ -193,7 +193,7 @@ class Snapshotter(Unit):
         # A run that resumes in a new folder has no best file there, so it writes its earlier best weights.
         has_just_resumed = self._next_save_at_ is None and epochs > 0
         earlier_best = None
-        if has_just_resumed and not is_best and first(self._saved_workflow, BestWeights):
+        if has_just_resumed and not is_best and first_unit(self._saved_workflow, BestWeights):
             earlier_best = capture(self._saved_workflow, best=True, notes=self.notes)
         # Every process captures, because the evaluator's state is gathered from all of them.
         present = capture(self._saved_workflow, notes=self.notes)

@@ -109,7 +109,7 @@ def _runs_within(folder: Path) -> list[Path]:
     return sorted(runs, key=lambda run: (len(run.name), run.name))  # This puts fold-10 after fold-9.
 
 
-def spare_workflow(source: Any, snapshot: Snapshot) -> Workflow | None:
+def copy_if_hand_wired(source: Any, snapshot: Snapshot) -> Workflow | None:
     """Return a copy of `source` if it is a hand-wired workflow, whose units prediction takes over."""
     is_needed = isinstance(source, Workflow) and snapshot.net is not None and snapshot.net["layers"] is None
     return copy.deepcopy(source) if is_needed else None

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from veles_lite.engine.finding import first, keyed_units
+from veles_lite.engine.finding import first_unit, units_by_unique_name
 from veles_lite.loader import Loader
 from veles_lite.net import Net
 from veles_lite.net.classifier import is_vector
@@ -34,8 +34,8 @@ class Start(NamedTuple):
 
 def start_from(workflow: Workflow, snapshot: Snapshot) -> Start:
     """Give each layer of an initialized workflow the stored state of its name, where that fits."""
-    net, units = all_layers_of(workflow), keyed_units(workflow)
-    with snapshot.trusting():
+    net, units = all_layers_of(workflow), units_by_unique_name(workflow)
+    with snapshot.errors_as_damage():
         states = snapshot.require_net()["states"]
         reasons = {node.name: _why_state_misfits(node.name, units[node.name], states) for node in net.nodes}
         if missing_types(snapshot) == [] and (live := net_of(workflow)) is not None:
@@ -100,7 +100,7 @@ def _unflattened_input(net: Net, layer: str) -> tuple[int, ...]:
 
 def _have_other_columns(workflow: Workflow, snapshot: Snapshot) -> bool:
     """Whether the data is a table with other columns than the stored run's, whatever its width."""
-    both = getattr(first(workflow, Loader), "preprocessing", None), stored_preprocessing(snapshot)
+    both = getattr(first_unit(workflow, Loader), "preprocessing", None), stored_preprocessing(snapshot)
     own, stored = (each and each.reader.metadata().get("input_names") for each in both)
     return bool(own and stored and own != stored)
 

@@ -59,7 +59,7 @@ def missing_types(snapshot: Snapshot) -> list[str] | None:
 
     A net without stored layers was wired by hand, so only its workflow can make it.
     """
-    with snapshot.trusting():
+    with snapshot.errors_as_damage():
         if (layers := snapshot.require_net()["layers"]) is None:
             return None
         return sorted({kind for kind in map(_type_of, layers) if not is_defined(kind)})
@@ -83,7 +83,7 @@ def stored_net(snapshot: Snapshot) -> Net:
         )
     stored = snapshot.require_net()
     try:
-        with snapshot.trusting():
+        with snapshot.errors_as_damage():
             inputs, layers = stored_inputs(stored), stored["layers"]
             listed = resolve_layers(
                 list(map(_as_list_item, layers)), list(inputs), [each["name"] for each in layers]

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from veles_lite.backends import Device
-from veles_lite.engine.finding import first, keyed_units
+from veles_lite.engine.finding import first_unit, units_by_unique_name
 from veles_lite.error import BadFormatError, ConfigError
 from veles_lite.loader import Loader, Preprocessing
 from veles_lite.loader.formats.arrays import ArrayFormat
@@ -81,7 +81,7 @@ class Trained(NamedTuple):
         return _without_preprocessing(self.executables, self.imported)
 
 
-def revive(
+def build_trained(
     snapshot: Snapshot, device: Device, batch_sizes: Sequence[int], workflow: Workflow | None = None
 ) -> Trained:
     """Build the net of `snapshot` from its stored layers or, if it was wired by hand, from `workflow`.
@@ -90,7 +90,7 @@ def revive(
     """
     sizes = sorted(set(batch_sizes), reverse=True)
     is_hand_wired, stored = missing_types(snapshot) is None, snapshot.require_net()
-    with snapshot.trusting():
+    with snapshot.errors_as_damage():
         samples = next(iter(stored_inputs(stored).values()))
         refuse_oversized("A batch", (sizes[0], *samples.sample_shape), samples.dtype, device)
         preprocessing = stored_preprocessing(snapshot)
@@ -135,7 +135,7 @@ def revive(
 def stored_preprocessing(snapshot: Snapshot) -> Preprocessing | None:
     """Return the preprocessing of the run in which the net was trained, if that had a loader."""
     stored = snapshot.require_net()
-    with snapshot.trusting():
+    with snapshot.errors_as_damage():
         if (record := stored["preprocessing"]) is None:
             return None
         preprocessing = Preprocessing.from_stored(record["description"], record["tensors"])
@@ -204,7 +204,7 @@ def _no_preprocessing(samples: Value, refusal: str | None = None) -> Preprocessi
 def _arrangements(names: list[str], arrays: list[Array], single_name: str) -> list[Arrangement]:
     """Describe inputs or outputs in the net's own layout. A single one is called `single_name`."""
     names = names if len(arrays) > 1 else [single_name]
-    return [Arrangement.alike(name, array.shape[1:]) for name, array in zip(names, arrays, strict=True)]
+    return [Arrangement.same_order(name, array.shape[1:]) for name, array in zip(names, arrays, strict=True)]
 
 
 def _adopt_workflow_units(
@@ -218,7 +218,7 @@ def _adopt_workflow_units(
     if (last := output_unit(workflow)) is None:
         raise SnapshotError(f"{snapshot.path} does not fit the workflow: that has no layers.")
     stored, chain = snapshot.require_net(), forward_pass(workflow, last)
-    keys = {unit: key for key, unit in keyed_units(workflow).items()}
+    keys = {unit: key for key, unit in units_by_unique_name(workflow).items()}
     units: dict[str, Any] = {keys[unit]: unit for unit in chain}
     states = stored["states"]
     layers = [key for key, unit in units.items() if isinstance(unit, Forward)]
@@ -228,7 +228,7 @@ def _adopt_workflow_units(
     # This stands in for the loader, whose attributes the layers would link.
     stand_in = SimpleNamespace(training=False, batch_size=None, size=tuple(stored["output_shape"]))
     stand_in.input = _prepare_input_array(workflow, chain[0], batch, class_names, stand_in.size)
-    if first(workflow, Loader) is None:
+    if first_unit(workflow, Loader) is None:
         chain[0].link_attrs(stand_in, "input")
     if SIZE in last.demanded and not getattr(last, SIZE):
         last.link_attrs(stand_in, (SIZE, "size"))
@@ -250,12 +250,12 @@ def _adopt_workflow_units(
 
 
 def _prepare_input_array(
-    workflow: Workflow, first_unit: Any, batch: Array, class_names: list[str] | None, shape: tuple[int, ...]
+    workflow: Workflow, first_layer: Any, batch: Array, class_names: list[str] | None, shape: tuple[int, ...]
 ) -> Array:
     """Return the Array that the workflow's units read their samples from, after making it like `batch`."""
-    if (loader := first(workflow, Loader)) is not None:
-        loader.stand_by(len(batch), class_names, shape, batch.dtype)
-    source = getattr(first_unit, "input", None) if loader is None else loader.minibatch_data
+    if (loader := first_unit(workflow, Loader)) is not None:
+        loader.prepare_for_prediction(len(batch), class_names, shape, batch.dtype)
+    source = getattr(first_layer, "input", None) if loader is None else loader.minibatch_data
     if not isinstance(source, Array):
         return batch
     source.reset(batch.mem.copy())

@@ -21,6 +21,6 @@ def integers_like(dtype: DTypeLike) -> np.dtype:
     return np.dtype(f"i{np.dtype(dtype).itemsize}")
 
 
-def most_exact_integer(dtype: np.dtype) -> int:
+def largest_exact_integer(dtype: np.dtype) -> int:
     """Return the number up to which the floating-point type `dtype` holds every whole number."""
     return 2 << np.finfo(dtype).nmant

@@ -63,7 +63,7 @@ def write_json(path: Path, value: object, *, follows_link: bool = True) -> None:
         temporary.write_text(text, encoding="utf-8")
 
 
-def is_mendable(error: BaseException) -> bool:
+def is_user_fixable(error: BaseException) -> bool:
     """Return whether `error` is about a path, a permission or a full disk."""
     return isinstance(error, OSError) and errno.errorcode.get(error.errno or 0) in _USER_FIXABLE_CODES
 

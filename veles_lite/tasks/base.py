@@ -213,7 +213,7 @@ class Task:
         return targets
 
     @classmethod
-    def moves_itself(cls) -> bool:
+    def overrides_moved(cls) -> bool:
         """Return whether the task overrides `moved`."""
         return any("moved" in vars(each) for each in cls.__mro__ if each is not Task)
 
@@ -276,9 +276,9 @@ class Task:
     def record(self, answer: np.ndarray, frame: Frame | None) -> dict[str, Any]:
         """Return one sample's result as a dict for JSON. The answer holds NaN if the net overflowed."""
         values = self._decoded_values(answer, frame)
-        record = {self.NOUN: plain(values)}
+        record = {self.NOUN: to_json_values(values)}
         if (names := self._value_names(values.size)) is not None:
-            record["values"] = dict(zip(names, plain(values.reshape(-1)), strict=True))
+            record["values"] = dict(zip(names, to_json_values(values.reshape(-1)), strict=True))
         return record
 
     def footnote(self) -> str:
@@ -331,7 +331,7 @@ class Task:
 
     def spelled(self, value: np.ndarray) -> str:
         """Return a few words for one true or predicted value from `judge`."""
-        return spelled_values(value, 5)
+        return format_values(value, 5)
 
     def drawn(self, image: np.ndarray, value: np.ndarray) -> np.ndarray:
         """For ``"overlays"``: draw a value from `judge` on its input image, of RGB values from 0 to 1."""
@@ -406,13 +406,13 @@ def cells_of(values: np.ndarray) -> list[Cell]:
     return [float(str(value)) for value in flat] if flat.dtype.kind == "f" else flat.tolist()
 
 
-def plain(values: np.ndarray) -> Any:
+def to_json_values(values: np.ndarray) -> Any:
     """Return `values` as nested lists for JSON, with None in place of NaN and infinity."""
     is_finite = values.dtype.kind != "f" or np.isfinite(values).all()
     return values.tolist() if is_finite else np.where(np.isfinite(values), values, np.array(None)).tolist()
 
 
-def spelled_values(values: np.ndarray, digits: int) -> str:
+def format_values(values: np.ndarray, digits: int) -> str:
     """Format the first few of `values` with this many significant digits."""
     flat = np.reshape(values, -1)
     spec = f".{digits}g" if flat.dtype.kind in "uif" else ""

@@ -21,7 +21,7 @@ from veles_lite.tasks.base import (
     Task,
     answer_source,
     cells_of,
-    plain,
+    to_json_values,
 )
 from veles_lite.tasks.metrics import Metric, likeliest
 from veles_lite.tasks.tallies import ClassTally, Tally
@@ -73,13 +73,13 @@ class Classes(Task):
         shown = [quoted(names[label]) if names else repr(label) for label in classes.tolist()]
         if len(labels) >= _MIN_SAMPLES and 2 * len(classes) > len(labels):
             advice = remedy(" If it holds numbers, set {}.", keyword("targets", "values"))
-            findings.doubt(
+            findings.add_warning(
                 f"There are {len(classes):,} classes in {len(labels):,} samples, such as {listed(shown, 3)}. "
                 f"Is {source} what to predict?{advice}"
             )
         elif len(labels) >= _MIN_SAMPLES and len(single := np.flatnonzero(counts == 1)):
             where = [f"{shown[index]} ({dataset.name_of(first + int(indices[index]))})" for index in single]
-            findings.doubt(
+            findings.add_warning(
                 f"{counted(len(single), 'class has', 'classes have')} only one sample: {listed(where, 3)}."
             )
         words = f"{source} as one of {counted(len(classes), 'class', 'classes')}: {listed(shown)}"
@@ -139,7 +139,7 @@ class Classes(Task):
         if not self._has_output_names:
             return super().record(answer, frame)
         probabilities = dict(
-            zip(self.class_names, plain(_all_probabilities(answer.reshape(1, -1))[0]), strict=True)
+            zip(self.class_names, to_json_values(_all_probabilities(answer.reshape(1, -1))[0]), strict=True)
         )
         name = None if np.isnan(answer).any() else self.class_names[self.decode(answer[None])[0]]
         return {

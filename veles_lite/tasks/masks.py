@@ -99,7 +99,7 @@ class Masks(Task):
     def in_image(self, answer: np.ndarray, frame: Frame | None) -> np.ndarray:
         if frame is None or answer.ndim != 3:
             return self.decode(answer[None])[0]
-        return at_image_size(answer, frame)
+        return mask_at_image_size(answer, frame)
 
     def columns(self) -> list[str]:
         return self._names
@@ -173,7 +173,7 @@ class Masks(Task):
         return self.class_names if len(self.class_names) >= count else list(map(str, range(count)))
 
 
-def at_image_size(answer: np.ndarray, frame: Frame) -> np.ndarray:
+def mask_at_image_size(answer: np.ndarray, frame: Frame) -> np.ndarray:
     """Return the class of each pixel of the original image. Whatever was cropped off is class 0."""
     from PIL import Image
 

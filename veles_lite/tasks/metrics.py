@@ -47,7 +47,7 @@ def as_error(name: str, value: float) -> float:
     return value if METRICS[name].is_error else 1 - value
 
 
-def leading(figures: Mapping[str, float], ranked_by: str) -> list[str]:
+def headline_metrics(figures: Mapping[str, float], ranked_by: str) -> list[str]:
     """Return the names of the few metrics worth printing, including `ranked_by`."""
     names = list(figures)
     if "mean_iou" in figures:
@@ -57,7 +57,7 @@ def leading(figures: Mapping[str, float], ranked_by: str) -> list[str]:
     return [*names, ranked_by] if ranked_by in figures and ranked_by not in names else names
 
 
-def guess_in_words(baseline: Mapping[str, float]) -> str:
+def describe_baseline(baseline: Mapping[str, float]) -> str:
     """Return what the baseline is: always guessing the majority class, or the mean."""
     is_classification = "micro_f1" in baseline
     return "guessing the majority" if is_classification else "guessing the mean"
@@ -137,7 +137,7 @@ def best_threshold(scores: np.ndarray, is_yes: np.ndarray) -> float:
     return float(np.float32(1 / (1 + np.exp(-middle))))
 
 
-def activated(outputs: np.ndarray, activation: str | None) -> np.ndarray:
+def apply_activation(outputs: np.ndarray, activation: str | None) -> np.ndarray:
     """Apply `activation` to logits: ``"sigmoid"``, ``"softmax"`` along the last axis, or None."""
     if activation is None:
         return outputs

@@ -34,7 +34,9 @@ class Numbers(Task):
         if answers.dtype.kind not in "uif" or not answers.size:
             return words
         if not (is_finite := np.isfinite(answers).reshape(len(answers), -1).all(1)).all():
-            findings.doubt(f"The target of {dataset.name_of(int(is_finite.argmin()))} is NaN or infinite.")
+            findings.add_warning(
+                f"The target of {dataset.name_of(int(is_finite.argmin()))} is NaN or infinite."
+            )
             return words
         words += f", from {answers.min():.6g} to {answers.max():.6g}"
         if answers.ndim == 1 and are_whole(answers):

@@ -22,7 +22,7 @@ from veles_lite.tasks.base import (
     Task,
     answer_source,
     cells_of,
-    plain,
+    to_json_values,
 )
 from veles_lite.tasks.classes import Classes, class_name
 from veles_lite.tasks.tallies import ClassTally, TagTally, Tally
@@ -115,7 +115,7 @@ class Tags(Classes):
     def record(self, answer: np.ndarray, frame: Frame | None) -> dict[str, Any]:
         if not self._has_several_tags:
             return super().record(answer, frame)
-        probabilities = dict(zip(self.class_names, plain(answer.reshape(-1)), strict=True))
+        probabilities = dict(zip(self.class_names, to_json_values(answer.reshape(-1)), strict=True))
         return {"tags": self._tags_present(answer), "probabilities": probabilities}
 
     def description(self) -> dict[str, Any]:

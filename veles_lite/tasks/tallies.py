@@ -4,8 +4,8 @@ A tally plays the part of a ``torchmetrics.Metric``. It runs on the host during 
 the test set. `Task.tally` chooses its class, and the evaluator uses it like this::
 
     for answers, truth in minibatches:
-        tally.add(tally.summary(answers, truth, threshold))
-    score = tally.completed(score, threshold)
+        tally.add(tally.summarize(answers, truth, threshold))
+    score = tally.add_metrics_to(score, threshold)
 
 `answers` are the net's outputs after the task's activation, and `truth` holds the labels or the targets.
 Summarising and adding are separate, so that each process can add the summaries of the other processes too.
@@ -67,7 +67,7 @@ class Tally:
         self._answers: list[np.ndarray] = []
         self._truth: list[np.ndarray] = []
 
-    def summary(self, answers: np.ndarray, truth: np.ndarray, threshold: float | None) -> Summary:
+    def summarize(self, answers: np.ndarray, truth: np.ndarray, threshold: float | None) -> Summary:
         """Return the summary of one minibatch, to be passed to `add`. The tally itself does not change."""
         summary = {"sums": self._sums_of(answers, truth, threshold)}
         if self.keeps_answers:  # They are copied because the caller reuses its buffers.
@@ -90,7 +90,7 @@ class Tally:
             total |= {"answers": np.concatenate(self._answers), "truth": np.concatenate(self._truth)}
         return total
 
-    def completed(self, score: Score, threshold: float | None) -> Score:
+    def add_metrics_to(self, score: Score, threshold: float | None) -> Score:
         """Return a copy of `score` that also has the metrics and the baseline of all that was added."""
         raise NotImplementedError
 
@@ -128,7 +128,7 @@ class MeasureTally(Tally):
         self.names = tuple(name for name in names if name != "accuracy")  # A Score has a field for that.
         self._measure = measure
 
-    def completed(self, score: Score, threshold: float | None) -> Score:
+    def add_metrics_to(self, score: Score, threshold: float | None) -> Score:
         if (total := self.total()) is None:
             return score
         answers, truth = total["answers"], total["truth"]
@@ -166,7 +166,7 @@ class RegressionTally(Tally):
 
     names = ("r2", "rmse", "mae")
 
-    def completed(self, score: Score, threshold: float | None) -> Score:
+    def add_metrics_to(self, score: Score, threshold: float | None) -> Score:
         if self._sums is None:
             return score
         mean = _ErrorSums(*(self._sums / _ErrorSums(*self._sums).values))
@@ -234,7 +234,7 @@ class ClassTally(Tally):
         elif self._is_yes_or_no():
             self.names, self.keeps_answers = ("roc_auc", *self._COUNT_METRICS), True
 
-    def completed(self, score: Score, threshold: float | None) -> Score:
+    def add_metrics_to(self, score: Score, threshold: float | None) -> Score:
         if (total := self.total()) is None:
             return score
         counts, auc = _Counts(*total["sums"]), None

@@ -13,15 +13,15 @@ from veles_lite.memory import Array
 from veles_lite.net.layer import (
     STEPWISE,
     WITHOUT_STEPS,
-    Foreign,
     Padding,
+    PyTorchArray,
     Scaling,
     Settings,
     Shapes,
     inherited_traits,
 )
 from veles_lite.net.node import Node
-from veles_lite.net.onnx import Builder, Port, natural
+from veles_lite.net.onnx import Builder, Port, in_unit_layout
 from veles_lite.net.value import Value
 from veles_lite.settings import DEMANDED, Check, boolean, either, integer, integers, setting
 from veles_lite.workflow import Workflow
@@ -88,16 +88,16 @@ class All2All(FilterLayer):
         y = self._onnx_activation(
             graph, Port(graph.node("Gemm", rows, weights, *bias, transB=1), (len(weights),))
         )
-        return self.output_port(natural(graph, y, *self.output.shape[1:]))
+        return self.output_port(in_unit_layout(graph, y, *self.output.shape[1:]))
 
-    def in_pytorch(self, name: str) -> Foreign:
+    def in_pytorch(self, name: str) -> PyTorchArray:
         rows, columns = _pytorch_order(self.output), _pytorch_order(self.input)
         if name == "bias":
-            return Foreign(name, self.bias.shape, lambda tensor: tensor[rows])
+            return PyTorchArray(name, self.bias.shape, lambda tensor: tensor[rows])
         if name != "weights":
             return super().in_pytorch(name)
         axes = (1, 0) if self.is_transposed else (0, 1)
-        return Foreign(
+        return PyTorchArray(
             "weight", (len(rows), len(columns)), lambda t: t[np.ix_(rows, columns)].transpose(axes)
         )
 
@@ -197,7 +197,7 @@ class Dense(FilterLayer):
         return STEPWISE if self.input.ndim > 2 else WITHOUT_STEPS
 
     def to_onnx(self, graph: Builder, x: Port) -> Port:
-        rows, weights, bias = self._onnx_operands(graph, natural(graph, x))
+        rows, weights, bias = self._onnx_operands(graph, in_unit_layout(graph, x))
         y = graph.node("MatMul", rows, weights.T)
         return self._onnx_activation(graph, self.output_port(graph.node("Add", y, *bias) if bias else y))
 

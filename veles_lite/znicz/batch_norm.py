@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from veles_lite.backends import Device
-from veles_lite.engine.lengths import real_steps
+from veles_lite.engine.lengths import unpadded_mask
 from veles_lite.error import MissingAttributeError
 from veles_lite.memory import Array
 from veles_lite.net.fusion import UNFUSED, ChannelSums, Fusible, Fusion
@@ -26,7 +26,7 @@ from veles_lite.workflow import Workflow
 from veles_lite.znicz.activation_functions import Activation
 from veles_lite.znicz.bases.activated import Activated
 from veles_lite.znicz.compute.batch_norm import BatchNormKernels, PaddedKernels
-from veles_lite.znicz.compute.formula.producers import Argument, Producer, attribute, batch
+from veles_lite.znicz.compute.formula.producers import Argument, Producer, attribute_argument, batch_argument
 from veles_lite.znicz.compute.rows import channels_of
 from veles_lite.znicz.forward_base import store_rows
 from veles_lite.znicz.gradient_base import GradientDescentBase
@@ -58,7 +58,7 @@ class _BatchNormUnit(Fusible):
 
     def _non_padding_rows(self) -> np.ndarray:
         """Return a mask of the valid rows, which is False in the padding of sequences."""
-        steps = real_steps(self.input.lengths.values[: self.current_batch_size], self.input.shape[1])
+        steps = unpadded_mask(self.input.lengths.values[: self.current_batch_size], self.input.shape[1])
         return steps.repeat(self.input.sample_size // (self.input.shape[1] * self.statistics.shape[1]))
 
     def _before_activation(self) -> np.ndarray:
@@ -366,9 +366,9 @@ class GDBatchNorm(GradientDescentBase, _BatchNormUnit):
             self,
             "(errors * slope - share * (of_shift + standard * of_scale)) * scale",
             array.shape,
-            errors=batch(self, "err_output"),
+            errors=batch_argument(self, "err_output"),
             slope=normalised.slope(self._remaining_activation(fusion)),
-            share=attribute(self, "_share"),
+            share=attribute_argument(self, "_share"),
             of_shift=_by_channel(self, "sums"),
             of_scale=_by_channel(self, "sums", row=1),
             standard=standard,
@@ -449,7 +449,7 @@ def _formulas_for_fusion(layer: BatchNorm) -> _Formulas:
         "inverse": _by_channel(layer, "statistics", row=2),  # This row is 1 / standard deviation.
         "weights": _by_channel(layer, "weights"),
         "bias": _by_channel(layer, "bias"),
-        "x": batch(layer, "input"),
+        "x": batch_argument(layer, "input"),
     }
     scale = "(inverse * weights)" if layer.weights else "inverse"
     normalised = f"(x - mean) * {scale} + bias" if layer.bias else f"(x - mean) * {scale}"
@@ -460,4 +460,4 @@ def _formulas_for_fusion(layer: BatchNorm) -> _Formulas:
 def _by_channel(unit: _BatchNormUnit, name: str, row: int = 0) -> Argument:
     """Return one row of the unit's Array `name` as a formula's argument, with a value for each channel."""
     channels = channels_of(unit.input)
-    return attribute(unit, name, (*[1] * (unit.input.ndim - 1), channels), row * channels)
+    return attribute_argument(unit, name, (*[1] * (unit.input.ndim - 1), channels), row * channels)

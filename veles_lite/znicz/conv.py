@@ -8,8 +8,8 @@ from typing import ClassVar, Self
 import numpy as np
 
 from veles_lite.error import BadFormatError
-from veles_lite.net.layer import Foreign, Padding
-from veles_lite.net.onnx import Builder, Port, natural, planar
+from veles_lite.net.layer import Padding, PyTorchArray
+from veles_lite.net.onnx import Builder, Port, in_unit_layout, planar
 from veles_lite.net.value import Value
 from veles_lite.settings import DEMANDED, either, integer, integers, one_of, setting
 from veles_lite.support.arithmetic import ceil_div
@@ -83,7 +83,7 @@ class Conv(FilterLayer, ConvWindow):
         return x.before, y.before, x.after, y.after
 
     def geometry_for(self, *inputs: Value) -> Geometry:
-        return self._conv_geometry(inputs[0].as_images(self), self.checked_setting("n_kernels"))
+        return self._conv_geometry(inputs[0].image_shape(self), self.checked_setting("n_kernels"))
 
     def to_onnx(self, graph: Builder, x: Port, *tied_input: Port) -> Port:
         """Export the layer, which may be a `Deconv`. A tied layer's second input only gave it its shape."""
@@ -103,11 +103,11 @@ class Conv(FilterLayer, ConvWindow):
         y = graph.node("ConvTranspose" if self.is_transposed else "Conv", images, filters, *bias, **window)
         return self._onnx_activation(graph, self.output_port(y, is_planar=True))
 
-    def in_pytorch(self, name: str) -> Foreign:
+    def in_pytorch(self, name: str) -> PyTorchArray:
         if name != "weights":
             return super().in_pytorch(name)
         g = self.geometry_
-        return Foreign("weight", (g.filters, g.group_channels, g.y.taps, g.x.taps), _channels_last)
+        return PyTorchArray("weight", (g.filters, g.group_channels, g.y.taps, g.x.taps), _channels_last)
 
     def filter_rows(self) -> tuple[np.ndarray, tuple[int, ...] | None]:
         return self.weights.mem, (self.ky, self.kx, -1)
@@ -182,18 +182,20 @@ class Conv1D(FilterLayer):
 
     def to_onnx(self, graph: Builder, x: Port) -> Port:
         g, time = self.geometry_, self.geometry_.x
-        channels_first = graph.node("Transpose", natural(graph, x, time.size, g.channels), perm=[0, 2, 1])
+        channels_first = graph.node(
+            "Transpose", in_unit_layout(graph, x, time.size, g.channels), perm=[0, 2, 1]
+        )
         sequences, weights, bias = self._onnx_operands(graph, channels_first)
         window = {"strides": [time.stride], "dilations": [time.dilation], "pads": [time.before, time.after]}
         filters = weights.reshape(g.filters, time.taps, -1).transpose(0, 2, 1)
         y = graph.node("Conv", sequences, filters, *bias, group=g.groups, **window)
         return self._onnx_activation(graph, self.output_port(graph.node("Transpose", y, perm=[0, 2, 1])))
 
-    def in_pytorch(self, name: str) -> Foreign:
+    def in_pytorch(self, name: str) -> PyTorchArray:
         if name != "weights":
             return super().in_pytorch(name)
         g = self.geometry_
-        return Foreign("weight", (g.filters, g.group_channels, g.taps), _channels_last)
+        return PyTorchArray("weight", (g.filters, g.group_channels, g.taps), _channels_last)
 
     def filter_rows(self) -> tuple[np.ndarray, tuple[int, ...] | None]:
         return self.weights.mem, (self.geometry_.x.taps, -1)
@@ -201,7 +203,7 @@ class Conv1D(FilterLayer):
 
 def sequence_geometry(unit: Unit, x: Value) -> Geometry:
     """Return the geometry of a `Conv1D` or of its gradient unit: each sequence is an image of one line."""
-    batch, steps, channels = x.as_sequences(unit)
+    batch, steps, channels = x.sequence_shape(unit)
     time = Axis(
         steps, unit.checked_setting("kx"), unit.checked_setting("sliding"), unit.checked_setting("dilation")
     )

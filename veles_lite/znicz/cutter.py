@@ -40,7 +40,7 @@ class Cutter(Mover):
         return 0, 2 * self.output.nbytes
 
     def to_onnx(self, graph: Builder, x: Port) -> Port:
-        _, rows, columns = self.move.taken  # These are the slices that the move reads.
+        _, rows, columns = self.move.source_index  # These are the slices that the move reads.
         axes = [2, 3] if x.is_planar else [1, 2]
         y = graph.node("Slice", x.name, [rows.start, columns.start], [rows.stop, columns.stop], axes)
         return self.output_port(y, x.is_planar)
@@ -74,7 +74,7 @@ class GDCutter(GradientDescentBase):
 
 def _crop(unit: Cutter | GDCutter, images: Value) -> tuple[tuple[int, ...], Copying]:
     """Return the shape of the cropped `images`, and the move that crops them."""
-    batch, height, width, _ = images.as_images(unit)
+    batch, height, width, _ = images.image_shape(unit)
     left, top, right, bottom = unit.checked_setting("padding")
     rows, columns = height - top - bottom, width - left - right
     if min(rows, columns) < 1:

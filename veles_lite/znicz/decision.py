@@ -17,7 +17,7 @@ from typing import Any, Self
 import numpy as np
 from zope.interface import implementer
 
-from veles_lite.engine.finding import first
+from veles_lite.engine.finding import first_unit
 from veles_lite.error import ConfigError
 from veles_lite.loader import CLASS_NAME, TEST, TRAIN, VALID, Loader
 from veles_lite.mutable import Bool
@@ -325,7 +325,7 @@ class Observer(Unit):
     view_group = "PLOTTER"
 
     def __init__(self, workflow: Workflow, **kwargs: Any) -> None:
-        loader, decision = first(workflow, Loader), first(workflow, Decision)
+        loader, decision = first_unit(workflow, Loader), first_unit(workflow, Decision)
         if loader is None or decision is None:
             raise ConfigError(f"{type(self).__name__} needs a Loader and a Decision, which {workflow} lacks.")
         owner = decision.workflow

@@ -52,10 +52,10 @@ class Deconv(Conv):
         return [self.input] if self.output_shape_source is None else [self.input, self.output_shape_source]
 
     def geometry_for(self, *inputs: Value) -> Geometry:
-        batch, height, width, channels = inputs[0].as_images(self)
+        batch, height, width, channels = inputs[0].image_shape(self)
         # A second input is the `output_shape_source`.
         sample = (
-            inputs[1].as_images(self)[1:] if len(inputs) > 1 else self._untied_sample_shape(height, width)
+            inputs[1].image_shape(self)[1:] if len(inputs) > 1 else self._untied_sample_shape(height, width)
         )
         g = self._conv_geometry((batch, *sample), channels)
         if min(sample) < 1 or (g.y.outputs, g.x.outputs) != (height, width):

@@ -17,9 +17,9 @@ from veles_lite.net.value import Value
 from veles_lite.workflow import Workflow
 from veles_lite.znicz.compute import pooling_onnx
 from veles_lite.znicz.compute.windows import (
-    overwritten,
     refuse_dropped_offsets,
     require_offsets,
+    view_for_overwriting,
     window_kernel,
 )
 from veles_lite.znicz.forward_base import Forward, image_shape
@@ -94,7 +94,7 @@ class Depooling(_DepoolingBase, Forward):
 
     def numpy_run(self) -> None:
         offsets, valid = self._valid_offsets()
-        output = overwritten(self.output, (-1,))
+        output = view_for_overwriting(self.output, (-1,))
         output.fill(0)
         np.add.at(output, offsets[valid], self.input.plain[valid])
 
@@ -146,7 +146,7 @@ class GDDepooling(_DepoolingBase, GradientDescentBase):
     def numpy_run(self) -> None:
         offsets, valid = self._valid_offsets()
         gradient = self.err_output.plain.take(offsets, mode="clip")
-        overwritten(self.err_input, (-1,))[...] = np.where(valid, gradient, 0)
+        view_for_overwriting(self.err_input, (-1,))[...] = np.where(valid, gradient, 0)
 
     def ocl_init(self) -> None:
         self._gather_ = self._kernel("gd_depooling").spread(self.input.size)

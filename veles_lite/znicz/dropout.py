@@ -16,7 +16,13 @@ from veles_lite.net.value import Value
 from veles_lite.settings import boolean, number, setting
 from veles_lite.support.arithmetic import ceil_div
 from veles_lite.workflow import Workflow
-from veles_lite.znicz.compute.formula.producers import Argument, Elementwise, Producer, attribute, batch
+from veles_lite.znicz.compute.formula.producers import (
+    Argument,
+    Elementwise,
+    Producer,
+    attribute_argument,
+    batch_argument,
+)
 from veles_lite.znicz.compute.rows import spread_rows
 from veles_lite.znicz.forward_base import Forward
 from veles_lite.znicz.gradient_base import GradientDescentBase
@@ -100,7 +106,10 @@ class DropoutForward(Forward, _Masking, Elementwise):
 
     def producers(self) -> dict[Array, Producer]:
         """Return the output as a formula, which a fused neighbour can compute instead of loading it."""
-        named = {"x": batch(self, "input"), "mask": attribute(self, "mask", self.mask.shape)}
+        named = {
+            "x": batch_argument(self, "input"),
+            "mask": attribute_argument(self, "mask", self.mask.shape),
+        }
         named["training"] = Argument(lambda: float(bool(self.training)))
         return {self.output: Producer.of(self, "where(training, x * mask, x)", self.input.shape, **named)}
 

@@ -7,11 +7,11 @@ import numpy as np
 from veles_lite.error import BadFormatError
 from veles_lite.kernels import Kernel
 from veles_lite.net.layer import Shapes, Traits, WholeNumbers
-from veles_lite.net.onnx import INT64, Builder, Port, natural
+from veles_lite.net.onnx import INT64, Builder, Port, in_unit_layout
 from veles_lite.net.value import Value
 from veles_lite.settings import REQUIRED, integer, optional, setting
 from veles_lite.support.arithmetic import ceil_div
-from veles_lite.support.dtypes import most_exact_integer
+from veles_lite.support.dtypes import largest_exact_integer
 from veles_lite.znicz.forward_base import Forward, last_size, store_rows
 from veles_lite.znicz.gradient_base import GradientDescentBase
 
@@ -54,7 +54,9 @@ class Embedding(Forward):
         return x.as_floats().channels_last((*tokens, size)), {"weights": (self.n_tokens, size)}
 
     def allocate_arrays(self, shapes: Shapes) -> None:
-        if self.input.dtype.kind == "f" and self.n_tokens > (exact := most_exact_integer(self.input.dtype)):
+        if self.input.dtype.kind == "f" and self.n_tokens > (
+            exact := largest_exact_integer(self.input.dtype)
+        ):
             raise BadFormatError(
                 f"{self} has {self.n_tokens:,} tokens, but its input is {self.input.dtype}, which holds "
                 f"whole numbers exactly only up to {exact:,}. Give it integers."
@@ -80,11 +82,11 @@ class Embedding(Forward):
         return {0: WholeNumbers("index", range(self.n_tokens))}
 
     def to_onnx(self, graph: Builder, x: Port) -> Port:
-        if self.n_tokens > (exact := most_exact_integer(np.dtype(np.float32))):
+        if self.n_tokens > (exact := largest_exact_integer(np.dtype(np.float32))):
             raise NotImplementedError(
                 f"it has more than {exact:,} tokens, which float32 would round on their way"
             )
-        rows = graph.node("Cast", natural(graph, x, *self.output.shape[1:-1]), to=INT64)
+        rows = graph.node("Cast", in_unit_layout(graph, x, *self.output.shape[1:-1]), to=INT64)
         return self.output_port(graph.node("Gather", self.weights.mem, rows))
 
 

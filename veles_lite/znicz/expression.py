@@ -113,7 +113,7 @@ class Expression(_ExpressionFormula, Join, FormulaForward):
         )
         # These are the sets of sizes that the inputs have along each axis.
         batch_sizes, *others = (
-            set(sizes) for sizes in zip(*(x.shape_within(axes) for x in inputs), strict=True)
+            set(sizes) for sizes in zip(*(x.sizes_along(axes) for x in inputs), strict=True)
         )
         fits = len(batch_sizes) == 1 and all(len(sizes - {1}) <= 1 for sizes in others)
         self._require("whose sizes are equal or 1", fits, inputs)

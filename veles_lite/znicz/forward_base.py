@@ -311,7 +311,7 @@ def store_rows(array: Array, values: np.ndarray) -> None:
 
 def image_shape(unit: object, array: Array) -> tuple[int, ...]:
     """Return the ``(batch, height, width, channels)`` of `array`, with 1 if it has no channels."""
-    return Value.of(array).as_images(unit)
+    return Value.of(array).image_shape(unit)
 
 
 def last_size(unit: Any, leading: tuple[int, ...]) -> int:

@@ -31,7 +31,7 @@ class GradientDescentConv(FilterGradient, ConvWindow):
     sliding, padding, dilation, groups = (1, 1), (0, 0, 0, 0), (1, 1), 1
 
     def linked_geometry(self) -> Geometry:
-        return self._conv_geometry(Value.of(self.input).as_images(self), self.checked_setting("n_kernels"))
+        return self._conv_geometry(Value.of(self.input).image_shape(self), self.checked_setting("n_kernels"))
 
 
 class GDTanhConv(GradientDescentConv):

@@ -20,7 +20,7 @@ class GDDeconv(GradientDescentConv):
     def linked_geometry(self) -> Geometry:
         # The layer's output has the shape of the convolution's images, and its input that of the
         # convolution's output.
-        images = Value.of(self.output or self.err_output).as_images(self)
-        g = self._conv_geometry(images, Value.of(self.input).as_images(self)[-1])
+        images = Value.of(self.output or self.err_output).image_shape(self)
+        g = self._conv_geometry(images, Value.of(self.input).image_shape(self)[-1])
         self.require_size("input", g.output_shape)
         return g

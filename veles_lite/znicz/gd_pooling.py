@@ -15,9 +15,9 @@ from veles_lite.settings import keywords_of, settings_of
 from veles_lite.workflow import Workflow
 from veles_lite.znicz.compute.windows import (
     average_divisors,
-    overwritten,
     refuse_dropped_offsets,
     require_offsets,
+    view_for_overwriting,
     window_kernel,
 )
 from veles_lite.znicz.forward_base import Forward
@@ -78,7 +78,7 @@ class GDAvgPooling(GDPooling):
 
     def numpy_run(self) -> None:
         gradient = self.err_output.mem.reshape(self.windows_.output_shape) * self._shares_.mem
-        err_input = overwritten(self.err_input, self.windows_.input_shape)
+        err_input = view_for_overwriting(self.err_input, self.windows_.input_shape)
         err_input.fill(0)
         # A tap is one position within a window, with the windows that have it and their cells there.
         for _, windows, cells in self.windows_.taps:
@@ -121,7 +121,7 @@ class GDMaxPooling(GDPooling):
         return 0, self.err_output.nbytes + self.input_offset.nbytes + self.err_input.nbytes
 
     def numpy_run(self) -> None:
-        err_input = overwritten(self.err_input, (-1,))
+        err_input = view_for_overwriting(self.err_input, (-1,))
         err_input.fill(0)
         np.add.at(err_input, self.input_offset.plain, self.err_output.plain)
 
@@ -152,7 +152,7 @@ class GDPoolingDepooling(GDMaxPooling):
     TRAITS = inherited_traits()
 
     def numpy_run(self) -> None:
-        err_input, drawn = overwritten(self.err_input, (-1,)), self.input_offset.plain
+        err_input, drawn = view_for_overwriting(self.err_input, (-1,)), self.input_offset.plain
         err_input.fill(0)
         err_input[drawn] = np.take(self.err_output.mem, drawn)
 

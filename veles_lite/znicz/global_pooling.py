@@ -14,13 +14,13 @@ import numpy as np
 from veles_lite.kernels import Kernel
 from veles_lite.memory import Array
 from veles_lite.net.layer import Padding, Shapes, inherited_traits
-from veles_lite.net.onnx import Builder, Port, natural, planar
+from veles_lite.net.onnx import Builder, Port, in_unit_layout, planar
 from veles_lite.net.value import Value
 from veles_lite.support.arithmetic import ceil_div
 from veles_lite.workflow import Workflow
-from veles_lite.znicz.compute.formula.producers import Argument, Elementwise, Producer, batch
+from veles_lite.znicz.compute.formula.producers import Argument, Elementwise, Producer, batch_argument
 from veles_lite.znicz.compute.reduction import over_all_steps
-from veles_lite.znicz.compute.windows import Axis, Windows, overwritten
+from veles_lite.znicz.compute.windows import Axis, Windows, view_for_overwriting
 from veles_lite.znicz.gd_pooling import GDAvgPooling, GDMaxPooling
 from veles_lite.znicz.pooling import AvgPooling, MaxPooling, PoolingBase, SizedPooling
 
@@ -41,7 +41,7 @@ class _GlobalPoolingBase(PoolingBase):
 
     def windows_for(self, x: Value) -> Windows:
         # A sequence counts as an image of one column.
-        batch, height, width, channels = x.shape_within("NTWC") if "T" in x.axes else x.as_images(self)
+        batch, height, width, channels = x.sizes_along("NTWC") if "T" in x.axes else x.image_shape(self)
         return Windows(batch, Axis.side_by_side(height, 1), Axis.side_by_side(width, 1), channels)
 
     def _flat_shape(self) -> tuple[int, int, int]:
@@ -99,7 +99,7 @@ class _GlobalForward(_GlobalPoolingBase, SizedPooling):
 
     def to_onnx(self, graph: Builder, x: Port) -> Port:
         if "T" in Value.of(self.input).axes:  # ONNX's operator gets a sequence as an image of one column.
-            x = Port(natural(graph, x, *self.windows_.input_shape[1:]), self.windows_.input_shape[1:])
+            x = Port(in_unit_layout(graph, x, *self.windows_.input_shape[1:]), self.windows_.input_shape[1:])
         return self.output_port(graph.node("Flatten", graph.node(self._ONNX_OPERATOR, planar(graph, x))))
 
 
@@ -111,7 +111,7 @@ class GlobalAvgPooling(_GlobalForward, AvgPooling):
     _ONNX_OPERATOR = "GlobalAveragePool"
 
     def numpy_run(self) -> None:
-        output = overwritten(self.output, self.output_shape)
+        output = view_for_overwriting(self.output, self.output_shape)
         # NumPy does not sum an outer axis pairwise, so float32 would drift on large images.
         output[...] = self.input.mem.reshape(self._flat_shape()).mean(axis=1, dtype=np.float64)
 
@@ -168,7 +168,7 @@ class GDGlobalAvgPooling(_GlobalPoolingBase, GDAvgPooling, Elementwise):
 
     def numpy_run(self) -> None:
         gradient = self.err_output.mem.reshape(-1, 1, self.n_channels) * self._shares_.mem
-        overwritten(self.err_input, self._flat_shape())[...] = gradient
+        view_for_overwriting(self.err_input, self._flat_shape())[...] = gradient
 
     def ocl_init(self) -> None:
         if self.fusion_:  # The planner has merged this unit with a neighbour; see `veles_lite.net.fusion`.
@@ -189,7 +189,7 @@ class GDGlobalAvgPooling(_GlobalPoolingBase, GDAvgPooling, Elementwise):
         samples, pixels, channels = self._flat_shape()
         pixel_axes = (1,) * (self.input.ndim - 2)  # The gradient is broadcast along these.
         gradient, share = (
-            batch(self, "err_output", (samples, *pixel_axes, channels)),
+            batch_argument(self, "err_output", (samples, *pixel_axes, channels)),
             Argument(lambda: 1 / pixels),
         )
         return {self.err_input: Producer.of(self, "g * share", self.input.shape, g=gradient, share=share)}

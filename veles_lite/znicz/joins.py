@@ -11,7 +11,7 @@ from veles_lite.error import BadFormatError, ConfigError
 from veles_lite.memory import Array
 from veles_lite.net.fusion import UNFUSED, Fusion, Residual
 from veles_lite.net.layer import STEPWISE, Padding, Shapes, Traits, inherited_traits
-from veles_lite.net.onnx import Builder, Port, natural, planar
+from veles_lite.net.onnx import Builder, Port, in_unit_layout, planar
 from veles_lite.net.value import Value
 from veles_lite.settings import integer, setting
 from veles_lite.workflow import Workflow
@@ -19,7 +19,7 @@ from veles_lite.znicz.activation_functions import Activation
 from veles_lite.znicz.bases.activated import Activated
 from veles_lite.znicz.compute.formula import terms
 from veles_lite.znicz.compute.formula.kernels import Map
-from veles_lite.znicz.compute.formula.producers import Elementwise, Producer, batch
+from veles_lite.znicz.compute.formula.producers import Elementwise, Producer, batch_argument
 from veles_lite.znicz.compute.moves import Copying, index_of
 from veles_lite.znicz.forward_base import Forward, require_real
 from veles_lite.znicz.gradient_base import GradientDescentBase
@@ -166,7 +166,7 @@ class Add(Join, Activated, Elementwise):
             total = target
 
     def producers(self) -> dict[Array, Producer]:
-        named = {name: batch(self, name) for name in self.input_names}
+        named = {name: batch_argument(self, name) for name in self.input_names}
         total = functools.reduce(functools.partial(terms.call, "+"), map(terms.name, named))
         return {self.output: Producer.of(self, total, self.output.shape, **named).activated(self.activation)}
 
@@ -246,8 +246,8 @@ class GDAdd(GDJoin, Elementwise):
     def producers(self) -> dict[Array, Producer]:
         if not self._has_work:
             return {}
-        y = Producer.of(self, "y", shape := self.input.shape, y=batch(self, "output"))
-        errors = Producer.of(self, "g", shape, g=batch(self, "err_output"))
+        y = Producer.of(self, "y", shape := self.input.shape, y=batch_argument(self, "output"))
+        errors = Producer.of(self, "g", shape, g=batch_argument(self, "err_output"))
         return {self.err_input: errors.times(y.slope(self.activation, y))}
 
     def work(self) -> tuple[int, int]:
@@ -297,7 +297,7 @@ class Concat(Join):
         if Value.of(self.output).axes == "NHWC" and (self.axis is None or any(x.is_planar for x in inputs)):
             names = (planar(graph, x) for x in inputs)
             return self.output_port(graph.node("Concat", *names, axis=NCHW_AXIS[axis]), is_planar=True)
-        names = (natural(graph, x, *shape[1:]) for x, (_, shape) in parts)
+        names = (in_unit_layout(graph, x, *shape[1:]) for x, (_, shape) in parts)
         return self.output_port(graph.node("Concat", *names, axis=axis))
 
 
@@ -314,7 +314,7 @@ class GDConcat(GDJoin):
         if self.need_err_input:
             errors = self.err_output.mem.reshape(_joined_shape(self))
             for err_input, (move, _) in zip(self.err_inputs, _input_copies(self), strict=True):
-                err_input.assign(errors[move.placed].reshape(err_input.shape))
+                err_input.assign(errors[move.target_index].reshape(err_input.shape))
 
     def ocl_init(self) -> None:
         joined = _joined_shape(self)
@@ -354,5 +354,5 @@ def _input_copies(unit: Concat | GDConcat) -> Iterator[tuple[Copying, tuple[int,
     """Yield, for each input, the move that copies it into the output, and the input's shape."""
     start, axis = 0, _joined_axis(unit)
     for shape in _input_shapes(unit):
-        yield Copying(placed=index_of({axis: range(start, start + shape[axis])}), fill=None), shape
+        yield Copying(target_index=index_of({axis: range(start, start + shape[axis])}), fill=None), shape
         start += shape[axis]

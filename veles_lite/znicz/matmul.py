@@ -12,7 +12,7 @@ from typing import NamedTuple
 from veles_lite.error import ConfigError
 from veles_lite.memory import Array
 from veles_lite.net.layer import Shapes, inherited_traits
-from veles_lite.net.onnx import Builder, Port, natural
+from veles_lite.net.onnx import Builder, Port, in_unit_layout
 from veles_lite.net.value import Value
 from veles_lite.settings import boolean, setting
 from veles_lite.znicz.compute.product.direct import Product, Stack
@@ -65,7 +65,7 @@ class MatMul(Join):
 
     def to_onnx(self, graph: Builder, *inputs: Port) -> Port:
         def operand(x: Port, stack: Stack) -> str:
-            name = natural(graph, x, *stack.shape[1:])  # Both operands get the same number of axes.
+            name = in_unit_layout(graph, x, *stack.shape[1:])  # Both operands get the same number of axes.
             if not stack.is_transposed:
                 return name
             *leading_axes, row_axis, column_axis = range(len(stack.shape))

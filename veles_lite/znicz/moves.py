@@ -17,7 +17,7 @@ from veles_lite.backends import Device
 from veles_lite.error import BadFormatError
 from veles_lite.memory import Array
 from veles_lite.net.layer import LAST_STEP, STEPWISE, WITHOUT_STEPS, Padding, Shapes, Traits
-from veles_lite.net.onnx import Builder, Port, natural
+from veles_lite.net.onnx import Builder, Port, in_unit_layout
 from veles_lite.net.value import Value
 from veles_lite.settings import REQUIRED, Check, integer, integers, number, one_of, optional, setting
 from veles_lite.workflow import Workflow
@@ -124,7 +124,7 @@ class Reshape(Forward):
         return WITHOUT_STEPS if self.output.ndim <= 2 or not has_time else None
 
     def to_onnx(self, graph: Builder, x: Port) -> Port:
-        return self.output_port(graph.node("Reshape", natural(graph, x), [0, *self.output.shape[1:]]))
+        return self.output_port(graph.node("Reshape", in_unit_layout(graph, x), [0, *self.output.shape[1:]]))
 
 
 class GDReshape(GradientDescentBase):
@@ -278,7 +278,7 @@ class _RangeMover(Mover):
         return self.resized(x, {axis: len(kept) for axis, kept in ranges.items()})
 
     def move_for(self, x: Value) -> Copying:
-        return Copying(taken=index_of(self._ranges(x)))
+        return Copying(source_index=index_of(self._ranges(x)))
 
     def moved_axes(self, x: Value) -> Collection[int]:
         return self._ranges(x)
@@ -447,7 +447,7 @@ class Pad(Mover):
         fits_input = all(0 <= pad < self.input.shape[axis] for axis, pair in margins.items() for pad in pair)
         # Runtimes lack the mode "wrap", and repeat values only into margins narrower than the input.
         if self.mode == "wrap" or not (self.mode == "constant" or fits_input):
-            return self.output_port(self.move.to_onnx(graph, natural(graph, x), self.input.ndim))
+            return self.output_port(self.move.to_onnx(graph, in_unit_layout(graph, x), self.input.ndim))
         x, axes = _exported_axes(graph, x, margins)
         pads = np.zeros((self.input.ndim, 2), int)
         pads[axes] = list(margins.values())
@@ -485,7 +485,7 @@ class Expand(Mover):
         return _Broadcasting({axis: Table.picking(np.zeros(size), 1) for axis, size in repeated.items()})
 
     def to_onnx(self, graph: Builder, x: Port) -> Port:
-        return self.output_port(graph.node("Expand", natural(graph, x), self.output.shape[1:]))
+        return self.output_port(graph.node("Expand", in_unit_layout(graph, x), self.output.shape[1:]))
 
     def _sizes(self, x: Value) -> dict[int, int]:
         axes = sample_axes(self, self.axes, x)
@@ -516,4 +516,4 @@ def _exported_axes(graph: Builder, x: Port, axes: Iterable[int]) -> tuple[Port, 
     """
     if x.is_planar and len(x.shape) == 3:
         return x, [NCHW_AXIS[axis] for axis in axes]
-    return Port(natural(graph, x), x.shape), list(axes)
+    return Port(in_unit_layout(graph, x), x.shape), list(axes)

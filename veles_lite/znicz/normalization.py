@@ -10,7 +10,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from veles_lite.kernels import Kernel
 from veles_lite.memory import Array
 from veles_lite.net.layer import Shapes, Traits
-from veles_lite.net.onnx import Builder, Port, natural
+from veles_lite.net.onnx import Builder, Port, in_unit_layout
 from veles_lite.net.value import Value
 from veles_lite.settings import integer, number, setting
 from veles_lite.workflow import Workflow
@@ -62,7 +62,7 @@ class LRNormalizerForward(Forward):
 
     def to_onnx(self, graph: Builder, x: Port) -> Port:
         # Runtimes accept LRN only for images and positive constants, so a convolution sums the squares.
-        node, reach, name = graph.node, self.n // 2, natural(graph, x)
+        node, reach, name = graph.node, self.n // 2, in_unit_layout(graph, x)
         squares = node("Reshape", node("Mul", name, name), [-1, 1, channels_of(self.input)])
         bases = node(
             "Conv", squares, np.full((1, 1, 2 * reach + 1), self.alpha), [self.k], pads=[reach, reach]

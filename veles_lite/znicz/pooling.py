@@ -33,7 +33,7 @@ from veles_lite.znicz.compute.windows import (
     Axis,
     Windows,
     average_divisors,
-    overwritten,
+    view_for_overwriting,
     window_kernel,
 )
 from veles_lite.znicz.forward_base import Forward
@@ -113,7 +113,7 @@ class PoolingBase(TriviallyDistributable, AcceleratedUnit):
 
     def windows_for(self, x: Value) -> Windows:
         """Return where the windows lie on an input like `x`, or raise `BadFormatError` if they do not fit."""
-        batch, height, width, channels = x.as_images(self)
+        batch, height, width, channels = x.image_shape(self)
         kx, ky, padding = (
             self.checked_setting("kx"),
             self.checked_setting("ky"),
@@ -189,7 +189,7 @@ class AvgPooling(Pooling):
         self._divisors_ = Array(average_divisors(self))
 
     def numpy_run(self) -> None:
-        output = overwritten(self.output, self.windows_.output_shape)
+        output = view_for_overwriting(self.output, self.windows_.output_shape)
         np.divide(self._window_sums(self._images()), self._divisors_.mem, out=output)
 
     def ocl_init(self) -> None:
@@ -246,7 +246,7 @@ class OffsetPooling(Pooling):
 
     def _store_offsets(self, tap_numbers: np.ndarray) -> np.ndarray:
         """Return each tap's index in the flat input, and keep those in `input_offset` if that is wanted."""
-        kept = overwritten(self.input_offset, tap_numbers.shape) if self.input_offset else None
+        kept = view_for_overwriting(self.input_offset, tap_numbers.shape) if self.input_offset else None
         return self.windows_.offsets(tap_numbers, out=kept)
 
 
@@ -264,7 +264,7 @@ class MaxPooling(OffsetPooling):
     )
 
     def numpy_run(self) -> None:
-        images, output = self._images(), overwritten(self.output, self.windows_.output_shape)
+        images, output = self._images(), view_for_overwriting(self.output, self.windows_.output_shape)
         if self.BY_MAGNITUDE:
             output[...] = images.take(self._store_offsets(self._find_maxima(np.abs(images), output)))
         elif self.input_offset:
@@ -318,7 +318,7 @@ class _Pooling1D(Pooling):
         return inputs[0].channels_last((windows.rows.count, windows.channels)), {}
 
     def windows_for(self, x: Value) -> Windows:
-        batch, steps, channels = x.as_sequences(self)
+        batch, steps, channels = x.sequence_shape(self)
         kx, stride, padding, dilation = map(self.checked_setting, ("kx", "sliding", "padding", "dilation"))
         before, after = padding
         time = Axis(steps, kx, stride, before, after, dilation, self._is_ceil_mode(padding))
@@ -405,7 +405,7 @@ class _Adaptive(SizedPooling):
     )
 
     def windows_for(self, x: Value) -> Windows:
-        batch, height, width, channels = x.as_images(self)
+        batch, height, width, channels = x.image_shape(self)
         down, across = self.checked_setting("size")
         # Windows of one size have faster kernels, and an operator in ONNX.
         axis = AdaptiveAxis if height % down or width % across else Axis.side_by_side
@@ -451,7 +451,7 @@ class StochasticPooling(OffsetPooling):
             self.step += 1
 
     def numpy_run(self) -> None:
-        images, output = self._images(), overwritten(self.output, self.output_shape)
+        images, output = self._images(), view_for_overwriting(self.output, self.output_shape)
         weights, totals = self._pick_cells(images)
         if self.training:
             output[...] = images.take(self.input_offset.mem)
@@ -533,7 +533,7 @@ class StochasticPoolingDepooling(StochasticPooling):
         return inputs[0], {}
 
     def numpy_run(self) -> None:
-        images, output = self._images(), overwritten(self.output, self.windows_.input_shape)
+        images, output = self._images(), view_for_overwriting(self.output, self.windows_.input_shape)
         weights, totals = self._pick_cells(images)
         output.fill(0)
         if self.training:

@@ -16,13 +16,13 @@ from veles_lite.memory import Array
 from veles_lite.net.layer import (
     STEPWISE,
     WITHOUT_STEPS,
-    Foreign,
     Padding,
+    PyTorchArray,
     Shapes,
     WholeNumbers,
     inherited_traits,
 )
-from veles_lite.net.onnx import INT32, Builder, Port, natural
+from veles_lite.net.onnx import INT32, Builder, Port, in_unit_layout
 from veles_lite.net.value import Value
 from veles_lite.settings import DEMANDED, boolean, one_of, setting
 from veles_lite.znicz.bases.filters import PassRunner
@@ -97,7 +97,7 @@ class _RecurrentUnit(PassRunner):
 
     def _product_task(self, kind: str, of_state: bool = False) -> Task:
         """Return a pass of the dense layer from all steps of the input, or of the state, to the gates."""
-        (batch, steps, channels), first = Value.of(self.input).as_sequences(self), self.directions_[0]
+        (batch, steps, channels), first = Value.of(self.input).sequence_shape(self), self.directions_[0]
         depth, outputs = first.units if of_state else channels, first.cell.gates * first.units
         geometry = Geometry(batch, depth, outputs, x=Axis(steps))
         return Task(self, kind, geometry, self.input.dtype, role="recurrent " if of_state else "")
@@ -141,7 +141,7 @@ class Recurrent(Join, _RecurrentUnit):
 
     def shapes_for(self, *inputs: Value) -> tuple[Value, Shapes]:
         (x, *others), directions = inputs, self._directions_for(inputs[0])
-        (_, steps, channels), units = x.as_sequences(self), directions[0].units
+        (_, steps, channels), units = x.sequence_shape(self), directions[0].units
         has_lengths = bool(others) and not others[-1].sample_shape
         states = others[:-1] if has_lengths else others
         size, rows = len(directions) * units, self.CELL.gates * units
@@ -206,9 +206,9 @@ class Recurrent(Join, _RecurrentUnit):
             return {}
         return {len(inputs) - 1: WholeNumbers("length", range(1, inputs[0].shape[1] + 1))}
 
-    def in_pytorch(self, name: str) -> Foreign:
+    def in_pytorch(self, name: str) -> PyTorchArray:
         suffix = "_reverse" if name.startswith("reverse_") else ""
-        return Foreign(
+        return PyTorchArray(
             getattr(_PYTORCH_NAMES, name.removeprefix("reverse_")) + suffix, getattr(self, name).shape
         )
 
@@ -216,7 +216,7 @@ class Recurrent(Join, _RecurrentUnit):
         cell, units, steps = self.CELL, self.directions_[0].units, x.shape[0]
 
         def batch_second(port: Port, *shape: int) -> str:
-            return graph.node("Transpose", natural(graph, port, *shape), perm=[1, 0, 2])
+            return graph.node("Transpose", in_unit_layout(graph, port, *shape), perm=[1, 0, 2])
 
         lengths = states[-1].name if self._takes_lengths else x.lengths
         # An empty name leaves out an optional input of the ONNX operator.

@@ -12,10 +12,10 @@ from veles_lite.error import BadFormatError, ConfigError
 from veles_lite.kernels import Kernel
 from veles_lite.memory import Array
 from veles_lite.net.layer import STEPWISE, Padding, Shapes, Traits
-from veles_lite.net.onnx import FLOAT, Builder, Port, natural
+from veles_lite.net.onnx import FLOAT, Builder, Port, in_unit_layout
 from veles_lite.net.value import Value
 from veles_lite.settings import boolean, integer, integers, one_of, setting
-from veles_lite.support.dtypes import most_exact_integer
+from veles_lite.support.dtypes import largest_exact_integer
 from veles_lite.znicz.compute.lines import GradientAfterKernels, LineProgram, Lines
 from veles_lite.znicz.compute.reduction import (
     OPERATORS,
@@ -96,7 +96,7 @@ class Reduce(Forward):
 
     def to_onnx(self, graph: Builder, x: Port) -> Port:
         operation, axes, ties = self.reduction
-        operator, y, keeps = OPERATORS[operation], natural(graph, x), int(self.keep_axes)
+        operator, y, keeps = OPERATORS[operation], in_unit_layout(graph, x), int(self.keep_axes)
         if self.reduction.gives_indices:
             y = graph.node(operator, y, axis=axes[0], keepdims=keeps, select_last_index=int(ties == "last"))
             return self.output_port(graph.node("Cast", y, to=FLOAT))
@@ -113,7 +113,7 @@ class Reduce(Forward):
         if gives_indices and len(axes) > 1:
             raise BadFormatError(f"{self} finds the {self.operation} along one axis, not {axes}.")
         ties = self.ties or ("first" if gives_indices else "share")
-        exact = most_exact_integer(x.dtype)  # The kernels keep the winner's index in a float.
+        exact = largest_exact_integer(x.dtype)  # The kernels keep the winner's index in a float.
         if ties != "share" and math.prod(x.shape[axis] for axis in axes) > exact:
             raise BadFormatError(
                 f"{self} can tell only {exact:,} indices apart in {x.dtype}, and {x} has more."
@@ -138,7 +138,7 @@ class GDReduce(GradientAfterKernels):
             self.err_input.assign(self.reduction.gradient(self.input.mem, self.err_output.mem))
 
     def ocl_init(self) -> None:
-        self._require_findings(self.saved_)
+        self._require_saved(self.saved_)
         self._backward_ = gradient_kernel(self, self.reduction)
 
     def ocl_run(self) -> None:
@@ -171,7 +171,7 @@ class CumulativeSum(Forward):
 
     def to_onnx(self, graph: Builder, x: Port) -> Port:
         attributes = {"exclusive": int(self.exclusive), "reverse": int(self.reverse)}
-        return self.output_port(graph.node("CumSum", natural(graph, x), self.axis, **attributes))
+        return self.output_port(graph.node("CumSum", in_unit_layout(graph, x), self.axis, **attributes))
 
 
 class GDCumulativeSum(GradientDescentBase):

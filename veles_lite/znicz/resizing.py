@@ -10,7 +10,7 @@ import numpy as np
 
 from veles_lite.error import BadFormatError, ConfigError
 from veles_lite.net.layer import Shapes, inherited_traits
-from veles_lite.net.onnx import Builder, Port, natural, planar
+from veles_lite.net.onnx import Builder, Port, in_unit_layout, planar
 from veles_lite.net.value import Value
 from veles_lite.settings import boolean, integer, number, one_of, optional, setting
 from veles_lite.znicz.compute.moves import Mixing, Table
@@ -97,7 +97,7 @@ class Resize(Mover):
 
     def to_onnx(self, graph: Builder, x: Port) -> Port:
         if (sampling := self._onnx_sampling()) is None:
-            return self.output_port(self.move.to_onnx(graph, natural(graph, x), self.input.ndim))
+            return self.output_port(self.move.to_onnx(graph, in_unit_layout(graph, x), self.input.ndim))
         images = planar(graph, x)
         sizes = graph.node("Concat", graph.node("Shape", images, end=2), self.output.shape[1:3], axis=0)
         attributes = {

@@ -21,7 +21,7 @@ from veles_lite.kernels import Kernel
 from veles_lite.memory import Array
 from veles_lite.net.layer import STEPWISE, Padding, Scaling, Shapes, inherited_traits
 from veles_lite.net.node import Node
-from veles_lite.net.onnx import Builder, Port, natural
+from veles_lite.net.onnx import Builder, Port, in_unit_layout
 from veles_lite.net.value import Value
 from veles_lite.settings import REQUIRED, boolean, integer, number, setting
 from veles_lite.support.arithmetic import ceil_div
@@ -82,7 +82,7 @@ class LayerNorm(SampleNorm):
         if not self.grouping.centres:  # The exported operator set has no RMS normalisation.
             return super().to_onnx(graph, x)
         scale = self.weights.mem if self.weights else np.ones(self.grouping.parameter_shape)
-        operands = [natural(graph, x), scale]
+        operands = [in_unit_layout(graph, x), scale]
         if self.bias:
             operands.append(self.bias.mem)
         return self.output_port(
@@ -111,7 +111,7 @@ class GDLayerNorm(GDSampleNorm):
     parts_: Array
 
     def ocl_init(self) -> None:
-        self._require_findings(self.forward_unit.statistics)
+        self._require_saved(self.forward_unit.statistics)
         program, rows = _layer_norm_program(self)
         # With sqrt(rows) rows in each part, both stages of the sum are short, and so round little.
         rows_per_part = math.isqrt(rows)
@@ -211,7 +211,7 @@ class GDGroupNorm(GDSampleNorm):
     slopes_: Array
 
     def ocl_init(self) -> None:
-        self._require_findings(self.forward_unit.statistics)
+        self._require_saved(self.forward_unit.statistics)
         program = _GroupNormProgram(self)
         self._part_gradients_ = program.for_each_part("sample_part_gradients")
         self._sum_parts_ = program.for_each_channel("channel_gradients")
@@ -309,7 +309,7 @@ class TrackedInstanceNorm(InstanceNorm):
 
     def to_onnx(self, graph: Builder, x: Port) -> Port:
         scale, shift = self._scale_and_shift(self.get_state())
-        return self.output_port(graph.node("Add", graph.node("Mul", natural(graph, x), scale), shift))
+        return self.output_port(graph.node("Add", graph.node("Mul", in_unit_layout(graph, x), scale), shift))
 
     def _update_running_on_host(self, means: np.ndarray, variances: np.ndarray) -> None:
         """Update the running statistics on the host, from those of each sample in all processes."""

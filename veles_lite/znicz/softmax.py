@@ -10,7 +10,7 @@ from veles_lite.error import BadFormatError
 from veles_lite.kernels import Kernel
 from veles_lite.memory import Array
 from veles_lite.net.layer import STEPWISE, Padding, Shapes, Traits, inherited_traits
-from veles_lite.net.onnx import Builder, Port, natural
+from veles_lite.net.onnx import Builder, Port, in_unit_layout
 from veles_lite.net.value import Value
 from veles_lite.settings import integer, setting
 from veles_lite.workflow import Workflow
@@ -67,7 +67,7 @@ class ForwardSoftmax(Forward):
 
     def to_onnx(self, graph: Builder, x: Port) -> Port:
         operator = "LogSoftmax" if self.IS_LOGARITHM else "Softmax"
-        return self.output_port(graph.node(operator, natural(graph, x), axis=self.axis))
+        return self.output_port(graph.node(operator, in_unit_layout(graph, x), axis=self.axis))
 
 
 class ForwardLogSoftmax(ForwardSoftmax):
@@ -153,8 +153,8 @@ class Probabilities(Forward):
 
     def _onnx_softmax(self, graph: Builder, logits: Port) -> Port:
         flat = (self.output.sample_size,)
-        probabilities = Port(graph.node("Softmax", natural(graph, logits, *flat), axis=1), flat)
-        return self.output_port(natural(graph, probabilities, *self.output.shape[1:]))
+        probabilities = Port(graph.node("Softmax", in_unit_layout(graph, logits, *flat), axis=1), flat)
+        return self.output_port(in_unit_layout(graph, probabilities, *self.output.shape[1:]))
 
 
 class Softmax(Probabilities):

@@ -152,7 +152,7 @@ class StandardWorkflow(AcceleratedWorkflow):
         if (net := net_of(self, with_state=True)) is None:
             raise MissingAttributeError(f"{self} has no net yet: initialize it first.")
         preprocessing = getattr(self.loader, "preprocessing", None)
-        return signatures.as_trained(objective.without_softmax(net), preprocessing)
+        return signatures.with_trained_signature(objective.without_softmax(net), preprocessing)
 
     @property
     def layers(self) -> _LayerList:

@@ -20,7 +20,7 @@ def run(arguments: argparse.Namespace) -> int:
     from veles_lite.export.model import write_onnx
     from veles_lite.runs.folders import refuse_overwriting
     from veles_lite.runs.models import open_members
-    from veles_lite.snapshots.trained import revive
+    from veles_lite.snapshots.trained import build_trained
 
     if arguments.output.suffix.lower() != ".onnx":
         raise ConfigError(f"The file to write ends in .onnx, which {arguments.output} does not.")
@@ -28,7 +28,7 @@ def run(arguments: argparse.Namespace) -> int:
     refuse_overwriting("The export", arguments.output, inputs, writes=[".onnx"])
     with open_members(arguments.snapshot, arguments.workflow, arguments.settings) as members:
         # The exporter reads built units. Those of NumPy, for a batch of one, are the cheapest to build.
-        nets = [revive(snapshot, NumpyDevice(), [1], workflow) for snapshot, workflow in members]
+        nets = [build_trained(snapshot, NumpyDevice(), [1], workflow) for snapshot, workflow in members]
         write_onnx(nets, arguments.output)
     if arguments.verbosity in ("debug", "info"):
         say(f"Wrote {arguments.output}.")

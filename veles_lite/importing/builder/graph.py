@@ -170,7 +170,7 @@ class Graph:
         flat = x.view.merged()
         arrangement = Arrangement(str(base.name), base.array.shape, flat.factors, flat.order, (count, *picks))
         if (base, arrangement) not in self._cache:
-            part = self.constant(values := arrangement.to_ours(base.array, (-1,)))
+            part = self.constant(values := arrangement.from_source(base.array, (-1,)))
             own = dataclasses.replace(base, array=values, whole=(base, arrangement))
             self._cache[base, arrangement] = dataclasses.replace(part, base=own)
         return self._cache[base, arrangement]

@@ -21,7 +21,7 @@ from veles_lite.net.source import as_array
 
 #: The batch sizes at which a source is read, unless it fixes its own. Where a source reshapes or repeats a
 #: tensor, only the size tells which axis is the batch. So these are primes that rarely divide another axis.
-FREE_BATCH = (29, 31)
+TRIAL_BATCH_SIZES = (29, 31)
 #: The most numbers that one sample may have in all values together.
 LARGEST_TOTAL = 2**31
 #: An axis of up to this size may hold an image's colour channels.
@@ -39,7 +39,7 @@ class _Trial(NamedTuple):
 def build(
     read: Callable[[Graph], None],
     shapes: dict[str, tuple[int, ...]],
-    batch_sizes: Sequence[int] = FREE_BATCH,
+    batch_sizes: Sequence[int] = TRIAL_BATCH_SIZES,
     dtype: Any = np.float32,
     label: str = "The model",
 ) -> Net:

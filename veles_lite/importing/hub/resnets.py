@@ -124,7 +124,7 @@ def read_resnet(checkpoint: Checkpoint, variant: Variant, example: Any, default_
 
     # A ResNet cannot depend on the batch size, so one size is enough.
     return trials.build(
-        read, {variant.input_name: batch.shape[1:]}, trials.FREE_BATCH[:1], label=checkpoint.label
+        read, {variant.input_name: batch.shape[1:]}, trials.TRIAL_BATCH_SIZES[:1], label=checkpoint.label
     )
 
 

@@ -15,7 +15,7 @@ import onnx
 
 from veles_lite.error import BadFormatError
 from veles_lite.importing.builder.tensors import is_plain
-from veles_lite.importing.builder.trials import FREE_BATCH
+from veles_lite.importing.builder.trials import TRIAL_BATCH_SIZES
 from veles_lite.importing.onnx.programs import HALF_FLOAT_TYPES, Program
 from veles_lite.net.source import as_array
 from veles_lite.support.remedies import code, remedy
@@ -56,7 +56,7 @@ def inputs_of(program: Program, example: Any) -> list[ModelInput]:
 def batch_sizes(inputs: Sequence[ModelInput]) -> Sequence[int]:
     """Return the batch sizes at which to read the file: the one that it fixes, or else the trial sizes."""
     fixed = next((each.batch_size for each in inputs if each.batch_size), None)
-    return FREE_BATCH if fixed is None else [fixed]
+    return TRIAL_BATCH_SIZES if fixed is None else [fixed]
 
 
 def declared_sizes(value: onnx.ValueInfoProto) -> DeclaredShape:

@@ -28,13 +28,13 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils._pytree import tree_leaves
 
 from veles_lite.error import BadFormatError
-from veles_lite.importing.builder.trials import FREE_BATCH
+from veles_lite.importing.builder.trials import TRIAL_BATCH_SIZES
 from veles_lite.importing.torch.calls import name_of, uses_only_shapes
 from veles_lite.support.text import first_line
 
 #: The builder tells the batch from other axes by its size, and compares the nets for two sizes. So these
 #: primes are tried in turn, until there are two that divide no other axis of the module's tensors.
-_CANDIDATE_BATCH_SIZES = (*FREE_BATCH, 37, 41, 43, 47, 53, 59, 61, 67, 71, 73, 79, 83, 89, 97)
+_CANDIDATE_BATCH_SIZES = (*TRIAL_BATCH_SIZES, 37, 41, 43, 47, 53, 59, 61, 67, 71, 73, 79, 83, 89, 97)
 _DEFAULT_MOMENTUM = 0.1
 
 
@@ -77,7 +77,7 @@ class Tracer:
             }
             programs = {other: each for other, each in programs.items() if other not in ambiguous}
             programs[size] = program
-            if len(programs) == len(FREE_BATCH):
+            if len(programs) == len(TRIAL_BATCH_SIZES):
                 names = [x for x in program.graph_signature.user_inputs if isinstance(x, str)]
                 self.input_names = names[: len(self._samples)]  # The rest are the keywords.
                 return programs

@@ -48,7 +48,7 @@ def open_dataset(data: Any, settings: Settings, targets: str | None = None) -> D
 def _open_source(source: Source) -> Dataset:
     """Open `source` with the format that recognises it, and check that all files and settings were used."""
     try:
-        with source.findings.explaining():  # An error in this block also shows the warnings so far.
+        with source.findings.attaching_warnings():  # An error in this block also shows the warnings so far.
             format_class = _detect_format(source)
             dataset = format_class.open(source)
             source.refuse_untaken_files(format_class.TITLE)
@@ -61,7 +61,7 @@ def _open_source(source: Source) -> Dataset:
         dataset.targets = dataset.targets or source.stored.targets
     for name, value in source.settings.changed.items():
         if name not in source.used:
-            dataset.findings.doubt(f"{name}={value!r} has no effect on {dataset.description}.")
+            dataset.findings.add_warning(f"{name}={value!r} has no effect on {dataset.description}.")
     return dataset
 
 

@@ -189,7 +189,9 @@ def _image_reader_for(shape: tuple[int, ...], source: Source) -> ImageFormat | N
 def _guess_layout(shape: tuple[int, ...], findings: Findings) -> str:
     """Return ``"NHWC"`` or ``"NCHW"`` for an array of this shape, and report any guess in `findings`."""
     if len(shape) == 3:
-        findings.say(f"Samples of {shape[1]} x {shape[2]} are taken for grey images. {advice_if_sequences()}")
+        findings.add_fact(
+            f"Samples of {shape[1]} x {shape[2]} are taken for grey images. {advice_if_sequences()}"
+        )
     if len(shape) != 4:
         return "NHWC"
     _, first, middle, last = shape

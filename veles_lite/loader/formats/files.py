@@ -59,7 +59,7 @@ def declare_output(path: Path) -> None:
     _outputs.add(Path(os.path.realpath(path)))
 
 
-def visible(folder: str | Path) -> list[os.DirEntry[str]]:
+def visible_entries(folder: str | Path) -> list[os.DirEntry[str]]:
     """Return the entries of a folder that are not hidden, sorted by name."""
     return [entry for entry in _entries(folder) if not is_hidden(entry.name)]
 
@@ -93,7 +93,7 @@ def files_in(
     for paths, reason in ((not_data, "being hidden or no data"), (ignored, "as ignore_files says")):
         if paths:
             names = [path.relative_to(folder).as_posix() for path in paths]
-            findings.say(f"Passed over, {reason}: {counted(len(names), 'file')} ({listed(names, 3)}).")
+            findings.add_fact(f"Passed over, {reason}: {counted(len(names), 'file')} ({listed(names, 3)}).")
     return files
 
 
@@ -102,7 +102,9 @@ def reporting_file_errors(path: Path) -> Iterator[None]:
     """Turn a missing path, and what the operating system refuses, into errors that name the file."""
     try:
         if not path.exists():
-            neighbours = [entry.name for entry in visible(path.parent)] if path.parent.is_dir() else []
+            neighbours = (
+                [entry.name for entry in visible_entries(path.parent)] if path.parent.is_dir() else []
+            )
             message, hint = f"There is no file or folder {path}.", nearest_hint(path.name, neighbours)
             raise LoaderError(f"{message} {hint}" if hint.startswith("Did") else message)
         yield

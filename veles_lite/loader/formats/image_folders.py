@@ -11,9 +11,9 @@ from typing import NamedTuple
 from veles_lite.error import ConfigError, LoaderError
 from veles_lite.loader.findings import Findings
 from veles_lite.loader.formats.dataset import PART_TITLES, PARTS
-from veles_lite.loader.formats.files import visible
+from veles_lite.loader.formats.files import visible_entries
 from veles_lite.loader.formats.options import Options, option
-from veles_lite.loader.formats.set_names import by_part, parse_set_name, purposes
+from veles_lite.loader.formats.set_names import by_part, describe_parts, parse_set_name
 from veles_lite.loader.formats.source import Source
 from veles_lite.support.remedies import keyword, remedy
 from veles_lite.support.spelling import nearest_hint
@@ -108,7 +108,7 @@ def list_images(source: Source) -> Listing:
     if not split_folders:
         images = [LabelledImage(file.path, file.top) for file in files]
         return Listing({"train": _check_classes(images, folder, source)}, training_folder)
-    findings.say(f"Folders: {purposes(split_folders)}.")
+    findings.add_fact(f"Folders: {describe_parts(split_folders)}.")
     strays = [file.path for file in files if file.top not in split_folders.values()]
     source.refuse_files(strays, "in no train, val or test folder")
     parts = {}
@@ -118,7 +118,7 @@ def list_images(source: Source) -> Listing:
     for part in ("valid", "test"):
         if parts.get(part) and has_labels(parts["train"]) and not has_labels(parts[part]):
             left_out = parts.pop(part)
-            findings.doubt(
+            findings.add_warning(
                 f"{folder / split_folders[part]} is left out: its "
                 f"{counted(len(left_out), 'image is', 'images are')} in no class folder."
             )
@@ -160,7 +160,7 @@ def _find_splits(
 
     `tree` maps each top folder to its subfolders. The result is empty if the top folders are the classes.
     """
-    named = by_part([entry.name for entry in visible(folder) if entry.is_dir()], folder)
+    named = by_part([entry.name for entry in visible_entries(folder) if entry.is_dir()], folder)
     classes = {top: inner - {""} for top, inner in tree.items()}
 
     def folders_like(top: str) -> list[str]:
@@ -191,7 +191,7 @@ def _find_splits(
     similar = [top for top in folders_like(known) if not parse_set_name(top)]
     if len(similar) == 1 and missing not in named:
         named[missing] = similar[0]
-        findings.doubt(
+        findings.add_warning(
             f"{similar[0]} has the classes of {known}, and is used for {PART_TITLES[missing]}. "
             + remedy("If that is wrong, set {}.", keyword("splits"))
         )
@@ -222,9 +222,9 @@ def _check_classes(images: list[LabelledImage], folder: Path, source: Source) ->
     """Return the images of one split, after checking that either all or none of them are in class folders."""
     labels = {image.label for image in images}
     if folder.is_dir():
-        for entry in visible(folder):
-            if entry.is_dir() and entry.name not in labels and not visible(entry.path):
-                source.findings.doubt(f"{entry.path} holds no images, and is not a class.")
+        for entry in visible_entries(folder):
+            if entry.is_dir() and entry.name not in labels and not visible_entries(entry.path):
+                source.findings.add_warning(f"{entry.path} holds no images, and is not a class.")
     # macOS stores file names with decomposed accents.
     labelled = [LabelledImage(path, unicodedata.normalize("NFC", label)) for path, label in images if label]
     if labelled:

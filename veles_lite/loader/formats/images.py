@@ -233,7 +233,7 @@ class ImageFormat(Format, Decoding):
         """Decode the images in parallel, and yield them in batches."""
         reading.admit(len(images))
         if self.value_range and (eight_bit := [each for each in images if not read_header(each).is_deep]):
-            reading.findings.doubt(
+            reading.findings.add_warning(
                 f"The net was trained on 16-bit or float images, unlike {listed(eight_bit, 3)}."
             )
         # The size comes from `reading`, because a model also accepts images that are already cropped.
@@ -297,7 +297,7 @@ def image_dataset(
         lengths = [int(part.sum()) for part in np.split(is_kept, np.cumsum(lengths)[:-1])]
         answers = None if answers is None else answers[is_kept]
     if skipped:
-        findings.doubt(f"Skipped {counted(len(skipped), 'unreadable file')}: {listed(skipped)}.")
+        findings.add_warning(f"Skipped {counted(len(skipped), 'unreadable file')}: {listed(skipped)}.")
     try:
         headers = list(map(read_header, files))
         if source.stored is not None and isinstance(source.stored.reader, ImageFormat):
@@ -308,7 +308,7 @@ def image_dataset(
     except UnreadableImage as error:
         raise with_skipping_advice(error) from None
     if animated := [file for file, header in zip(files, headers, strict=True) if header.has_frames]:
-        findings.doubt(
+        findings.add_warning(
             f"Only the first frame is read of {counted(len(animated), 'image')}: {listed(animated, 3)}."
         )
     samples = ImageSamples(files, reader, may_be_skipped=True)
@@ -353,7 +353,7 @@ def _choose_size(
     height, width = size or (default_side, default_side)
     reader = ImageFormat((height, width), channels, options.resize or "crop", options.value_range)
     if isinstance(options.resize, Sizing):
-        findings.say(f"Images are {options.resize.at((height, width))}.")
+        findings.add_fact(f"Images are {options.resize.at((height, width))}.")
         return reader
     if all(header.size == (height, width) for header in headers):
         return reader
@@ -361,7 +361,7 @@ def _choose_size(
     cut = 0 if options.resize == "stretch" else 1 - np.minimum(ratios, 1 / ratios).mean()
     scaled = f"Images are {'stretched' if options.resize == 'stretch' else 'scaled'} to {height} x {width}"
     if cut < 0.005:  # It would be printed as 0%.
-        findings.say(f"{scaled}.")
+        findings.add_fact(f"{scaled}.")
     else:
         terms = keyword("resize", "stretch"), keyword("image_size")
         advice = remedy("To keep all of them, set {}, or an {} of their shape.", *terms)
@@ -378,12 +378,12 @@ def _choose_value_range(
     """Return `reader` with one ``value_range`` for all deep images, by default that of the training set."""
     depths = {header.depth for header in headers}
     if "16-bit colour" in depths:
-        findings.say("Of 16-bit colour images, the upper 8 bits are read.")
+        findings.add_fact("Of 16-bit colour images, the upper 8 bits are read.")
     deep = [index for index, header in enumerate(headers) if header.is_deep]
     if not deep:
         return reader
     if len(depths) > 1:
-        findings.doubt(
+        findings.add_warning(
             f"The images differ in depth ({listed(sorted(depths))}), "
             "so equal brightness may not be equal values."
         )
@@ -397,14 +397,14 @@ def _choose_value_range(
         if 0 < 255 * (typical_high - typical_low) < _FEW_LEVELS * (high - low):
             ends = float(f"{typical_low:g}"), float(f"{typical_high:g}")
             advice = remedy("To clip them, set {}.", keyword("value_range", ends))
-            findings.doubt(
+            findings.add_warning(
                 f"A few extreme pixels leave most images under {_FEW_LEVELS} levels of grey. {advice}"
             )
         if high <= low:  # All values are equal, and an empty range cannot be scaled.
             high = low + max(1, abs(low))
         reader = dataclasses.replace(reader, value_range=(low, high))
     assert reader.value_range is not None
-    findings.say(
+    findings.add_fact(
         "The values {:g} to {:g} of the 16-bit or float images become 0 to 255.".format(*reader.value_range)
     )
     return reader

@@ -239,7 +239,7 @@ def number_mask_classes(dataset: Dataset, masks: list[Mask], source: Source) -> 
     elif kind == "grey" and source.stored is not None:
         levels = _stored_levels(source.stored.reader.masks, values, ignore_label)
     if levels is not None:
-        findings.say(f"The masks have soft edges, and are rounded to {listed(levels.tolist())}.")
+        findings.add_fact(f"The masks have soft edges, and are rounded to {listed(levels.tolist())}.")
         masks = [mask._replace(values=_round_to_levels(mask.values, levels)) for mask in masks]
         values, counts = _count_values(masks)
 
@@ -253,7 +253,7 @@ def number_mask_classes(dataset: Dataset, masks: list[Mask], source: Source) -> 
         share = counts[is_unlabelled].sum() / counts.sum()
         is_guessed = ignore_label is None and is_unlabelled[-1]  # The highest value is then 255.
         advice = remedy(" If that is a class, set {}.", keyword("ignore_label", False)) if is_guessed else ""
-        findings.say(f"Pixels of {listed(shown)} are unlabelled: {share:.1%} of all.{advice}")
+        findings.add_fact(f"Pixels of {listed(shown)} are unlabelled: {share:.1%} of all.{advice}")
 
     classes = _class_values(values[~is_unlabelled], counts[~is_unlabelled], kind == "colour", masks, dataset)
     numbers = np.where(is_unlabelled, UNLABELLED, np.searchsorted(classes, values)).astype(np.uint8)

@@ -154,7 +154,7 @@ def pair_masks(source: Source) -> dict[str, list[Pair]]:
         images = [image for image in files.images if image.part == part]
         unpaired = [image.path for image in images if image not in mask_of]
         if images and part != "train" and len(unpaired) == len(images):
-            source.findings.doubt(
+            source.findings.add_warning(
                 f"The images for {title} have no masks. Left out: {counted(len(images), 'image')}."
             )
         elif unpaired:

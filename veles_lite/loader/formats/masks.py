@@ -59,7 +59,7 @@ class MaskFormat(Format):
                 raise LoaderError(f"{error} {advice_if_classes()}") from None
             raise
         if scaled := [pair.mask for pair, mask in zip(kept, masks, strict=True) if mask.has_another_size]:
-            source.findings.say(
+            source.findings.add_fact(
                 f"Scaled to the size of their images: {counted(len(scaled), 'mask')} ({listed(scaled, 2)})."
             )
         dataset.description, dataset.answer_source = str(source), "the mask"

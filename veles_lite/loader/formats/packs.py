@@ -29,7 +29,7 @@ from veles_lite.loader.formats.source import Source
 from veles_lite.loader.formats.tables import TableFormat
 from veles_lite.loader.formats.tables.datasets import fit_packed
 from veles_lite.settings import integer
-from veles_lite.support.dtypes import most_exact_integer
+from veles_lite.support.dtypes import largest_exact_integer
 from veles_lite.support.files import replacing
 from veles_lite.tasks import Masks
 from veles_lite.tasks.masks import UNLABELLED
@@ -114,7 +114,7 @@ def write_pack(
         for leftover in folder.glob(".*.npy.*.partial"):
             leftover.unlink()
         dtype = samples.dtype if samples.dtype in (np.uint8, np.float64) else np.dtype(np.float32)
-        if (dataset.reader.n_tokens or 0) > most_exact_integer(np.dtype(np.float32)):
+        if (dataset.reader.n_tokens or 0) > largest_exact_integer(np.dtype(np.float32)):
             dtype = np.dtype(np.float64)  # Float32 would round the highest tokens.
         needed = len(samples) * samples.sample_bytes // samples.dtype.itemsize * dtype.itemsize
         if needed > (free := shutil.disk_usage(folder).free):  # A full disk would crash a memory map.
@@ -151,7 +151,7 @@ def write_pack(
             skipped=dataset.skipped,
             checksum=checksum,
             answer_source=dataset.answer_source,
-            findings={"facts": dataset.findings.facts, "doubts": dataset.findings.doubts},
+            findings={"facts": dataset.findings.facts, "doubts": dataset.findings.warnings},
         )
     except BaseException:
         for name in _FILES:
@@ -190,7 +190,7 @@ def _read_pack(folder: Path, manifest: dict[str, Any], findings: Findings) -> Da
         reader = stored_reader(manifest["reader"])
         is_intact = len(lengths) == 3 and sum(lengths) == len(samples)
         findings.facts += map(str, manifest.get("findings", {}).get("facts", ()))
-        findings.doubts += map(str, manifest.get("findings", {}).get("doubts", ()))
+        findings.warnings += map(str, manifest.get("findings", {}).get("doubts", ()))
         dates = {} if times is None else dict(zip(map(str, manifest["times"]), times, strict=True))
         if "checksum" in manifest:
             samples.digests = digests_of(samples)

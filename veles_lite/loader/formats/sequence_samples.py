@@ -15,7 +15,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from veles_lite.engine.lengths import checked_lengths, count_steps, pad_with_nan, real_steps, refuse_gaps
+from veles_lite.engine.lengths import (
+    checked_lengths,
+    count_steps,
+    pad_with_nan,
+    refuse_non_finite_steps,
+    unpadded_mask,
+)
 from veles_lite.error import BadFormatError
 from veles_lite.loader.findings import sample_of
 from veles_lite.loader.formats.npy import scratch_array
@@ -53,7 +59,7 @@ class Form(NamedTuple):
         """The axis of the steps in one raw sample."""
         return 1 if self.layout == "NCT" else 0
 
-    def turned(self, samples: np.ndarray) -> np.ndarray:
+    def steps_first(self, samples: np.ndarray) -> np.ndarray:
         """Return a view of raw samples with the steps before the channels.
 
         Applied again, it turns them back.
@@ -172,13 +178,13 @@ class Sequences:
         if self._sizes == steps and (self._is_nan_padded or (self.lengths == steps).all()):
             if self.dtype.kind == "f":
                 for rows in _chunks(self._items):
-                    refuse_gaps(
-                        self._items[rows], real_steps(self.lengths[rows], steps), self.namer(rows.start)
+                    refuse_non_finite_steps(
+                        self._items[rows], unpadded_mask(self.lengths[rows], steps), self.namer(rows.start)
                     )
-            return self._form.turned(self._items)
+            return self._form.steps_first(self._items)
         shape = [steps if axis == "T" else self.channels for axis in self._form.layout[1:]]
         raw = scratch_array((len(self.lengths), *shape), dtype, self._who)
-        padded = self._form.turned(raw)
+        padded = self._form.steps_first(raw)
         for into, item, length in zip(padded, self._items, self.lengths, strict=True):
             into[:length] = item[:length]
         for rows in _chunks(padded):
@@ -198,7 +204,7 @@ class Sequences:
             )
         if layout == "NT":
             return x
-        x = x[..., None] if x.ndim == ranks[0] else self._form.turned(x)
+        x = x[..., None] if x.ndim == ranks[0] else self._form.steps_first(x)
         if not x.shape[-1]:
             raise BadFormatError(f"In the layout {layout}, {who} has no channels.")
         return x

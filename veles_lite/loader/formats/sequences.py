@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from veles_lite.engine.lengths import real_steps
+from veles_lite.engine.lengths import unpadded_mask
 from veles_lite.error import BadFormatError, LoaderError
 from veles_lite.loader.findings import Findings
 from veles_lite.loader.formats import named_arrays as arrays
@@ -95,7 +95,7 @@ def sequence_dataset(named: Mapping[str, Any], who: str, reader: ArrayFormat, so
         reader, n_tokens=tokens, padding=parts["train"].padding() if form.is_padded else None
     )
     if counts["train"]:
-        _report_findings(lengths, form, form.turned(raw[-1]), parts["train"], tokens, source.findings)
+        _report_findings(lengths, form, form.steps_first(raw[-1]), parts["train"], tokens, source.findings)
     return dataset
 
 
@@ -109,7 +109,7 @@ def has_a_class_for_each_step(dataset: Dataset, takes: Takes | None) -> bool:
         return False
     if answers.shape[1] < lengths.max(initial=0):
         return False
-    is_padded_with_minus_one = np.unique(answers[~real_steps(lengths, answers.shape[1])]).tolist() == [-1]
+    is_padded_with_minus_one = np.unique(answers[~unpadded_mask(lengths, answers.shape[1])]).tolist() == [-1]
     if is_padded_with_minus_one and takes not in (None, Takes.MASK, Takes.NOTHING):
         advice = remedy("Set {}.", keyword("targets", Masks.NAME))
         raise LoaderError(
@@ -138,7 +138,7 @@ def mask_padding_steps(dataset: Dataset) -> np.ndarray | None:
     steps, longest = form.steps_of(dataset.samples.shape[1:]), lengths.max()
     classes = np.full((len(answers), steps), -1, np.result_type(np.int8, answers.dtype))
     classes[:, :longest] = answers.reshape(answers.shape[:2])[:, :longest]
-    return np.where(real_steps(lengths, steps), classes, -1)
+    return np.where(unpadded_mask(lengths, steps), classes, -1)
 
 
 def _check_sets(named: Mapping[str, Any], form: Form) -> dict[str, Sequences]:
@@ -205,12 +205,12 @@ def _report_findings(
         f"of tokens from 0 to {tokens - 1:,}" if tokens else f"with {counted(train.channels, 'channel')}"
     )
     padding = f", padded to {samples.shape[1]:,}" if form.is_padded else ""
-    findings.say(f"Sequences of {span}, {content}{padding}.")
+    findings.add_fact(f"Sequences of {span}, {content}{padding}.")
     if longest <= _FEW_STEPS < train.channels and train.channels > 4 * longest:
-        findings.doubt(
+        findings.add_warning(
             f'The sequences have far more channels than steps. Is the layout "{form.other_layout}"?'
         )
     if warning := zero_padding_warning(samples, train.lengths, "the training sequences"):
-        findings.doubt(
+        findings.add_warning(
             f"{warning} If that is padding, it belongs at the end, with the lengths in lengths_train."
         )

@@ -77,6 +77,6 @@ def by_part(names: Iterable[str], where: object, has_suffix: bool = False) -> di
     return parts
 
 
-def purposes(parts: Mapping[str, str]) -> str:
+def describe_parts(parts: Mapping[str, str]) -> str:
     """Return a phrase such as "a for training, b for testing"."""
     return ", ".join(f"{parts[part]} for {PART_TITLES[part]}" for part in reversed(PARTS) if part in parts)

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from veles_lite.error import LoaderError
 from veles_lite.loader.findings import Findings
-from veles_lite.loader.formats.files import files_in, visible
+from veles_lite.loader.formats.files import files_in, visible_entries
 from veles_lite.loader.formats.image_decoding import is_image_file
 from veles_lite.loader.formats.options import Group, Options, Settings, as_list, option
 from veles_lite.loader.stored_run import StoredRun
@@ -122,7 +122,7 @@ class Source:
         if self.is_folder:
             depth = len(self.path.parts) + 1
             return [file for file in self.files if len(file.parts) == depth]
-        return [self.folder / entry.name for entry in visible(self.folder) if not entry.is_dir()]
+        return [self.folder / entry.name for entry in visible_entries(self.folder) if not entry.is_dir()]
 
     def take(self, files: Iterable[Path]) -> list[Path]:
         """Mark `files` as read, and return them as a list."""
@@ -154,7 +154,7 @@ class Source:
             return
         fault = f"{self} holds {what}: {listed(names, 3)}."
         if self.stored is not None:
-            self.findings.doubt(f"{fault} The stored run goes on without them.")
+            self.findings.add_warning(f"{fault} The stored run goes on without them.")
             return
         patterns = [*self._ignored, *(patterns or names)[:_MAX_PATTERNS]]
         advice = remedy(

@@ -74,7 +74,7 @@ class SeriesFormat(Format):
 
     @classmethod
     def open(cls, source: Source) -> Dataset:
-        files.take_parts(source, parts := cls._files_by_set(source))
+        files.mark_set_files_read(source, parts := cls._files_by_set(source))
         layout = source.options(ArrayOptions).layout or "NTC"
         if layout not in ("NTC", "NCT"):
             raise LoaderError(f"{source} holds signals, whose layout is NTC or NCT, and not {layout}.")
@@ -86,7 +86,7 @@ class SeriesFormat(Format):
         cases = {}
         for part, content in contents.items():
             if has_labels and content.cases[0].label is None:
-                source.findings.doubt(f"{parts[part]} is left out: it has no labels.")
+                source.findings.add_warning(f"{parts[part]} is left out: it has no labels.")
             else:
                 cases[part] = content.cases
         arrays = {
@@ -125,7 +125,7 @@ class SeriesFormat(Format):
             return {"train": source.path}
         if not any(file.suffix.lower() in (".ts", ".arff") for file in source.top_files()):
             return {}
-        return files.parts_in(source, (".ts", *files.SUFFIXES))
+        return files.find_set_files(source, (".ts", *files.SUFFIXES))
 
 
 def _read(file: File, request: Request) -> _Contents:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from veles_lite.backends import Device, OpenCLDevice
-from veles_lite.engine.lengths import Ends, Lengths
+from veles_lite.engine.lengths import Lengths, PaddingOps
 from veles_lite.error import ConfigError
 from veles_lite.loader.formats.dataset import Samples, spaced_rows
 from veles_lite.loader.formats.sequence_samples import Form, real_rows
@@ -31,7 +31,7 @@ from veles_lite.loader.pipeline.normalization import Normalize, SoftmaxEach, Str
 from veles_lite.loader.pipeline.operation import Operation, State
 from veles_lite.loader.pipeline.stages import HostStages, plan, state_after
 from veles_lite.memory import Array
-from veles_lite.support.dtypes import INTEGER_TYPES, most_exact_integer
+from veles_lite.support.dtypes import INTEGER_TYPES, largest_exact_integer
 
 if TYPE_CHECKING:
     from veles_lite.loader.base import Loader
@@ -74,13 +74,13 @@ def raw_state(
     state = State(samples.shape[1:], np.dtype(np.uint8), rows, layout=form.layout if form else "NHWC")
     if samples.dtype == np.uint8:
         return state
-    if n_tokens and n_tokens > most_exact_integer(state.precision):
+    if n_tokens and n_tokens > largest_exact_integer(state.precision):
         return state.replace(dtype=np.float64)
     # Only tables and sequences are checked, since they may hold large numbers such as timestamps.
     is_table_or_sequence = len(state.shape) == 1 or form
     if is_normalized and is_table_or_sequence and not np.can_cast(samples.dtype, state.precision):
         values = spaced_rows(samples, np.arange(len(samples))).astype(np.float64)
-        values = real_rows(form.turned(values)) if form else values
+        values = real_rows(form.steps_first(values)) if form else values
         with np.errstate(over="ignore", invalid="ignore"):
             if would_blur(values.mean(0), (values - values[0]).std(0), state.precision):
                 return state.replace(dtype=np.float64)
@@ -146,7 +146,7 @@ def _has_conversion(operations: Iterable[Operation]) -> bool:
     return any(isinstance(operation, Convert) for operation in operations)
 
 
-def ending_in(operations: Sequence[Operation], state: State, dtype: np.dtype) -> list[Operation]:
+def with_final_type(operations: Sequence[Operation], state: State, dtype: np.dtype) -> list[Operation]:
     """Return `operations` with a last conversion to `dtype`, the type of the net's input, if needed."""
     operations = list(operations)
     last = operations[-1] if operations else None
@@ -184,9 +184,9 @@ def on_device(operations: Sequence[Operation], state: State, device: Device) -> 
     return [*before, transfer, *rest[transfer_at:]]
 
 
-def describe_steps(
+def mark_sequences(
     loader: Loader, batch: Array, form: Form | None, operations: Sequence[Operation], raw: State
-) -> Ends | None:
+) -> PaddingOps | None:
     """Give `batch` the axes of sequences, if the data has a sequence `form`.
 
     For padded sequences, return the object that finds their lengths in each batch, and otherwise None. It
@@ -208,7 +208,7 @@ def describe_steps(
                 "in length. Operations must keep the steps apart, and give floats."
             )
     batch.lengths = Lengths.of_data(batch)
-    return Ends(loader, batch, batch.lengths)
+    return PaddingOps(loader, batch, batch.lengths)
 
 
 def at_input_size(preprocessing: Preprocessing) -> Preprocessing:

@@ -61,7 +61,7 @@ class SplitChooser:
         self._earlier = earlier if self._stored is None else None
         self.digests = digests_within_limits(samples)
         if self.digests is None and not samples.prefers_streaming:
-            findings.say("The samples are too large to be searched for copies, overlaps or changes.")
+            findings.add_fact("The samples are too large to be searched for copies, overlaps or changes.")
         # The hashes of two runs are comparable only if both read their samples in the same way.
         reading = json.dumps(reader.to_stored(), sort_keys=True).encode()
         self._read_as = fingerprint(np.frombuffer(reading, np.uint8), samples.shape[1:])
@@ -73,14 +73,16 @@ class SplitChooser:
         if self.digests is not None:
             find_duplicates(split, self._samples, self.digests, findings)
         # The facts about a new split are held back, because a resumed run may not use it. Warnings are not.
-        reasons = Findings(doubts=findings.doubts)
+        reasons = Findings(warnings=findings.warnings)
         windows = self._find_windows(split)
         chosen = choose_split(split, self._requested, reasons, groups=groups, dates=dates, windows=windows)
         if stored and (as_before := history.stored_split(chosen, split, self._requested, stored)):
             if chosen.keys is None and chosen.times is None:
-                findings.say("The samples stay split as in the stored run.")
+                findings.add_fact("The samples stay split as in the stored run.")
             else:
-                findings.doubt("The samples stay split as in the stored run. A new run would be stricter.")
+                findings.add_warning(
+                    "The samples stay split as in the stored run. A new run would be stricter."
+                )
             return as_before
         findings.facts += reasons.facts
         if self._earlier is not None:
@@ -143,10 +145,10 @@ def choose_split(
         times = np.arange(sum(split.lengths), dtype=float) if name is None else dates[name]
         column = "their order in the data" if name is None else quoted(name)
         if requested:
-            findings.say(f"Samples are split by {column}: {_explain_time_split(split)}")
+            findings.add_fact(f"Samples are split by {column}: {_explain_time_split(split)}")
         else:
             advice = remedy("To hold out random ones, set {}.", keyword("split", "random"))
-            findings.say(f"The rows are in the order of {column}: {_explain_time_split(split)} {advice}")
+            findings.add_fact(f"The rows are in the order of {column}: {_explain_time_split(split)} {advice}")
         if name is None and windows is not None:
             times = windows.progress() if _count_distinct(windows.recordings[train]) == 1 else times
         return dataclasses.replace(split, times=_latest_in_group(times, groups), windows=windows)
@@ -167,7 +169,7 @@ def _split_by_groups(split: Split, keys: np.ndarray, findings: Findings) -> Spli
             f"Of {counted(count, 'group')}, none can be held out and leave each class several to train on. "
             f"{advice}"
         )
-    findings.say(f"Each of the {count:,} groups stays on one side of the split.")
+    findings.add_fact(f"Each of the {count:,} groups stays on one side of the split.")
     return split
 
 
@@ -182,18 +184,20 @@ def _split_by_recordings(split: Split, windows: Windows, requested: str | None, 
         held_count, random_count = (len(each.members()[VALID]) for each in (by_recording, split))
         # Whole recordings must give at least half the requested validation set, and at most half the data.
         if random_count <= 2 * held_count <= len(train):
-            findings.say(f"{opening}. Each recording stays on one side of the split.")
+            findings.add_fact(f"{opening}. Each recording stays on one side of the split.")
             return by_recording
     if requested == "random":
-        findings.doubt(f"{opening}, and fall on both sides of the random split, which flatters the score.")
+        findings.add_warning(
+            f"{opening}, and fall on both sides of the random split, which flatters the score."
+        )
         return split
-    findings.say(
+    findings.add_fact(
         f"{opening}. They are cut in time: {_explain_time_split(split)} Windows across a cut are left out."
     )
     if split.labels is not None:
         recording_and_class = windows.recordings[train] * len(train) + split.labels[train]
         if _count_distinct(recording_and_class) == count:
-            findings.doubt(
+            findings.add_warning(
                 "Each recording has one class, so the score may only show that they can be told apart."
             )
     return dataclasses.replace(split, times=windows.progress(), windows=windows)
@@ -227,7 +231,7 @@ def _warn_if_shared(split: Split, keys: np.ndarray, what: str, findings: Finding
     sets = split.original_sets
     for kind in (TEST, VALID):
         if shared := int(np.isin(keys[sets[kind]], keys[sets[TRAIN]]).sum()):
-            findings.doubt(
+            findings.add_warning(
                 f"Of the {counted(len(sets[kind]), 'sample')} for {PART_TITLES[PARTS[kind]]}, "
                 f"{counted(shared, 'shares', 'share')} {what} with the training set, "
                 "which flatters the score."

@@ -25,13 +25,13 @@ def find_duplicates(split: Split, samples: Samples, digests: np.ndarray, finding
     if not (repeats := _count_repeats(keys)):
         return
     if _repeat_by_chance(samples, digests):
-        findings.say(
+        findings.add_fact(
             f"{counted(repeats, 'sample repeats', 'samples repeat')} others, "
             "as rows with so few possible values must."
         )
         return
     if split.labels is not None and are_separate_observations(digests, split.labels):
-        findings.say(
+        findings.add_fact(
             f"{counted(repeats, 'sample repeats', 'samples repeat')} others. Equal inputs often differ "
             "in their labels, so they count as separate cases, not as copies."
         )

@@ -73,7 +73,7 @@ def known_samples(
             why = "The samples cannot be compared with those of the earlier run"
         else:
             why = "The earlier run read its samples in another way"
-        findings.doubt(
+        findings.add_warning(
             f"{why}, so the net may have been trained on some that are now held out, which would flatter the "
             "score."
         )
@@ -82,13 +82,17 @@ def known_samples(
     sets = split.original_sets
     for kind in (TEST, VALID):
         if count := np.count_nonzero(was_trained_on[sets[kind]]):
-            findings.doubt(
+            findings.add_warning(
                 f"The earlier run was trained on {count:,} of the samples for {PART_TITLES[PARTS[kind]]}, "
                 "which flatters the score."
             )
     if split.fold:
-        findings.doubt("The earlier run was trained on samples of every fold, which flatters their scores.")
+        findings.add_warning(
+            "The earlier run was trained on samples of every fold, which flatters their scores."
+        )
     if split.needs_validation:
         count = np.count_nonzero(was_trained_on[sets[TRAIN]])
-        findings.say(f"The samples that the earlier run was trained on ({count:,}) stay out of validation.")
+        findings.add_fact(
+            f"The samples that the earlier run was trained on ({count:,}) stay out of validation."
+        )
     return was_trained_on

@@ -27,7 +27,7 @@ from veles_lite.settings import one_of, setting
 from veles_lite.workflow import Workflow
 from veles_lite.znicz.activation_functions import Activation
 from veles_lite.znicz.bases.activated import Activated
-from veles_lite.znicz.compute.formula.producers import Producer, batch
+from veles_lite.znicz.compute.formula.producers import Producer, batch_argument
 from veles_lite.znicz.compute.product import depthwise, passes
 from veles_lite.znicz.compute.product.deltas import Deltas, ErrorScale, fused_deltas, rounded_errors
 from veles_lite.znicz.compute.product.geometry import Geometry
@@ -349,7 +349,7 @@ class FilterGradient(GradientDescentBase, _FilterUnit):
             return None
         if self.activation.is_linear and not (self.need_gradient_weights and self.bias):
             return None
-        y = Producer.of(self, "y", array.shape, y=batch(self, "output", array.shape))
+        y = Producer.of(self, "y", array.shape, y=batch_argument(self, "output", array.shape))
         return ChannelSums([y.slope(self.activation, y).cleared_by(self)])
 
     def can_sum(self, array: Array, sums: ChannelSums, fusion: Fusion) -> bool:
@@ -384,7 +384,7 @@ class FilterGradient(GradientDescentBase, _FilterUnit):
         else:
             self._deltas_ = fused_deltas(task, fusion.sums_read)
         self._error_scale_ = (
-            ErrorScale(task, self._output_shape(), self._result_arrays()) if task.halves else None
+            ErrorScale(task, self._output_shape(), self._result_arrays()) if task.rounds_to_float16 else None
         )
 
     def _run_line_kernel(self, kernel: depthwise.LinesBackward, gradient_bias: Array | None) -> None:

@@ -14,7 +14,7 @@ import numpy as np
 from veles_lite.memory import Array
 from veles_lite.net.fusion import Fusion
 from veles_lite.net.layer import Accesses, inherited_traits
-from veles_lite.net.onnx import Builder, Port, natural, planar
+from veles_lite.net.onnx import Builder, Port, in_unit_layout, planar
 from veles_lite.net.value import Value
 from veles_lite.workflow import Workflow
 from veles_lite.znicz.compute.formula.derivatives import gradients
@@ -130,7 +130,7 @@ class FormulaForward(Forward, _Formula):
             elif (x := next(ports)).is_planar and is_planar:
                 values[key] = x.name
             else:
-                x = Port(natural(graph, x, *shape[1:]), shape[1:])
+                x = Port(in_unit_layout(graph, x, *shape[1:]), shape[1:])
                 values[key] = planar(graph, x) if is_planar else x.name
         return Port(as_onnx(graph, self._term(), values), self.output.shape[1:], is_planar)
 
@@ -243,7 +243,7 @@ class FormulaGradient(GradientDescentBase, _Formula):
 
 def batch_operand(array: Array, output: Array) -> Operand:
     """Return the operand for an input, which is broadcast along the axes of `output` that it lacks."""
-    return Operand(array, Value.of(array).shape_within(Value.of(output).axes), True)
+    return Operand(array, Value.of(array).sizes_along(Value.of(output).axes), True)
 
 
 def _shapes(operands: dict[str, Operand]) -> dict[str, Any]:

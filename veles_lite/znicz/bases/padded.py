@@ -2,7 +2,7 @@
 
 A layer only declares a `Padding`, in ``over_padding``. Its base class then makes a wrapper, which is called
 in place of each run. Between units all padding is 0, in values and in gradients. If a layer needs another
-value there, the wrapper has `Ends` write it into the input for as long as the layer runs.
+value there, the wrapper has `PaddingOps` write it into the input for as long as the layer runs.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from veles_lite.engine.lengths import Ends, Lengths
+from veles_lite.engine.lengths import Lengths, PaddingOps
 from veles_lite.error import BadFormatError
 from veles_lite.memory import Array
 from veles_lite.net.layer import LAST_STEP, Padding
@@ -40,8 +40,8 @@ class PaddedForward:
             )
         self.rule, self.input_lengths = rule, _common_lengths(layer, inputs)
         self.lengths = output.lengths = self.input_lengths.mapped(rule.lengths) if rule.lengths else None
-        self.inputs = {index: Ends(layer, x, x.lengths) for index, x in enumerate(inputs) if x.lengths}
-        self._output = Ends(layer, output, self.lengths) if self.lengths else None
+        self.inputs = {index: PaddingOps(layer, x, x.lengths) for index, x in enumerate(inputs) if x.lengths}
+        self._output = PaddingOps(layer, output, self.lengths) if self.lengths else None
         # A mean over padded steps divides by too many of them. These factors correct that afterwards.
         self.factors = rule.factors and rule.factors(np.maximum(self.input_lengths.table.mem, 1))
         self._scaling = self.scaling_of(layer, output)
@@ -55,15 +55,15 @@ class PaddedForward:
         if self._output is not None:
             self._output.fill(layer.output, 0)
 
-    def scaling_of(self, unit: AcceleratedUnit, output: Array) -> Ends | None:
-        """Return the `Ends` that multiplies the last steps of `output` by `factors`, or None without them.
+    def scaling_of(self, unit: AcceleratedUnit, output: Array) -> PaddingOps | None:
+        """Return the `PaddingOps` that scales the last steps of `output` by `factors`, if there are any.
 
         An output that has no steps is treated as a sequence of one step.
         """
         if self.factors is None:
             return None
         rows = output.view((len(output), 1, output.sample_size)) if self.lengths is None else output
-        ends = Ends(unit, rows, self.lengths or self.input_lengths.mapped(np.ones_like))
+        ends = PaddingOps(unit, rows, self.lengths or self.input_lengths.mapped(np.ones_like))
         ends.prepare_scaling(self.factors)
         return ends
 
@@ -74,11 +74,13 @@ class PaddedGradient:
     def __init__(self, unit: GradientDescentBase, layer: Forward) -> None:
         forward: PaddedForward = layer.wrapper_
         inputs, self._fill = layer.input_arrays(), forward.rule.fill
-        self._inputs = {index: Ends(unit, inputs[index], inputs[index].lengths) for index in forward.inputs}
+        self._inputs = {
+            index: PaddingOps(unit, inputs[index], inputs[index].lengths) for index in forward.inputs
+        }
         self._output = None
         # A derivative may be computed from the output, whose padding must then be restored too.
         if self._fill is LAST_STEP and forward.lengths:
-            self._output = Ends(unit, layer.output, forward.lengths)
+            self._output = PaddingOps(unit, layer.output, forward.lengths)
         self._scaling = forward.scaling_of(unit, layer.output)
 
     def __call__(self, unit: GradientDescentBase, run: Callable[[], None]) -> None:
@@ -106,7 +108,7 @@ class PaddedGradient:
                 each.fill(getattr(unit, names[index]), 0)
 
 
-def _run_with_fill(run: Callable[[], None], fill: Any, arrays: list[tuple[Ends, Array]]) -> None:
+def _run_with_fill(run: Callable[[], None], fill: Any, arrays: list[tuple[PaddingOps, Array]]) -> None:
     """Call `run` while the padding of `arrays` holds `fill`, and clear the padding again afterwards."""
     if fill == 0:
         run()

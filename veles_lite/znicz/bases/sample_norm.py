@@ -13,7 +13,7 @@ import numpy as np
 from veles_lite.kernels import Kernel
 from veles_lite.memory import Array
 from veles_lite.net.layer import Shapes, Traits, inherited_traits
-from veles_lite.net.onnx import Builder, Port, natural
+from veles_lite.net.onnx import Builder, Port, in_unit_layout
 from veles_lite.net.value import Value
 from veles_lite.settings import boolean, number, setting
 from veles_lite.workflow import Workflow
@@ -99,11 +99,11 @@ class SampleNorm(Forward):
 
     def to_onnx(self, graph: Builder, x: Port) -> Port:
         shape, axes, _, centres = self.grouping
-        y = natural(graph, x, *shape)
+        y = in_unit_layout(graph, x, *shape)
         y = graph.node("Sub", y, graph.node("ReduceMean", y, axes=axes)) if centres else y
         variance = graph.node("ReduceMean", graph.node("Mul", y, y), axes=axes)
         y = graph.node("Div", y, graph.node("Sqrt", graph.node("Add", variance, self.epsilon)))
-        y = natural(graph, Port(y, shape), *x.shape)
+        y = in_unit_layout(graph, Port(y, shape), *x.shape)
         for operator, parameter in (("Mul", self.weights), ("Add", self.bias)):
             y = graph.node(operator, y, parameter.mem) if parameter else y
         return self.output_port(y)

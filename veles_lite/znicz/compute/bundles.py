@@ -53,7 +53,7 @@ class Bundles:
         names = [list(columns)[index] for index in used]
         capacity = min(most_members(unit.device, len(used)), round_up(len(members), _CAPACITY_STEP))
         dtype = _first_array(members[0]).dtype
-        macros = {**member_holes(columns, names, capacity), "WIDTH": unit.device.lanes(dtype)}
+        macros = {**member_macros(columns, names, capacity), "WIDTH": unit.device.lanes(dtype)}
         program = unit.build_program({**macros, **(defines or {})}, dtype=dtype, sources=[source])
         self._kernels: list[Kernel] = []
         self.piece_count = 0
@@ -83,7 +83,7 @@ def most_members(device: OpenCLDevice, arrays_each: int) -> int:
     return available // (_POINTER_BYTES * arrays_each * _CAPACITY_STEP) * _CAPACITY_STEP
 
 
-def member_holes(columns: Mapping[str, bool], used: Sequence[str], count: int) -> dict[str, str]:
+def member_macros(columns: Mapping[str, bool], used: Sequence[str], count: int) -> dict[str, str]:
     """Return the macros of ``bundles.cl`` for `count` members. Columns that are not `used` stay null."""
     types = {
         name: f"__global {'' if is_written else 'const '}dtype *" for name, is_written in columns.items()

@@ -84,7 +84,7 @@ class GradientAfterKernels(GradientDescentBase):
         self.force_numpy = self.force_numpy or forward.force_numpy
         return super().link_forward(forward)
 
-    def _require_findings(self, saved: object) -> None:
+    def _require_saved(self, saved: object) -> None:
         """Raise `ConfigError` if the forward unit's kernels have left no `saved` arrays."""
         if not saved:
             raise ConfigError(f"{self} runs on OpenCL only after a layer that does. Give both one device.")

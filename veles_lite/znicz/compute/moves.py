@@ -55,31 +55,31 @@ class Move(Protocol):
 
 
 class Copying(NamedTuple):
-    """The move ``target[placed] = source[taken].transpose(order)``.
+    """The move ``target[target_index] = source[source_index].transpose(order)``.
 
     The rest of the target is set to `fill`, or is left alone if that is None.
     """
 
-    taken: Index = ()
-    placed: Index = ()
+    source_index: Index = ()
+    target_index: Index = ()
     order: tuple[int, ...] | None = None
     fill: float | None = 0.0
 
     def reversed(self, fill: float | None = 0.0) -> Copying:
         order = None if self.order is None else tuple(np.argsort(self.order).tolist())
-        return Copying(self.placed, self.taken, order, fill)
+        return Copying(self.target_index, self.source_index, order, fill)
 
     def apply(self, source: np.ndarray, target: np.ndarray) -> None:
         for margin in self._margins(target):
             margin[...] = self.fill
-        target[self.placed] = source[self.taken].transpose(self.order or range(source.ndim))
+        target[self.target_index] = source[self.source_index].transpose(self.order or range(source.ndim))
 
     def launcher(self, unit: Any, source_shape: Shape, target_shape: Shape) -> Launch:
         # NumPy works out the strides and offsets, on arrays of bytes that are never touched. The margins are
         # filled by copying from a single value, with strides of 0.
         source, target, single = (np.empty(shape, np.uint8) for shape in (source_shape, target_shape, 1))
-        taken = source[self.taken].transpose(self.order or range(source.ndim))
-        copying = [_copy_kernel(unit, taken, source, target[self.placed], target)] if taken.size else []
+        taken = source[self.source_index].transpose(self.order or range(source.ndim))
+        copying = [_copy_kernel(unit, taken, source, target[self.target_index], target)] if taken.size else []
         filling = [_copy_kernel(unit, single, single, margin, target) for margin in self._margins(target)]
         fill_value = Array(np.full(1, self.fill, unit.input.dtype)) if filling else None
         unit.init_vectors(fill_value)
@@ -96,7 +96,7 @@ class Copying(NamedTuple):
         """Yield views that cover all of `target` outside the copied block, unless `fill` is None."""
         if self.fill is None:
             return
-        for axis, part in enumerate(self.placed):
+        for axis, part in enumerate(self.target_index):
             indices = range(target.shape[axis])[part]
             low, high = sorted((indices[0], indices[-1])) if indices else (0, 0)
             if high - low + 1 != len(indices):  # A stride leaves gaps, so all that remains is filled first.

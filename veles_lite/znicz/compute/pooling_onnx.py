@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from veles_lite.net.onnx import Builder, Port, natural, planar
+from veles_lite.net.onnx import Builder, Port, in_unit_layout, planar
 from veles_lite.znicz.compute.windows import Windows, average_divisors
 
 if TYPE_CHECKING:
@@ -91,7 +91,7 @@ def _occurrences(table: np.ndarray, pixel_count: int) -> np.ndarray:
 
 
 def _as_pixels(graph: Builder, x: Port, channels: int) -> str:
-    return natural(graph, x, math.prod(x.shape) // channels, channels)
+    return in_unit_layout(graph, x, math.prod(x.shape) // channels, channels)
 
 
 def _from_pixels(graph: Builder, unit: Pooling | Depooling, pixels: str) -> Port:
@@ -149,7 +149,7 @@ def average(graph: Builder, unit: Pooling, x: Port) -> Port:
 def as_sequence(graph: Builder, unit: Pooling, x: Port, pool: Callable[..., Port]) -> Port:
     """Export a layer over steps with `pool`, as if the sequence were an image that is one cell wide."""
     (_, steps, _, channels), count = unit.windows_.input_shape, unit.windows_.rows.count
-    lines = graph.node("Transpose", natural(graph, x, steps, channels), perm=[0, 2, 1])
+    lines = graph.node("Transpose", in_unit_layout(graph, x, steps, channels), perm=[0, 2, 1])
     images = Port(graph.node("Reshape", lines, [0, channels, steps, 1]), (steps, 1, channels), is_planar=True)
     pooled = graph.node("Reshape", pool(graph, unit, images).name, [0, channels, count])
     return unit.output_port(graph.node("Transpose", pooled, perm=[0, 2, 1]))
@@ -190,7 +190,7 @@ def depooling(graph: Builder, unit: Depooling, x: Port, pooled: Port) -> Port:
     node, pooling = graph.node, unit.tied_layer
     channels, table = pooling.n_channels, _cell_table(pooling.windows_)
     _, wins = _cells_and_winners(graph, pooling, _as_pixels(graph, pooled, channels))
-    shares = node("Where", wins, natural(graph, x, len(table), 1, channels), 0.0)
+    shares = node("Where", wins, in_unit_layout(graph, x, len(table), 1, channels), 0.0)
     shares = node("Pad", node("Reshape", shares, [0, table.size, channels]), [0, 0, 0, 0, 1, 0])
     gathered = node("Gather", shares, _occurrences(table, math.prod(pooled.shape) // channels), axis=1)
     return _from_pixels(graph, unit, node("ReduceSum", gathered, [2]))

@@ -294,7 +294,7 @@ def require_offsets(unit: AcceleratedUnit, name: str, shape: tuple[int, ...]) ->
         )
 
 
-def overwritten(array: Array, shape: tuple[int, ...]) -> np.ndarray:
+def view_for_overwriting(array: Array, shape: tuple[int, ...]) -> np.ndarray:
     """Return a writable view of an Array that the caller is about to overwrite in full."""
     array.map_invalidate()
     return array.mem.reshape(shape)

@@ -156,8 +156,8 @@ def frozen_epochs_by_layer(net: Net, frozen_epochs: float | Mapping[str, float])
         learning = {name for each in classifiers for name in net.reached_from(each.name)}
         epochs |= dict.fromkeys(set(epochs) - learning, frozen_epochs)
     for node in net.nodes:
-        if node.partners:  # A layer with shared weights follows the layer that owns them.
-            epochs[node.name] = epochs[node.partners[0]]
+        if node.borrows_from:  # A layer with shared weights follows the layer that owns them.
+            epochs[node.name] = epochs[node.borrows_from[0]]
     return epochs
 
 

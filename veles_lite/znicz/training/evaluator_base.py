@@ -169,7 +169,7 @@ class EvaluatorBase(AcceleratedUnit):
         self.fetch_records()
         score = self._score()
         if self.scorer_:
-            score = self.scorer_.tally.completed(score, self.current_threshold)
+            score = self.scorer_.tally.add_metrics_to(score, self.current_threshold)
         self._clear()
         return score
 

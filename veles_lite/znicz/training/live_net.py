@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from veles_lite.engine.finding import first, keyed_units, running_order
+from veles_lite.engine.finding import first_unit, running_order, units_by_unique_name
 from veles_lite.error import UserError
 from veles_lite.loader import Loader
 from veles_lite.memory import Array
@@ -18,7 +18,7 @@ from veles_lite.net import Net, Node, Value
 from veles_lite.net.input_checks import InputChecks
 from veles_lite.net.layer_list import INPUT
 from veles_lite.net.registry import type_of
-from veles_lite.net.source import carried
+from veles_lite.net.source import source_after_training
 from veles_lite.net.state import described
 from veles_lite.plumbing import EndPoint, Repeater, StartPoint
 from veles_lite.units import TrivialUnit, Unit
@@ -42,7 +42,7 @@ def net_of(workflow: Workflow, with_state: bool = False) -> Net | None:
     """Return the net from the data to what the evaluator scores, or None if `workflow` has none yet."""
     if (last := output_unit(workflow)) is None:
         return None
-    net_units, loader = _net_units_of(workflow), first(workflow, Loader)
+    net_units, loader = _net_units_of(workflow), first_unit(workflow, Loader)
     data = None if loader is None else loader.minibatch_data
     if net_units is not None and net_units.is_shaped and data and not net_units.is_rewired(data, last):
         return net_units.current_net(with_state).changed(seed=workflow.run_seed)
@@ -57,7 +57,7 @@ def all_layers_of(workflow: Workflow) -> Net:
 
 def output_unit(workflow: Workflow) -> Any:
     """Return the unit whose ``output`` the evaluator scores, or else the layer that runs last, or None."""
-    link = getattr(first(workflow, EvaluatorBase), "data_links", {}).get("output")
+    link = getattr(first_unit(workflow, EvaluatorBase), "data_links", {}).get("output")
     if link is not None and isinstance(link.source, Unit) and link.name == "output":
         return link.source
     layers = [unit for unit in running_order(workflow) if isinstance(unit, Forward)]
@@ -119,14 +119,14 @@ def _trace_up_to(workflow: Workflow, last: Any, data: Array | None, with_state: 
     net = _trace(workflow, made_from_net, data, with_state)
     if last in made_from_net and all(node.type for node in net.nodes):
         net_units = _net_units_of(last.workflow)
-        return net if net_units is None else net.changed(source=carried(net_units.net, net))
+        return net if net_units is None else net.changed(source=source_after_training(net_units.net, net))
     computing = [unit for unit in chain if hasattr(unit, "output") or not _leaves_data_alone(unit)]
     return _trace(workflow, computing, data, with_state)
 
 
 def _trace(workflow: Workflow, units: Sequence[Any], data: Array | None, with_state: bool) -> Net:
     """Return a net with a node for each of `units`, connected as the units' Arrays are."""
-    keys = {unit: key for key, unit in keyed_units(workflow).items()}
+    keys = {unit: key for key, unit in units_by_unique_name(workflow).items()}
     input_name = INPUT if INPUT not in keys.values() else f"{INPUT}#0"
     inputs = {} if data is None else {input_name: Value.of(data).with_batch(None)}
     writers: dict[Array, str] = {} if data is None else {data: input_name}

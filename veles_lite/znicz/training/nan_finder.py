@@ -14,7 +14,7 @@ import numpy as np
 from veles_lite.kernels import Kernel, Program
 from veles_lite.memory import Array, aligned_zeros
 from veles_lite.units import Unit
-from veles_lite.znicz.compute.bundles import member_holes, most_members
+from veles_lite.znicz.compute.bundles import member_macros, most_members
 from veles_lite.znicz.forward_base import Forward
 
 if TYPE_CHECKING:
@@ -142,7 +142,7 @@ def build_scan_program(evaluator: EvaluatorBase) -> Program:
     """Build the kernel that scans arrays. This happens at `initialize`, so that no step compiles."""
     capacity = _arrays_per_launch(evaluator)
     return evaluator.build_extra_program(
-        "nan_finder", {"WATCHED": capacity, **member_holes({"values": False}, ["values"], capacity)}
+        "nan_finder", {"WATCHED": capacity, **member_macros({"values": False}, ["values"], capacity)}
     )
 
 

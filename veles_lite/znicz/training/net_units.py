@@ -14,7 +14,7 @@ from veles_lite.net.layer import Settings
 from veles_lite.net.layer_list import INPUT, node_of, resolve_layers
 from veles_lite.net.lowering import make_forwards
 from veles_lite.net.passes import drop_unused
-from veles_lite.net.source import carried
+from veles_lite.net.source import source_after_training
 from veles_lite.net.state import described, give_state, offer_state
 from veles_lite.support.remedies import keyword, remedy
 from veles_lite.units import Unit
@@ -82,7 +82,7 @@ class NetUnits:
             nodes.append(described(node, unit, with_state=False).changed(state=state))
         inputs = {INPUT: Value.of(data).with_batch(None) if data else None}
         shaped = self.net.changed(inputs=inputs, nodes=nodes)
-        self.net, self.is_shaped = shaped.changed(source=carried(self.net, shaped)), True
+        self.net, self.is_shaped = shaped.changed(source=source_after_training(self.net, shaped)), True
 
     def is_rewired(self, data: Array, last: Unit) -> bool:
         """Return whether the path from `data` to the unit `last` differs from what the net describes.
@@ -179,7 +179,7 @@ def is_gated(unit: Unit) -> bool:
 
 def borrows_parameters(unit: Forward, node: Node) -> bool:
     """Return whether `unit` links to another unit's parameters, although its `node` shares none."""
-    return not node.partners and not unit.data_links.keys().isdisjoint(unit.PARAMETERS)
+    return not node.borrows_from and not unit.data_links.keys().isdisjoint(unit.PARAMETERS)
 
 
 def _net_of_list(layers: Sequence[Any]) -> Net:

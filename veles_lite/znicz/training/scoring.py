@@ -14,7 +14,7 @@ from veles_lite.support.remedies import keyword, remedy
 from veles_lite.support.spelling import nearest_hint
 from veles_lite.support.text import listed, quoted
 from veles_lite.tasks import Task
-from veles_lite.tasks.metrics import activated
+from veles_lite.tasks.metrics import apply_activation
 from veles_lite.tasks.tallies import Tally
 
 
@@ -61,7 +61,7 @@ class Scorer:
     def add_queued_steps(self, threshold: float | None, peers: Peers) -> None:
         """Wait for the queued steps of all processes, and add them to the tally."""
         for step in self._copies.drain():
-            for summary in peers.gather(self.tally.summary(*self.read(*step), threshold)):
+            for summary in peers.gather(self.tally.summarize(*self.read(*step), threshold)):
                 self.tally.add(summary)
 
     def clear(self) -> None:
@@ -71,7 +71,7 @@ class Scorer:
 
     def read(self, output: np.ndarray, truth: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return predictions and targets in the user's units. Labels that do not count become negative."""
-        answers = activated(output.reshape(len(output), *self.shape), self._activation)
+        answers = apply_activation(output.reshape(len(output), *self.shape), self._activation)
         if self._normalizer is not None:
             return self._normalizer.denormalize(answers), self._normalizer.denormalize(truth)
         return answers, truth if self._ignored is None else np.where(truth == self._ignored, -1, truth)

@@ -64,7 +64,7 @@ _SIZING = (Resize.MAPPING, CenterCrop.MAPPING)
 # From a run's preprocessing to a signature, and back
 
 
-def as_trained(net: Net, preprocessing: Preprocessing | None) -> Net:
+def with_trained_signature(net: Net, preprocessing: Preprocessing | None) -> Net:
     """Return `net` with the signature that follows from its having been trained with `preprocessing`."""
     signature = net.signature
     if preprocessing is None:  # A user's loader does not name its classes, so old names may be wrong.
@@ -87,7 +87,7 @@ def as_trained(net: Net, preprocessing: Preprocessing | None) -> Net:
     )
 
 
-def as_exported(preprocessing: Preprocessing) -> Signature:
+def exported_signature(preprocessing: Preprocessing) -> Signature:
     """Return the signature of an exported graph that includes `preprocessing`, apart from any resizing."""
     meaning = _meanings(preprocessing).after
     names = preprocessing.class_names and tuple(preprocessing.class_names)

@@ -87,7 +87,9 @@ class TableFormat(Format):
     def open(cls, source: Source) -> Dataset:
         if source.arrays is not None:
             return datasets.frames_dataset(named_arrays(source.arrays, str(source)), source, cls)
-        files.take_parts(source, parts := source.cached(cls._find_set_files) or {"train": source.path})
+        files.mark_set_files_read(
+            source, parts := source.cached(cls._find_set_files) or {"train": source.path}
+        )
         options = source.options(TableOptions)
         given = files.set_files(parts, options, source.findings)
         return datasets.table_dataset(given, source, options, expected(source.targets), cls)
@@ -102,7 +104,7 @@ class TableFormat(Format):
             return {}
         if stored is not None and stored.dialect.get("delimiter", ","):
             suffixes = files.TEXT_SUFFIXES  # The stored run read text files, so workbooks are ignored.
-        parts = files.parts_in(source, suffixes)
+        parts = files.find_set_files(source, suffixes)
         # Several folders of images are classes, unless the table names those images.
         if parts and (stored is not None or len({image.parent for image in source.images}) < 2):
             return parts

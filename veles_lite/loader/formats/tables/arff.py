@@ -42,7 +42,7 @@ def read(file: File, request: Request) -> Table:
     refuse_duplicate_names(names := [normalise_text(each.name) for each in attributes], file)
     if not (rows := list(row_iterator)):
         raise LoaderError(f"{file} has no rows below its line @data.")
-    request.findings.say(f"{file.name} declares {counted(len(names), 'column')}.")
+    request.findings.add_fact(f"{file.name} declares {counted(len(names), 'column')}.")
     columns = zip(names, zip(*(cells for _, cells in rows), strict=True), strict=True)
     return Table(
         str(file),

@@ -40,14 +40,14 @@ def without_totals(table: Table, findings: Findings) -> Table:
     for others, totals in [*candidates, (slice(1, None), range(1))]:
         if all(_is_row_of_totals(table, columns, row, others) for row in totals):
             rows = table.rows[totals].tolist()
-            findings.say(
+            findings.add_fact(
                 f"Left out of {table.who}, being totals: {counted(len(rows), 'row')} ({listed(rows)})."
             )
             return table.select_rows(~np.isin(np.arange(count), totals))
     first = table.names[0]
     names = table.texts(first) if table.cell_type(first) == "words" else [""]
     if _TOTAL.fullmatch(names[-1]) and names.count(names[-1]) == 1:
-        findings.doubt(
+        findings.add_warning(
             f"{table.where(-1, first)}: this row looks like a sum of the others. If it is, remove it."
         )
     return table
@@ -118,7 +118,7 @@ def find_sentinels(table: Table, names: Sequence[str], findings: Findings) -> di
             found.setdefault(name, []).append(text)
         terms = keyword("missing_values", [text]), keyword("missing_values", ["NA"])
         advice = remedy("If it is one, set {}; if it is a real value, {}.", *terms)
-        findings.doubt(
+        findings.add_warning(
             f"{text} is taken for a missing value in {counted(sum(outliers[sentinel].values()), 'cell')} "
             f"of {columns}, where it lies far from all other values. {advice}"
         )

@@ -63,7 +63,7 @@ def table_dataset(
         if isinstance(train, SetFile):
             train, found = source.cached(read_training_table, train)
             findings.facts += found.facts
-            findings.doubts += found.doubts
+            findings.warnings += found.warnings
         inferred = infer_schema(train, source, options, takes, format_class)
     else:
         train = _read_other_table(train, stored, options, findings)
@@ -207,14 +207,14 @@ def _labelled_part(
     reader, labels, _ = inferred
     for label in labels:
         if table.has_header and not table.has(label.name):
-            findings.doubt(f"{table.who} is left out: it has no column {quoted(label.name)}.")
+            findings.add_warning(f"{table.who} is left out: it has no column {quoted(label.name)}.")
             return None
     table, names = match_columns(table, reader, options, bool(labels))
     if reader.skips_totals:
         table = cleaning.without_totals(table, findings)
     for label in labels:
         if unlabelled_mask(table, names[label.name], label).all():
-            findings.doubt(f"{table.who} is left out: its column {quoted(label.name)} is empty.")
+            findings.add_warning(f"{table.who} is left out: its column {quoted(label.name)} is empty.")
             return None
         table = drop_unlabelled(table, names[label.name], label, findings)
     return Matched(table, names)

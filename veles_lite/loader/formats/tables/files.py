@@ -10,8 +10,8 @@ from typing import NamedTuple, Protocol
 
 from veles_lite.error import LoaderError
 from veles_lite.loader.findings import Findings
-from veles_lite.loader.formats.files import File, Upload, visible
-from veles_lite.loader.formats.set_names import by_part, purposes
+from veles_lite.loader.formats.files import File, Upload, visible_entries
+from veles_lite.loader.formats.set_names import by_part, describe_parts
 from veles_lite.loader.formats.source import Source
 from veles_lite.loader.formats.tables import arff, delimited, parquet, workbook
 from veles_lite.loader.formats.tables.options import TableOptions
@@ -78,7 +78,7 @@ def set_files(files: Mapping[str, Path], options: TableOptions, findings: Findin
     is_lone = len(files) == 1 and options.sheet is None and _parser_for(train) is workbook
     if not (sheets := workbook.parts_in(train) if is_lone else {}):
         return {part: SetFile(file, options.sheet) for part, file in files.items()}
-    findings.say(f"Sheets: {purposes({part: quoted(name) for part, name in sheets.items()})}.")
+    findings.add_fact(f"Sheets: {describe_parts({part: quoted(name) for part, name in sheets.items()})}.")
     return {part: SetFile(train, name) for part, name in sheets.items()}
 
 
@@ -94,7 +94,7 @@ def has_archive_name(file: File | None) -> bool:
     return file is not None and bool(_ARCHIVE_NAME.fullmatch(file.name))
 
 
-def parts_in(source: Source, suffixes: Sequence[str]) -> dict[str, Path]:
+def find_set_files(source: Source, suffixes: Sequence[str]) -> dict[str, Path]:
     """Return a folder's files with these suffixes, by "train", "valid" and "test".
 
     The result is empty if there is no file for training.
@@ -113,12 +113,12 @@ def parts_in(source: Source, suffixes: Sequence[str]) -> dict[str, Path]:
     return {part: source.path / name for part, name in parts.items()} if "train" in parts else {}
 
 
-def take_parts(source: Source, parts: dict[str, Path]) -> None:
+def mark_set_files_read(source: Source, parts: dict[str, Path]) -> None:
     """Mark the files of the sets as read, along with their other forms in the time-series archives."""
     source.take(parts.values())
     if not source.is_folder:
         return
-    source.findings.say(f"Files: {purposes({part: path.name for part, path in parts.items()})}.")
+    source.findings.add_fact(f"Files: {describe_parts({part: path.name for part, path in parts.items()})}.")
     if match := _ARCHIVE_NAME.fullmatch(parts["train"].name):
         forms = rf"(_eq|_nmv|Dimension\d+)*_(TRAIN|TEST)\.({'|'.join(_ARCHIVE_FORMS)})"
         related = re.compile(rf"{re.escape(match['name'])}({forms}|\.(txt|md|pdf|png|jpg))")
@@ -126,7 +126,7 @@ def take_parts(source: Source, parts: dict[str, Path]) -> None:
             file for file in source.top_files() if related.fullmatch(file.name) and file not in parts.values()
         ]
         if names := [file.name for file in source.take(others)]:
-            source.findings.say(
+            source.findings.add_fact(
                 f"Passed over, being other forms of that data or its description: "
                 f"{counted(len(names), 'file')} ({listed(names)})."
             )
@@ -141,7 +141,7 @@ def folder_of_images(table: Table, name: str) -> Path | None:
     paths = _paths(table, name)
     tried = paths[:: len(paths) // _PATHS_TRIED + 1]
     stem = table.file.name.partition(".")[0].casefold() if table.file else ""
-    subfolders = [Path(entry.path) for entry in visible(folder_of_table) if entry.is_dir()]
+    subfolders = [Path(entry.path) for entry in visible_entries(folder_of_table) if entry.is_dir()]
     # Images in test/ and train/ may have the same names, so test.csv looks in test/ first.
     subfolders.sort(key=lambda folder: stem not in folder.name.casefold())
     candidates = folder_of_table, Path(), *subfolders

@@ -93,7 +93,7 @@ def input_columns(
         hint = f": {reasons}." if found else ". Are its cells divided by , ; or tabs?"
         raise LoaderError(f"{table.who} has no column to learn from{hint}")
     if not any(column.is_read for column in columns):
-        findings.doubt(f"No column of {table.who} is left to learn from.")
+        findings.add_warning(f"No column of {table.who} is left to learn from.")
     return columns
 
 
@@ -105,7 +105,7 @@ def step_columns(
         is_named_like_an_id(first := names[0])
         or (table.cell_type(first) == "number" and _is_id(first, table.numbers(first), labels, Findings()))
     ):
-        findings.say(f"Left out: {quoted(first)} (an ID).")
+        findings.add_fact(f"Left out: {quoted(first)} (an ID).")
         names = names[1:]
     if not names:
         raise LoaderError(f"{table.who} has no column to learn from. Are its cells divided by , ; or tabs?")
@@ -160,15 +160,15 @@ def _is_id(name: str, values: np.ndarray, labels: Sequence[np.ndarray], findings
     """
     is_named = is_named_like_an_id(name)
     if is_named and len(np.unique(values)) == len(values) and are_whole(values):
-        findings.doubt(_left_out_warning(name, " as an ID", "numeric_columns"))
+        findings.add_warning(_left_out_warning(name, " as an ID", "numeric_columns"))
         return True
     if any(leaks_label_by_order(values, label, time_columns.is_time(name, values)) for label in labels):
-        findings.doubt(_left_out_warning(name, _LEAK_REASON, "numeric_columns"))
+        findings.add_warning(_left_out_warning(name, _LEAK_REASON, "numeric_columns"))
         return True
     counts_up = len(values) >= MIN_ROWS and values[0] in (0, 1) and (np.diff(values) == 1).all()
     if counts_up or (is_named and name.casefold().endswith("id")):
         advice = remedy("If it is a quantity, set {}; if not, {}.", *_keep_or_ignore("numeric_columns", name))
-        findings.doubt(
+        findings.add_warning(
             f"The column {quoted(name)} {'counts up' if counts_up else 'is named like an ID'}, "
             f"and is learned from as a number. {advice}"
         )
@@ -190,7 +190,7 @@ def _date_column(
     if known.min() == known.max() and len(known) == len(days):
         return LeftOut(name, "constant")
     if any(leaks_label_by_order(days, label, is_time=True) for label in labels):
-        findings.doubt(_left_out_warning(name, _LEAK_REASON, "numeric_columns"))
+        findings.add_warning(_left_out_warning(name, _LEAK_REASON, "numeric_columns"))
         return LeftOut(name, "the order of the rows")
     kind = "time" if (known % 1).any() else "date" if has_days else "month"
     return fit_column(Column(name, kind, unit=date_format), days)
@@ -207,14 +207,14 @@ def _text_column(table: Table, name: str, findings: Findings) -> Column | LeftOu
     if distinct > max(MIN_ROWS, filled / 2):
         example = quoted(next(filter(None, counts)))
         reason = f": it has {distinct:,} different texts, such as {example}, in {filled:,} rows"
-        findings.doubt(_left_out_warning(name, reason, "categorical_columns"))
+        findings.add_warning(_left_out_warning(name, reason, "categorical_columns"))
         return LeftOut(name, "free text")
     if len({text.casefold() for text in counts}) < len(counts) and max(map(len, counts)) > 2:
-        findings.doubt(
+        findings.add_warning(
             f"Some categories of {quoted(name)} differ only in capitals, and count as different ones."
         )
     if len(counts) > MAX_INFERRED_CATEGORIES:
-        findings.say(
+        findings.add_fact(
             f"Of the {len(counts):,} categories of {quoted(name)}, "
             f"the {MAX_INFERRED_CATEGORIES} commonest count."
         )
@@ -254,4 +254,4 @@ def _report_columns(found: list[Column | LeftOut], findings: Findings) -> None:
                 add(filled, column.name)
     for heading in ("Numbers", "One-hot", "Dates", filled, "Left out"):
         if heading in groups:
-            findings.say(f"{heading}: {listed(groups[heading], 8)}.")
+            findings.add_fact(f"{heading}: {listed(groups[heading], 8)}.")

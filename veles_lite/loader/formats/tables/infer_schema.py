@@ -68,7 +68,7 @@ def infer_schema(
     if others and not predicted and takes is not Takes.NOTHING:
         if images and (predicted := labels.joint_labels_for_images(table, others, takes)):
             advice = remedy("To choose among them, set {}.", keyword("label_column"))
-            findings.say(f"Several columns are predicted at once. {advice}")
+            findings.add_fact(f"Several columns are predicted at once. {advice}")
         else:
             predicted = [labels.choose_label(table, others)]
         names = [name for name in names if name not in predicted]
@@ -132,7 +132,7 @@ def apply_stored_schema(
     )
     for label in own_labels:
         table = drop_unlabelled(table, label.name, label, findings)
-    findings.say("The columns are read as in the stored run.")
+    findings.add_fact("The columns are read as in the stored run.")
     label_columns = [
         dataclasses.replace(x, name=name) for x, name in zip(own_labels, reader.value_names, strict=True)
     ]
@@ -159,7 +159,7 @@ def _inferred_layout(table: Table, names: list[str], source: Source) -> str | No
     if source.options(SourceOptions).format == "table" or not sequence_rows.look_like_steps(table, names):
         return None
     advice = remedy("To read it as a plain table, set {}.", keyword("format", "table"))
-    source.findings.say(f"Each row is a sequence, as in the time-series archives. {advice}")
+    source.findings.add_fact(f"Each row is a sequence, as in the time-series archives. {advice}")
     return "NTC"
 
 
@@ -167,11 +167,13 @@ def _find_image_column(table: Table, names: list[str], findings: Findings) -> st
     """Return the first column of image paths whose files exist, or None."""
     for name in (name for name in names if table.cell_type(name) == "picture"):
         if folder := folder_of_images(table, name):
-            findings.say(f"The inputs are the images that the column {quoted(name)} names, in {folder}.")
+            findings.add_fact(f"The inputs are the images that the column {quoted(name)} names, in {folder}.")
             return name
         if len(names) <= 2:  # No other input exists, so this raises for the first missing file.
             image_files(table, name)
-        findings.doubt(f"The images that the column {quoted(name)} names are not found beside {table.who}.")
+        findings.add_warning(
+            f"The images that the column {quoted(name)} names are not found beside {table.who}."
+        )
     return None
 
 
@@ -179,5 +181,5 @@ def _image_input(images: str, names: list[str], findings: Findings) -> list[Colu
     """Return the column of image paths as the only input, and warn if there are other columns."""
     if others := [quoted(name) for name in names if name != images]:
         advice = remedy("To learn from those columns instead, set {}.", keyword("ignore_columns", [images]))
-        findings.doubt(f"The net learns from the images alone, without {listed(others)}. {advice}")
+        findings.add_warning(f"The net learns from the images alone, without {listed(others)}. {advice}")
     return [Column(images, "picture")]

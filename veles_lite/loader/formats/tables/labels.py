@@ -102,7 +102,7 @@ def tag_separator(table: Table, name: str, takes: Takes | None, findings: Findin
     if takes is not Takes.CLASS and (is_asked or varies or mark != " " or not _has_a_phrase(lists)):
         return mark
     terms = keyword("targets", "tags"), keyword("categorical_columns", [name])
-    findings.doubt(
+    findings.add_warning(
         f"The cells of {quoted(name)} seem to list tags, and each list counts as a class of its own. "
         f"{remedy('For tags, set {}; to silence this, {}.', *terms)}"
     )
@@ -214,7 +214,7 @@ def drop_unlabelled(table: Table, name: str, label: Column, findings: Findings) 
         word := next(filter(None, map(texts.__getitem__, np.flatnonzero(gaps))), "")
     ):
         advice = remedy(f" If {word!r} is a class, set {{}}.", keyword("categorical_columns", [name]))
-    findings.doubt(
+    findings.add_warning(
         f"Left out of {table.who}, having no {quoted(name)} to predict: {counted(int(gaps.sum()), 'row')} "
         f"({listed(table.rows[gaps].tolist())}).{advice}"
     )
@@ -300,7 +300,7 @@ def _class_numbers(tables: Sequence[Matched], name: str, findings: Findings) -> 
     factors = [table.factorize(column_names[name]) for table, column_names in tables]
     classes = sorted({text for texts, _ in factors for text in texts})
     if len({text.casefold() for text in classes}) < len(classes):
-        findings.doubt(
+        findings.add_warning(
             f"Some labels in {quoted(name)} differ only in capitals, and count as different classes."
         )
     numbers = {text: number for number, text in enumerate(classes)}

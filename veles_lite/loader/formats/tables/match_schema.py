@@ -44,7 +44,9 @@ def read_like_training(
     """
     names = [column.name for column in reader.columns if column.is_read and reader.has_header]
     decimal = reader.decimal or reader.dialect.get("decimal")
-    warnings_only = Findings(doubts=findings.doubts)  # Only warnings are kept: the facts would just repeat.
+    warnings_only = Findings(
+        warnings=findings.warnings
+    )  # Only warnings are kept: the facts would just repeat.
     has_sequences = reader.sequences is not None
     return read_table(
         file, Request(options, warnings_only, names, reader.encoding, decimal, has_sequences, admit)

@@ -57,7 +57,7 @@ def read(file: File, request: Request) -> Table:
             faults[title] = ColumnFault(
                 None, f"The column {quoted(title)} of {file} holds {kind}, which is not read. {advice}"
             )
-    request.findings.say(f"{file.name} declares {counted(len(columns), 'column')}.")
+    request.findings.add_fact(f"{file.name} declares {counted(len(columns), 'column')}.")
     return Table(
         str(file),
         columns,

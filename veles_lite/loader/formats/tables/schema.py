@@ -162,7 +162,7 @@ def _parse_categories(table: Table, name: str, column: Column, findings: Finding
     texts, codes = factors = table.factorize(name)
     if (is_unseen := category_indices(texts, column) < 0).any():
         unseen, rows = list(map(quoted, itertools.compress(texts, is_unseen))), is_unseen[codes]
-        findings.doubt(
+        findings.add_warning(
             f"{table.where(int(rows.argmax()), name)}: training had no category {listed(unseen)}. "
             f"That counts as none of the known ones, in {counted(int(rows.sum()), 'row')}."
         )
@@ -192,7 +192,7 @@ def _parse_values(
         where = table.where(int(gaps.argmax()), name)
         if column.fill is None:
             raise LoaderError(f"{where}: the value is missing. Fill it in, or remove the row.")
-        findings.doubt(
+        findings.add_warning(
             f"{where}: the value is missing, which it never was in training. "
             f"The training median stands in for it, in {counted(int(gaps.sum()), 'row')}."
         )
@@ -213,7 +213,7 @@ def _check_range(
         fault = f"{where}: {values[index]:g} is far outside the training range, {low:g} to {high:g}."
         if beyond[index] > _ERROR_DISTANCE:
             raise LoaderError(f"{fault} Correct it, or leave the cell empty.")
-        findings.doubt(fault)
+        findings.add_warning(fault)
 
 
 def _with_cycles_and_flag(column: Column, values: np.ndarray) -> Iterator[np.ndarray]:

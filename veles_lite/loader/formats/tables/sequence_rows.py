@@ -107,6 +107,6 @@ def interpolate_missing(
                 )
                 filled, first = filled + int(is_gap.sum()), first or name_of(index)
     if filled:
-        findings.doubt(
+        findings.add_warning(
             f"Interpolated from their neighbours: {counted(filled, 'missing value')}, the first in {first}."
         )

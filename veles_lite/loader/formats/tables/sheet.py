@@ -67,11 +67,13 @@ def table_from_rows(
     fact = f"row {head[above - 1][0]} names its columns." if header else "has no header."
     if titles := above - 1 if header else above:
         fact += f" Passed over: {counted(titles, 'title row')}."
-    findings.say(f"{description}, and {fact}")
+    findings.add_fact(f"{description}, and {fact}")
     body = _Body(who, delimiter, header, head[above:])
     body.add(itertools.chain(head[above:], rows))
     if body.skipped_lines:
-        findings.say(f"Passed over in {who}: {counted(body.skipped_lines, 'comment or repeated header')}.")
+        findings.add_fact(
+            f"Passed over in {who}: {counted(body.skipped_lines, 'comment or repeated header')}."
+        )
     return body.table()
 
 

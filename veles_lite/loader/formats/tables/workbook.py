@@ -53,7 +53,7 @@ def read(file: File, request: Request) -> Table:
         if len(sheets) == 1:
             if notes:
                 names = listed(list(map(quoted, notes)))
-                request.findings.say(
+                request.findings.add_fact(
                     f"Passed over in {file.name}, holding only a few lines of text: {names}."
                 )
             return _read_sheet(next(iter(sheets.values())), file, request, str(file))

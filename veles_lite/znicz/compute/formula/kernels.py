@@ -91,11 +91,11 @@ class SummingMap(Map):
         rows = _merge_axes(rows)
         self.part_rows = 2 * max(_LEAST_PART_ROWS, math.isqrt(count))
         parts = ceil_div(count, self.part_rows)
-        macros = {"TALLIES": len(results) - 1, "INDICES": _index_code("row", range(len(rows)))}
+        macros = {"CHANNEL_SUMS": len(results) - 1, "INDICES": _index_code("row", range(len(rows)))}
         sizes = {"ROWS": count, "PART_ROWS": self.part_rows}
         program = _build(unit, results, used, [*rows, last], macros, sizes, offsets)
         self.parts = Array(aligned_zeros((parts, len(results) - 1, last.size), program.dtype))
-        self._kernel = program.kernel("tally_formula").spread(parts, self.part_rows * last.size)
+        self._kernel = program.kernel("map_and_sum").spread(parts, self.part_rows * last.size)
         self._batch, self._sample_size = shape[0], math.prod(shape[1:])
 
     def __call__(self, operands: Mapping[str, Any], *targets: Array, samples: int | None = None) -> None:
@@ -212,7 +212,9 @@ def _build(
             argument, sizes = f"{argument} + OFFSET{index}", sizes | {f"OFFSET{index}": offsets[name]}
         sources[name] = argument if shape is None else _load_code(argument, name, axes)
     code, variables = as_code(results, sources)
-    pointers = 2 if "TALLIES" in macros else len(results)  # A summing kernel writes one result and the parts.
+    pointers = (
+        2 if "CHANNEL_SUMS" in macros else len(results)
+    )  # A summing kernel writes one result and the parts.
     declarations |= {f"result{index}": "__global dtype *" for index in range(pointers)}
     macros |= {
         "WIDTH": _vector_width(unit, axes[-1], offsets),

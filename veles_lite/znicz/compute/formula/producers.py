@@ -209,12 +209,12 @@ class Elementwise(Fusible):
             kernel({name: argument.get() for name, argument in arguments.items()}, *targets, samples=samples)
 
 
-def attribute(unit: object, name: str, shape: Shape | None = None, offset: int = 0) -> Argument:
+def attribute_argument(unit: object, name: str, shape: Shape | None = None, offset: int = 0) -> Argument:
     """Return the argument for an attribute of `unit` that is a number, or an Array without a batch axis."""
     return Argument(functools.partial(getattr, unit, name), shape, has_batch=False, offset=offset)
 
 
-def batch(unit: object, name: str, shape: Shape | None = None) -> Argument:
+def batch_argument(unit: object, name: str, shape: Shape | None = None) -> Argument:
     """Return the argument for an attribute of `unit` that has a batch axis: an output or a gradient."""
     return Argument(
         functools.partial(getattr, unit, name), shape or getattr(unit, name).shape, has_batch=True

@@ -110,7 +110,7 @@ def has_line_kernels(task: Task) -> bool:
     """
     g = task.geometry
     is_deconvolution = getattr(task.unit, "is_transposed", False)
-    if task.device.profile != "cpu" or task.halves or is_deconvolution:
+    if task.device.profile != "cpu" or task.rounds_to_float16 or is_deconvolution:
         return False
     # The narrowest band needs two rings in local memory: its own, and one for an overlapping last vector.
     ring_vectors = g.y.taps * (g.x.padded + _MOST_SPARE_PIXELS) + g.taps + _EXTRA_SUMS

@@ -166,7 +166,7 @@ class _Schedule:
         first_steps = product.steps.array()[:2, 0]
         most_stride = _MOST_A_STRIDE_FOR_FEW if len(self.edges) - 1 < _FEW_PANELS else _MOST_A_STRIDE
         has_large_stride = np.ptp(first_steps) * task.dtype.itemsize > most_stride
-        packs_a = rows_are_adjacent and has_large_stride and rows >= _SLOT and not task.halves
+        packs_a = rows_are_adjacent and has_large_stride and rows >= _SLOT and not task.rounds_to_float16
         #: The number of rows of A if the kernel packs them, and otherwise 0.
         self.packed_rows = rows if packs_a else 0
         self.jobs: list[_Job] = []
@@ -186,7 +186,14 @@ class _Schedule:
     def kept_layout(self) -> Hashable:
         """Return a key that is equal for schedules that can share one packed copy of the weights."""
         task, panels = self._task, (tuple(self.edges), self._choice.width)
-        return "tiles", task.kind, task.geometry.taps, task.halves, panels, tuple(self._kept_chunks)
+        return (
+            "tiles",
+            task.kind,
+            task.geometry.taps,
+            task.rounds_to_float16,
+            panels,
+            tuple(self._kept_chunks),
+        )
 
     def packing_jobs(self) -> tuple[list[_Job], list[int]]:
         """Return a job without rows for each tile, which only packs it, and where each core's jobs end."""

@@ -81,7 +81,7 @@ class Task:
     geometry: Geometry
     dtype: np.dtype
     #: Whether both operands are rounded to float16 before they are multiplied.
-    halves: bool = False
+    rounds_to_float16: bool = False
     #: The function that is applied to the result as it is stored.
     activation: Activation = dataclasses.field(default_factory=Activation)
     #: Whether the weights seldom change, so that a packed copy of them is worth its memory.
@@ -103,7 +103,7 @@ class Task:
     @property
     def operand(self) -> np.dtype:
         """The type in which the kernels read their operands."""
-        return np.dtype(np.float16) if self.halves else self.dtype
+        return np.dtype(np.float16) if self.rounds_to_float16 else self.dtype
 
     @property
     def result_shape(self) -> tuple[int, ...]:
@@ -119,7 +119,7 @@ class Task:
 
     def program(self, source: str, defines: dict[str, Any], **options: Any) -> Program:
         """Build the kernel file `source` for this task's operands. `options` go to ``build_program``."""
-        defines = {"HALF_OPERANDS": self.halves, **defines}
+        defines = {"HALF_OPERANDS": self.rounds_to_float16, **defines}
         return self.unit.build_program(defines, dtype=self.dtype, sources=[source], **options)
 
     def kernel(self, name: str, defines: dict[str, Any], source: str | None = None, **options: Any) -> Kernel:
@@ -236,7 +236,7 @@ def packed_weights(
 
     Weights that change with every step are packed into shared scratch memory, and need no copy of their own.
     """
-    if task.keeps_filters or task.halves:
+    if task.keeps_filters or task.rounds_to_float16:
         return packed_copy(task, (purpose, layout), shape, task.operand).stage(pack, before)
     scratch = task.shared_scratch(purpose, *shape)
 
@@ -249,7 +249,7 @@ def packed_weights(
 
 def staged(task: Task, shape: tuple[int, ...]) -> Stage:
     """Return a stage that rounds an operand of `shape` to float16, if the task asks for that."""
-    if not task.halves:
+    if not task.rounds_to_float16:
         return _unchanged
     length = math.prod(shape[1:])
     kernel = _staging_kernel(task, (shape[0], 1, length), corner=(0, 0), padded=(1, length))
@@ -258,7 +258,7 @@ def staged(task: Task, shape: tuple[int, ...]) -> Stage:
 
 def staged_weights(task: Task) -> Stage:
     """Return a stage that rounds the weights to float16, if the task asks for that."""
-    if not task.halves:
+    if not task.rounds_to_float16:
         return _unchanged
     filters, depth = shape = task.geometry.weights_shape
     kernel = _staging_kernel(task, (filters, 1, depth), corner=(0, 0), padded=(1, depth))
@@ -293,7 +293,7 @@ def packed_filters(task: Task, filters: np.ndarray, lanes: int) -> Stage:
     """
     panels, panel = filters.shape
     depth = task.geometry.depth
-    width = 1 if task.halves else min(lanes, task.device.vector_width(task.dtype, depth))
+    width = 1 if task.rounds_to_float16 else min(lanes, task.device.vector_width(task.dtype, depth))
     kernel = task.kernel("pack_filters", {"WIDTH": width} | task.hot_defines)
     kernel.spread(filters.size // width * (depth // width), width**2)
     kernel.bind_last(task.table(filters), panels, panel, depth)

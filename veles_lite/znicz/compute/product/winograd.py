@@ -42,7 +42,7 @@ _KEPT_ERROR_BYTES = 4 << 20
 def applies(task: Task) -> bool:
     """Whether Winograd's method can compute the pass."""
     g = task.geometry
-    if task.device.profile != "cpu" or task.halves:
+    if task.device.profile != "cpu" or task.rounds_to_float16:
         return False
     is_plain = g.groups == g.y.stride == g.x.stride == g.y.dilation == g.x.dilation == 1
     return is_plain and g.y.taps == g.x.taps and 2 <= g.y.taps < max(POINTS)
