@@ -22,7 +22,7 @@ LAYOUTS = {
 
 
 def conv_on(weights, x, device, settings):
-    conv = Conv(None, n_kernels=8, kx=3, ky=3, padding=1, include_bias=False, **settings)
+    conv = Conv(None, n_kernels=len(weights), kx=3, ky=3, padding=1, include_bias=False, **settings)
     conv.input, conv.weights, conv.training = Array(x.copy()), weights, False
     conv.initialize(device=device)
     return conv
@@ -67,3 +67,18 @@ def test_cores_share_the_packed_tiles(rng):
     del units
     gc.collect()
     assert packed_bytes(weights) == 0
+
+
+@pytest.mark.parametrize(("algorithm", "side"), [("direct", 2), ("winograd", 14)])
+def test_a_later_batch_size_adopts_the_panels_and_keeps_its_bits(algorithm, side, rng):
+    settings, device = {"algorithm": algorithm}, device_for("cpu", vector_width=8, cores=2)
+    x, values = (rng.standard_normal(shape, np.float32) for shape in ((15, side, side, 256), (256, 9 * 256)))
+    weights = Array(values.copy())
+    first = conv_on(weights, x, device, settings)
+    size = packed_bytes(weights)
+    later, alone = (conv_on(each, x[:1], device, settings) for each in (weights, Array(values)))
+    columns = [conv.kernel_choices["forward"]["columns"] for conv in (first, later, alone)]
+    assert columns[0] == columns[1] != columns[2] and packed_bytes(weights) == size
+    later.run()
+    alone.run()
+    np.testing.assert_array_equal(later.output.mem, alone.output.mem)

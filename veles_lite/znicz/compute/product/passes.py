@@ -12,6 +12,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -48,6 +49,11 @@ _TUNING_ROUNDS, _ROUND_SECONDS = 7, 0.005
 #: The default's time is multiplied by this, so that another choice cannot win by the noise of timing alone.
 _DEFAULT_ADVANTAGE = 0.97
 
+#: For weights that are kept packed, the number of vectors in a panel of their first packed copy.
+_PANEL_COLUMNS: WeakKeyDictionary[Array, int] = WeakKeyDictionary()
+#: Smaller weights stay in the cache, where the best register block gains more than a second copy costs.
+_LEAST_SHARED_BYTES = 256 * 1024
+
 
 def build(task: Task, choice: Choice) -> Launcher:
     """Build the kernels of a pass, and return the function that launches them.
@@ -76,8 +82,29 @@ def choose(task: Task, algorithm: str = "auto", recorded: Mapping[str, Any] | No
     return (
         _stored_choice(task, allowed, recorded)
         or _stored_choice(task, allowed, _read_tuning_record(task))
-        or allowed[0]
+        or _estimated_choice(task, allowed)
     )
+
+
+def _estimated_choice(task: Task, allowed: list[Choice]) -> Choice:
+    """Return the cheapest choice, or one with another register block if that spares a packed copy.
+
+    Passes of several batch sizes share a packed copy of their weights if their panels are equally wide. So
+    the first pass over some weights sets that width for the later ones. The register block does not change
+    the order of any sum, so the results do not depend on which pass came first.
+    """
+    best, weights = allowed[0], task.weights
+    if weights is None or not task.keeps_filters or best.side or weights.nbytes < _LEAST_SHARED_BYTES:
+        return best
+    columns = _PANEL_COLUMNS.setdefault(weights, best.columns)
+    # Winograd's chunk counts tiles, in whole register blocks. The direct product's chunk orders its sums.
+    sharing = (
+        each
+        for each in allowed
+        if each
+        == best.changed(rows=each.rows, columns=columns, chunk=each.chunk if best.points else best.chunk)
+    )
+    return next(sharing, best)
 
 
 def allowed_choices(task: Task, algorithm: str) -> list[Choice]:
