@@ -6,6 +6,7 @@ import numpy as np
 
 from benchmarks.timing import Work
 from veles_lite.backends import Device
+from veles_lite.support.arithmetic import ceil_div
 from veles_lite.units import Unit
 from veles_lite.znicz.blocks import resnet18
 from veles_lite.znicz.standard_workflow import StandardWorkflow
@@ -109,7 +110,9 @@ class Trainer:
     def __init__(
         self, net: Net, device: Device, classes: int = 10, data_bytes: int = _DATA_BYTES, **reading: Any
     ) -> None:
-        batches = max(2, -(-classes // net.batch), data_bytes // (net.batch * int(np.prod(net.sample_shape))))
+        batches = max(
+            2, ceil_div(classes, net.batch), data_bytes // (net.batch * int(np.prod(net.sample_shape)))
+        )
         count = batches * net.batch
         rng = np.random.default_rng(0)
         self.images = rng.integers(0, 256, (count, *net.sample_shape), np.uint8)

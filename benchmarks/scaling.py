@@ -16,6 +16,7 @@ from benchmarks.nets import NETS, Net, Trainer
 from veles_lite.backends import Device
 from veles_lite.distributed import Team
 from veles_lite.distributed.launcher import launch
+from veles_lite.support.arithmetic import ceil_div
 
 _ROUND_SECONDS = 0.3
 _SETTLE_SECONDS = 0.05  # This pause lets the idle processes stop spinning.
@@ -49,7 +50,9 @@ def _measure(team: Team, device: Device, name: str, rounds: int) -> None:
     # Processes that exchange nothing show what the machine allows: its cores share caches, memory and power.
     for batch in (net.batch, team.size * net.batch):
         trainers[batch, "together"] = _shared(team, device, net._replace(batch=batch))
-        trainers[batch, "exchanging nothing"] = Trainer(net._replace(batch=-(-batch // team.size)), device)
+        trainers[batch, "exchanging nothing"] = Trainer(
+            net._replace(batch=ceil_div(batch, team.size)), device
+        )
     for trainer in (alone, *trainers.values()):
         trainer.work.seconds(3)
     steps = team.peers.gather(max(2, round(_ROUND_SECONDS / alone.work.seconds(2))))[0]
@@ -81,7 +84,7 @@ def _measure(team: Team, device: Device, name: str, rounds: int) -> None:
 def _shared(team: Team, device: Device, net: Net) -> Trainer:
     trainer = Trainer(net, device)
     team.initialize(trainer.workflow, device)
-    assert len(trainer.workflow.loader.minibatch_data) == -(-net.batch // team.size)
+    assert len(trainer.workflow.loader.minibatch_data) == ceil_div(net.batch, team.size)
     return trainer
 
 

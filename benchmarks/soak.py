@@ -17,6 +17,7 @@ import veles_lite
 from benchmarks.server import INFER, Server, ask, binary, form, serving
 from veles_lite.backends import NumpyDevice
 from veles_lite.prediction import Model
+from veles_lite.support.arithmetic import ceil_div
 from veles_lite.znicz.standard_workflow import StandardWorkflow
 
 _SHAPE = (16, 16, 3)
@@ -115,7 +116,7 @@ def main() -> None:
         save_model(path := Path(folder, "net.safetensors"))
         model = veles_lite.load_model(path, device="numpy", batch_size=3)
         with serving(path) as server:
-            for start in range(0, count, step := -(-count // 10)):
+            for start in range(0, count, step := ceil_div(count, 10)):
                 kinds += crowd(server, model, range(start, min(start + step, count)))
                 memory = psutil.Process(server.process.pid).memory_info().rss
                 print(f"After {kinds.total():>7,} requests: {memory / 2**20:.1f} MiB", flush=True)

@@ -19,7 +19,7 @@ from veles_lite.net import Net
 from veles_lite.net.parameters import Parameters
 from veles_lite.net.registry import gradient_class, mapping_of
 from veles_lite.net.running import Mode, build_executable
-from veles_lite.net.state import described
+from veles_lite.net.state import node_from_unit
 from veles_lite.znicz.gradient_base import GradientDescentBase
 
 __all__ = ["check_layer"]
@@ -119,7 +119,7 @@ def _run_step(
         _require(np.array_equal(err_output, before), "The gradient unit has changed its err_output.")
     for key, array in gradients:
         results[f"The gradient of {key!r}"] = np.array(array[:count] if key in net.inputs else array)
-    state = described(node, unit, with_state=True).state or {}
+    state = node_from_unit(node, unit, with_state=True).state or {}
     arrays = {key: value for key, value in state.items() if isinstance(value, np.ndarray)}
     results |= {f"The state {key!r} after training": value for key, value in arrays.items()}
     unit.training = False
@@ -187,7 +187,7 @@ def _check_saving(net: Net, inputs: list[np.ndarray], tolerance: float) -> None:
     for training in (True, False):
         unit.training = training
         unit.run()
-    trained = net.replace(described(node, unit, with_state=True))
+    trained = net.replace(node_from_unit(node, unit, with_state=True))
     with tempfile.TemporaryDirectory() as folder:
         save(trained, path := Path(folder, "layer.safetensors"))
         what = "The output of the saved layer, which has only its PARAMETERS and STATE,"

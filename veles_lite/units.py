@@ -82,6 +82,9 @@ class Unit(Configurable):
     #: The attributes that snapshots keep: Arrays, ndarrays, Bools and plain values. Those that base classes
     #: list are kept too.
     STATE: ClassVar[tuple[str, ...]] = ()
+    #: Whether each entry of the state keeps its type and shape after `initialize`, so that a snapshot can be
+    #: checked against it. A subclass that adds to the state has to declare this again.
+    FIXED_STATE: ClassVar[bool] = False
 
     view_group: str = setting(
         "SERVICE",

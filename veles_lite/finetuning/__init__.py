@@ -51,6 +51,8 @@ class FineTuning(StandardWorkflow):
     this keeps their class. `resumed_from` is the snapshot of a run that is resumed, which replaces `weights`.
     """
 
+    FIXED_STATE = True
+
     def __init__(
         self,
         workflow: Workflow | None = None,

@@ -84,6 +84,7 @@ class Loader(AcceleratedUnit):
         "train_ended",
         "epoch_ended",
     )
+    FIXED_STATE = True
     view_group = "LOADER"
 
     targets: str = setting("labels", "The name of the task, which says what the net learns from the data.")

@@ -77,6 +77,8 @@ class FullBatchLoader(Loader):
     sample numbers can index. Such an object is streamed, and may be read from several threads.
     """
 
+    FIXED_STATE = True
+
     #: Whether a raw sample is the same each time that it is read, which lets training cache the outputs of
     #: frozen layers. A subclass that overrides ``load_data`` or a method that runs a step must set it again.
     REPEATS_SAMPLES: ClassVar[bool] = False

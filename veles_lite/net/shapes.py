@@ -11,7 +11,7 @@ from veles_lite.net.layer import SIZE, traits_of
 from veles_lite.net.node import Node
 from veles_lite.net.parameters import Parameters
 from veles_lite.net.running import Mode, build_executable
-from veles_lite.net.state import described, portable
+from veles_lite.net.state import node_from_unit, portable_state
 from veles_lite.settings import keywords_of
 
 if TYPE_CHECKING:
@@ -79,7 +79,7 @@ def with_state(net: Net) -> Net:
     stateless = [node for node in nodes if node.state is None]
     # The net need not be initialized if the shapes are known, and no layer has arrays to draw.
     if all(node.output is not None for node in nodes) and all(map(_has_no_arrays, stateless)):
-        states = (portable(node.make_unit(None).get_state()) for node in stateless)
+        states = (portable_state(node.make_unit(None).get_state()) for node in stateless)
         return net.replace(
             *(node.changed(state=state) for node, state in zip(stateless, states, strict=True))
         )
@@ -88,7 +88,7 @@ def with_state(net: Net) -> Net:
         net.changed(nodes=nodes, outputs=()), NumpyDevice() if has_numpy else select_device()
     )
     units = build_executable(parameters, Mode(1, shares_memory=False)).units
-    return net.replace(*(described(node, units[node.name], with_state=True) for node in nodes))
+    return net.replace(*(node_from_unit(node, units[node.name], with_state=True) for node in nodes))
 
 
 def _has_no_arrays(node: Node) -> bool:

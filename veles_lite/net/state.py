@@ -13,6 +13,7 @@ from veles_lite.memory import Array
 from veles_lite.net.layer import Layer, traits_of
 from veles_lite.net.node import Node
 from veles_lite.net.value import Value
+from veles_lite.support.declarations import still_holds
 from veles_lite.units import Unit
 
 if TYPE_CHECKING:
@@ -25,18 +26,18 @@ def own_parameters(unit: Unit) -> dict[str, Array]:
     return {name: array for name in names if name not in unit.data_links and (array := getattr(unit, name))}
 
 
-def portable(state: Mapping[str, Any]) -> dict[str, Any]:
+def portable_state(state: Mapping[str, Any]) -> dict[str, Any]:
     """Return a unit's state without the kernel choices, which belong to its device."""
     return {name: value for name, value in state.items() if name != "kernel_choices"}
 
 
-def described(node: Node, unit: Unit, with_state: bool) -> Node:
+def node_from_unit(node: Node, unit: Unit, with_state: bool) -> Node:
     """Return `node` with the shapes of its initialized `unit`, and with that unit's state if asked."""
     output = getattr(unit, "output", None)
     return node.changed(
         output=Value.of(output).with_batch(None) if isinstance(output, Array) and output else None,
         parameters={name: array.shape for name, array in own_parameters(unit).items()},
-        state=portable(unit.get_state()) if with_state else None,
+        state=portable_state(unit.get_state()) if with_state else None,
     )
 
 
@@ -67,13 +68,13 @@ def faults_of_state(key: str, unit: Unit, own: Mapping[str, Any], stored: Mappin
     """Yield each way in which the `stored` state of a unit differs from its `own` in more than values."""
     if isinstance(unit, Layer):
         yield from _faults_of_names(key, cast("Forward", unit), own, stored)
-    # The snapshot format fixes the state of the package's own units. Others may change types and shapes.
-    if traits_of(unit).static or type(unit).__module__.startswith("veles_lite."):
+    is_fixed = unit.FIXED_STATE and still_holds(type(unit), "FIXED_STATE", "STATE", "get_state")
+    if is_fixed or traits_of(unit).static:
         may_be_none = traits_of(unit).optional_state
         for name in (name for name in own if name in stored and own[name] is not None):
-            mine, theirs = _kind_of(own[name]), _kind_of(stored[name])
-            if mine != theirs and not (stored[name] is None and name in may_be_none):
-                yield f"{name!r} of {key!r} is {theirs} in the snapshot and {mine} here"
+            expected, found = _kind_of(own[name]), _kind_of(stored[name])
+            if found != expected and not (stored[name] is None and name in may_be_none):
+                yield f"{name!r} of {key!r} is {found} in the snapshot and {expected} here"
 
 
 def _faults_of_names(

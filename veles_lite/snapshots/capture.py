@@ -12,7 +12,7 @@ from veles_lite import __version__
 from veles_lite.engine.finding import first_unit, units_by_unique_name
 from veles_lite.error import ConfigError
 from veles_lite.loader import Loader
-from veles_lite.net.state import portable
+from veles_lite.net.state import portable_state
 from veles_lite.snapshots import container
 from veles_lite.snapshots.stored_net import describe_net
 from veles_lite.units import Unit
@@ -101,7 +101,7 @@ def capture_net(
     units = units_by_unique_name(workflow)
     chain = set(forward_pass(workflow, output_unit(workflow)))
     own = {key: states[key] if states else unit.get_state() for key, unit in units.items() if unit in chain}
-    kept = {key: portable(state) for key, state in own.items() if state or is_required(units[key])}
+    kept = {key: portable_state(state) for key, state in own.items() if state or is_required(units[key])}
     stored = describe_net(net, kept, _describe_preprocessing(workflow, best))
     for layer in stored["layers"] or ():
         unit: Any = units[layer["name"]]

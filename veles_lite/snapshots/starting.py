@@ -11,7 +11,7 @@ from veles_lite.loader import Loader
 from veles_lite.net import Net
 from veles_lite.net.classifier import is_vector
 from veles_lite.net.shapes import head_of
-from veles_lite.net.state import faults_of_state, portable
+from veles_lite.net.state import faults_of_state, portable_state
 from veles_lite.snapshots.capture import describe_data
 from veles_lite.snapshots.container import Snapshot, SnapshotError
 from veles_lite.snapshots.stored_net import missing_types, stored_net
@@ -64,7 +64,7 @@ def _why_state_misfits(name: str, unit: Unit, states: dict[str, dict]) -> str | 
     """Return why the stored state of this name does not fit `unit`, or None if it does."""
     if name not in states:
         return "the snapshot has no layer of that name"
-    own, stored = portable(unit.get_state()), states[name]
+    own, stored = portable_state(unit.get_state()), states[name]
     for key in own:
         if key in stored:
             here, there = getattr(own[key], "shape", None), getattr(stored[key], "shape", None)

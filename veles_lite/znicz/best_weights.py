@@ -18,6 +18,8 @@ __all__ = ["BestWeights", "Tester"]
 class _StateKeeper(Unit):
     """Keeps a copy of other units' state, which snapshots store under the keys ``<unit>/<attribute>``."""
 
+    FIXED_STATE = True
+
     step_phase = "control"
     view_group = "TRAINER"
 

@@ -57,6 +57,7 @@ class Decision(Unit):
     """
 
     STATE = ("_open_epoch", "improved", "_stopped_by")
+    FIXED_STATE = True
     step_phase = "control"
     view_group = "TRAINER"
 

@@ -59,6 +59,7 @@ class EvaluatorSoftmax(EvaluatorBase):
 
     TARGETS = "labels"
     STATE = ("_errors", "_confusion")
+    FIXED_STATE = True
     _TAKES_LOGITS = False
 
     label_smoothing: float = setting(

@@ -138,6 +138,7 @@ class LearningRateAdjust(Unit):
     """
 
     STATE = ("step", "_steps_per_epoch")
+    FIXED_STATE = True
     step_phase = "update"
     view_group = "TRAINER"
 

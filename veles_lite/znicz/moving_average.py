@@ -30,6 +30,7 @@ class MovingAverage(AcceleratedUnit):
     """
 
     STATE = ("_updates", "_seen_count", "_stands_in")
+    FIXED_STATE = True
     step_phase = "update"
     view_group = "TRAINER"
 

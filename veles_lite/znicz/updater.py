@@ -41,6 +41,7 @@ class Updater(AcceleratedUnit):
     """
 
     STATE = ("update_count", "waiting_steps", "waiting_samples", "adam_steps")
+    FIXED_STATE = True
     view_group = "TRAINER"
     step_phase = "update"
 

@@ -69,6 +69,7 @@ class EvaluatorBase(AcceleratedUnit):
     #: The name of the task that the loss is made for, which decides what targets the loader serves.
     TARGETS: ClassVar[str] = "values"
     STATE: ClassVar[tuple[str, ...]] = ("_samples", "_loss_sum", "_mass", "_training_steps", "_cut")
+    FIXED_STATE = True
     step_phase = "loss"
     view_group = "EVALUATOR"
     #: Whether `output` holds logits, and not probabilities, in a task that has classes.

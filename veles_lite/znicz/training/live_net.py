@@ -19,7 +19,7 @@ from veles_lite.net.input_checks import InputChecks
 from veles_lite.net.layer_list import INPUT
 from veles_lite.net.registry import type_of
 from veles_lite.net.source import source_after_training
-from veles_lite.net.state import described
+from veles_lite.net.state import node_from_unit
 from veles_lite.plumbing import EndPoint, Repeater, StartPoint
 from veles_lite.units import TrivialUnit, Unit
 from veles_lite.workflow import Workflow
@@ -142,7 +142,7 @@ def _trace(workflow: Workflow, units: Sequence[Any], data: Array | None, with_st
                 node = node.changed(tied_to=nodes[unit.tied_layer].name)
             if has_known_inputs:
                 node = _as_layer(node, unit) or node
-        nodes[unit] = described(node, unit, with_state)
+        nodes[unit] = node_from_unit(node, unit, with_state)
         if isinstance(output := getattr(unit, "output", None), Array):
             writers[output] = node.name
     outputs = [nodes[units[-1]].name] if units else []

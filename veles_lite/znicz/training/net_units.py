@@ -15,7 +15,7 @@ from veles_lite.net.layer_list import INPUT, node_of, resolve_layers
 from veles_lite.net.lowering import make_forwards
 from veles_lite.net.passes import drop_unused
 from veles_lite.net.source import source_after_training
-from veles_lite.net.state import described, give_state, offer_state
+from veles_lite.net.state import give_state, node_from_unit, offer_state
 from veles_lite.support.remedies import keyword, remedy
 from veles_lite.units import Unit
 from veles_lite.workflow import Workflow
@@ -79,7 +79,7 @@ class NetUnits:
                 give_state(node.name, unit, node.state)
             # The units hold the weights now. An empty state still tells that the layer came with some.
             state = None if node.state is None else dict[str, Any]()
-            nodes.append(described(node, unit, with_state=False).changed(state=state))
+            nodes.append(node_from_unit(node, unit, with_state=False).changed(state=state))
         inputs = {INPUT: Value.of(data).with_batch(None) if data else None}
         shaped = self.net.changed(inputs=inputs, nodes=nodes)
         self.net, self.is_shaped = shaped.changed(source=source_after_training(self.net, shaped)), True
@@ -101,7 +101,7 @@ class NetUnits:
     def current_net(self, with_state: bool) -> Net:
         """Return the net with any settings that were assigned to its units, and optionally their weights."""
         pairs = zip(self.net.nodes, self.forwards.values(), strict=True)
-        nodes = (described(with_assigned_settings(node, unit), unit, with_state) for node, unit in pairs)
+        nodes = (node_from_unit(with_assigned_settings(node, unit), unit, with_state) for node, unit in pairs)
         return self.net.changed(nodes=nodes)
 
     def _initialize_given_net(self, data: Array, initialize_units: Callable[[], None]) -> None:
