@@ -15,7 +15,7 @@ from benchmarks.nets import REAL_CLASSES, real_module
 from benchmarks.timing import Row, Work, compare
 from veles_lite.backends import Device
 
-_SHAPE = (8, 3, 128, 128)
+_SHAPES = ((8, 3, 128, 128), (16, 3, 224, 224))
 _TARGET = 1.8
 #: One ReLU that rounding puts on the other side of zero changes the gradients of all layers before it.
 #: PyTorch's own two layouts differ by 0.008 for that reason.
@@ -23,25 +23,39 @@ _TOLERANCE = 1e-2
 
 
 def rows(device: Device) -> Iterator[Row]:
+    for shape in _SHAPES:
+        yield from _rows_for(shape, device)
+
+
+def _rows_for(shape: tuple[int, ...], device: Device) -> Iterator[Row]:
     module, where = real_module("resnet18"), peer.torch_device(device)
     generator = torch.Generator().manual_seed(0)
-    images = torch.randn(_SHAPE, generator=generator)
+    images = torch.randn(shape, generator=generator)
     errors = torch.randn(len(images), REAL_CLASSES, generator=generator)
     net = veles_lite.import_model(module, images)
 
     def gradients() -> dict[str, np.ndarray]:
         return net.gradients(images, err_output=errors, device=device, training=True)
 
-    def after_loading() -> dict[str, np.ndarray]:
+    def load() -> None:
         net.load_state_dict(module.state_dict())
+
+    def load_and_gradients() -> dict[str, np.ndarray]:
+        load()
         return gradients()
 
-    for title, step in (("", gradients), (", after load_state_dict", after_loading)):
+    # PyTorch loads nothing in any row.
+    works = {
+        "gradients": Work(gradients),
+        "gradients after a load": Work(gradients, prepare=load),
+        "a load and gradients": Work(load_and_gradients),
+    }
+    for title, work in works.items():
         peers = {layout: _passes(module, images, errors, layout, where) for layout in peer.LAYOUTS}
-        ours, theirs = step(), peers["NCHW"].step()
+        ours, theirs = load_and_gradients(), peers["NCHW"].step()
         for name, expected in theirs.items():
             peer.require_agreement(f"The gradient of {name}", ours[name], expected.cpu(), _TOLERANCE)
-        yield compare(f"net.gradients{title}", Work(step), peers, target=_TARGET, rounds=9)
+        yield compare(f"{len(images)} x {shape[-1]} px, {title}", work, peers, target=_TARGET, rounds=9)
         # The next row agrees with PyTorch only if loading really changes the weights.
         with torch.no_grad():
             for parameter in module.parameters():

@@ -17,8 +17,20 @@ class Work:
 
     step: Callable[[], object]
     wait: Callable[[], object] = lambda: None
+    #: This runs before each repetition, and is not timed.
+    prepare: Callable[[], object] | None = None
 
     def seconds(self, repeats: int) -> float:
+        """Return the mean time of a repetition."""
+        if self.prepare is None:
+            return self._seconds_in_a_row(repeats)
+        total = 0.0
+        for _ in range(repeats):
+            self.prepare()
+            total += self._seconds_in_a_row(1)
+        return total / repeats
+
+    def _seconds_in_a_row(self, repeats: int) -> float:
         started = time.perf_counter()
         for _ in range(repeats):
             self.step()

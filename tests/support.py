@@ -21,6 +21,14 @@ def device_for(backend, **options):
     return NumpyDevice() if backend == "numpy" else OpenCLDevice(profile=backend, **options)
 
 
+@functools.cache
+def device_that_maps():
+    """Return a device that shares the host's memory but has to map it, as an integrated GPU does."""
+    device = OpenCLDevice(profile="cpu", zero_copy=True)
+    device.works_in_place = False
+    return device
+
+
 def few_unless_full(sweep):
     """Limit a Hypothesis test to 8 examples, or ``SWEEP_EXAMPLES``, since each one builds large kernels."""
     return hypothesis.settings(max_examples=int(os.environ.get("SWEEP_EXAMPLES", "8")))(sweep)

@@ -317,13 +317,16 @@ class OpenCLDevice(Target):
         self._retired: deque[tuple[Any, Any]] = deque()
 
     def new_mirror(self, host: np.ndarray) -> Mirror | None:
-        from veles_lite.opencl.buffers import CopiedMirror, SharedMirror
+        from veles_lite.opencl.buffers import CopiedMirror, InPlaceMirror, SharedMirror
 
         _refuse_after_fork()
         self._free_retired()
         if not host.size:
             return None
-        mirror = (SharedMirror if self.zero_copy else CopiedMirror)(self, host)
+        if self.works_in_place:
+            mirror: Mirror = InPlaceMirror(self, host)
+        else:
+            mirror = (SharedMirror if self.zero_copy else CopiedMirror)(self, host)
         self.shared.mirrors.add(mirror)
         return mirror
 

@@ -8,15 +8,17 @@ import numpy as np
 import pytest
 
 from tests.engine.adder import Adder, adder
-from tests.support import device_for
+from tests.support import device_for, device_that_maps
 from veles_lite.backends import NumpyDevice
 from veles_lite.error import BadFormatError
 from veles_lite.memory import Array, aligned_zeros
 
 
-@pytest.fixture(params=[True, False], ids=["zero_copy", "two_copies"])
+@pytest.fixture(params=["in_place", "mapped", "copied"])
 def device(request):
-    return device_for("cpu", zero_copy=request.param)
+    if request.param == "mapped":
+        return device_that_maps()
+    return device_for("cpu", zero_copy=request.param == "in_place")
 
 
 @pytest.fixture

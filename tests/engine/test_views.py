@@ -6,17 +6,19 @@ import numpy as np
 import pytest
 
 from tests.gpu.cards import CARDS, device_like
-from tests.support import Layer, assert_close, device_for
+from tests.support import Layer, assert_close, device_for, device_that_maps
 from veles_lite.error import BadFormatError
 from veles_lite.memory import Array
 
 
-@pytest.fixture(params=["numpy", "shared", "copied"])
+@pytest.fixture(params=["numpy", "in_place", "mapped", "copied"])
 def device(request):
     """NumPy, and OpenCL with and without sharing the host's memory."""
     if request.param == "numpy":
         return device_for("numpy")
-    return device_for("cpu", zero_copy=request.param == "shared")
+    if request.param == "mapped":
+        return device_that_maps()
+    return device_for("cpu", zero_copy=request.param == "in_place")
 
 
 @pytest.mark.kernels

@@ -31,4 +31,5 @@ def device_like(card, **options):
     device.max_group_size = min(card.group_size, device.max_group_size)
     device.alignment = max(card.alignment, device.alignment)
     device.has_float64 &= card.has_float64
+    device.works_in_place = False
     return device

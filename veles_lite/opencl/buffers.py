@@ -1,6 +1,7 @@
 """Mirrors, which keep an Array's host memory and its OpenCL buffer consistent.
 
-A `SharedMirror` serves devices that use the host's memory, and a `CopiedMirror` those with their own.
+A `SharedMirror` serves devices that use the host's memory, and a `CopiedMirror` those with their own. An
+`InPlaceMirror` is a `SharedMirror` for PoCL on a CPU, which needs no commands to map a buffer.
 """
 
 from __future__ import annotations
@@ -133,6 +134,19 @@ class SharedMirror(Mirror):
     def _release(self) -> None:
         self._mapping.base.release(self.device.queue)
         self._mapping = None
+
+
+class InPlaceMirror(SharedMirror):
+    """A mirror for a runtime whose kernels use the host array itself, so the host only has to wait for them.
+
+    A command that maps a buffer costs a round trip to a worker thread, and waiting on an idle queue does not.
+    """
+
+    def _acquire(self, writing: bool, keep: bool) -> None:
+        self.device.queue.finish()
+
+    def _release(self) -> None:
+        pass
 
 
 class CopiedMirror(Mirror):
