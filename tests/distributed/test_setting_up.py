@@ -4,16 +4,17 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from zope.interface import implementer
 
 from tests.training.nets import workflow_of
 from tests.training.test_hand_linked import by_hand
 from veles_lite.backends import NumpyDevice
 from veles_lite.distributable import IDistributable, TriviallyDistributable
-from veles_lite.distributed.buckets import BUCKET_BYTES, Summand, fill_buckets
+from veles_lite.distributed.buckets import BUCKET_BYTES, Bucket, Summand, fill_buckets
 from veles_lite.distributed.launcher import launch
 from veles_lite.distributed.placement import Binding, core_share_of, device_spec
 from veles_lite.distributed.replicas import replicated_arrays
-from veles_lite.distributed.wiring import prepare
+from veles_lite.distributed.wiring import connect, prepare
 from veles_lite.dummy import DummyWorkflow
 from veles_lite.error import GraphError
 from veles_lite.loader import ArrayLoader
@@ -105,6 +106,55 @@ def test_an_array_as_long_as_the_batch_is_compared_only_if_it_is_declared():
     workflow.initialize(device=NumpyDevice())
     compared = [name for unit, name, _ in replicated_arrays(workflow) if unit is learner]
     assert compared == ["declared", "guessed"]
+
+
+@implementer(IDistributable)
+class Adder(TrivialUnit):
+    def __init__(self, workflow, name, total):
+        super().__init__(workflow, name=name)
+        self.total_ = total
+
+    def arrays_to_sum(self):
+        return [self.total_]
+
+
+@pytest.fixture
+def without_mpi(monkeypatch):
+    monkeypatch.setattr("veles_lite.distributed.wiring.synchronize", lambda workflow: None)
+
+
+def writers_of_sums(workflow, array):
+    """Connect the workflow, and return the names of the units after which `array`'s memory is summed."""
+    connect(workflow)
+    summands = (summand for unit in workflow.walk() if isinstance(unit, Bucket) for summand in unit.summands)
+    return [summand.writer.name for summand in summands if summand.array.root is array]
+
+
+@pytest.mark.parametrize("through_view", [False, True])
+def test_an_array_that_would_be_summed_twice_is_refused(through_view, without_mpi):
+    workflow, total = workflow_of(), Array(np.zeros(6))
+    workflow.link_after_step(Adder(workflow, "first", total))
+    workflow.link_after_step(Adder(workflow, "second", total.view((2, 3)) if through_view else total))
+    workflow.initialize(device=NumpyDevice())
+    with pytest.raises(GraphError, match=r"'first' and .*'second' return the same memory"):
+        connect(workflow)
+    assert not any(isinstance(unit, Bucket) for unit in workflow)
+
+
+def test_separate_parts_of_one_array_are_each_summed(without_mpi):
+    workflow, total = workflow_of(), Array(np.zeros(512))
+    workflow.link_after_step(Adder(workflow, "first", total.view((256,))))
+    workflow.link_after_step(Adder(workflow, "second", total.view((256,), offset=256)))
+    workflow.initialize(device=NumpyDevice())
+    assert writers_of_sums(workflow, total) == ["first", "second"]
+
+
+def test_an_array_that_consecutive_gradient_units_share_is_summed_once(without_mpi):
+    workflow, total = workflow_of(), Array(np.zeros(6))
+    workflow.initialize(device=NumpyDevice())
+    for gd in workflow.gds:
+        gd.arrays_to_sum = lambda: [total]
+    assert writers_of_sums(workflow, total) == [workflow.gds[0].name]
 
 
 def test_pooling_exchanges_nothing():

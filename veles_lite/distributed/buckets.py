@@ -1,4 +1,4 @@
-"""Sums gradients over all processes, a bucket at a time, while the backward pass goes on.
+"""Sums gradients over all processes (an all-reduce), a bucket at a time, while the backward pass goes on.
 
 A bucket is a unit that is linked in after some gradient units. Mapping their Arrays would wait for the
 device's whole queue, so a bucket only queues copies into its own host buffer, and the host goes on to queue
@@ -53,8 +53,8 @@ def _fits(summand: Summand, bucket: list[Summand]) -> bool:
 class Bucket(Unit):
     """A unit that starts to sum, over all processes, the arrays that other units have just written.
 
-    `series` is a list that consecutive buckets share, and each adds itself to it. Their sums may overlap in
-    time. Once the last bucket of a series has run, the Arrays of all of them hold their sums.
+    `series` is a list that consecutive buckets share, and each adds itself to it. Their all-reduces may be
+    in flight together. Once the last bucket has run, the Arrays of the whole series hold their sums.
     """
 
     view_group = "TRAINER"
@@ -126,7 +126,7 @@ class Bucket(Unit):
         return all(event.command_execution_status <= 0 for event in self._download_events_)
 
     def start_sum(self) -> None:
-        """Wait for the copies into the host buffer, and start to sum it over all processes."""
+        """Wait for the copies into the host buffer, and start to sum the buffer over all processes."""
         for event in self._download_events_:
             event.wait()
         self._sum_ = self._mpi.start_sum(self._buffer_)
