@@ -17,7 +17,7 @@ from zope.interface.verify import verifyObject
 from veles_lite import prng
 from veles_lite.distributable import Peers
 from veles_lite.engine.fallback import with_fallback
-from veles_lite.error import BadFormatError, MissingAttributeError, UserError, VelesException
+from veles_lite.error import BadFormatError, GraphError, MissingAttributeError, UserError, VelesException
 from veles_lite.memory import Array
 from veles_lite.mutable import Bool, Link, LinkableAttribute, link
 from veles_lite.settings import DEMANDED, Configurable, setting, settings_of
@@ -207,9 +207,12 @@ class Unit(Configurable):
         return self.unlink_before().unlink_after()
 
     def insert_after(self, predecessor: Unit) -> Self:
-        """Link the unit between `predecessor` and all of its successors."""
+        """Link the unit between `predecessor` and all of its other successors."""
+        if predecessor is self:
+            raise GraphError(f"{self} cannot be inserted after itself.")
         for successor in list(predecessor.links_to):
-            successor.unlink_from(predecessor).link_from(self)
+            if successor is not self:
+                successor.unlink_from(predecessor).link_from(self)
         return self.link_from(predecessor)
 
     def leave_workflow(self) -> None:

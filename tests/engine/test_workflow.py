@@ -66,6 +66,21 @@ def test_a_join_waits_for_all_and_siblings_go_by_name():
     assert "".join(trace) == "acbd"
 
 
+@pytest.mark.parametrize("edges", ["^a ab b$ xy", "^a ab b$ xy ax", "^a b$ xy ax xb"])
+def test_an_inserted_unit_runs_once_even_if_it_followed_its_predecessor_already(edges):
+    workflow, trace = graph(edges)
+    inserted = workflow["x"].insert_after(workflow["a"])
+    assert inserted.links_from == [workflow["a"]] and workflow["a"].links_to == [inserted]
+    run(workflow)
+    assert "".join(trace) == "axby"
+
+
+def test_a_unit_cannot_be_inserted_after_itself():
+    workflow, _ = graph("^a a$")
+    with pytest.raises(GraphError, match="after itself"):
+        workflow["a"].insert_after(workflow["a"])
+
+
 def test_a_skipped_unit_passes_the_signal_on():
     workflow, trace = graph("^a ab b$")
     workflow["a"].gate_skip <<= True

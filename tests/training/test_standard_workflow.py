@@ -10,7 +10,7 @@ import pytest
 from tests.support import assert_close, device_for
 from tests.training.nets import MLP, Probe, blobs, results_of, trained, workflow_of
 from veles_lite.config import root
-from veles_lite.error import ConfigError, LoaderError
+from veles_lite.error import ConfigError, GraphError, LoaderError
 from veles_lite.loader import TEST, TRAIN, VALID
 from veles_lite.znicz.evaluator import DivergenceError
 from veles_lite.znicz.standard_workflow import StandardWorkflow
@@ -128,6 +128,17 @@ def test_units_before_the_update_see_and_change_the_gradients(device):
     workflow.run()
     assert order == ["first", "second"] * 3
     assert np.array_equal(workflow.forwards[0].weights, before)
+
+
+@pytest.mark.parametrize("first", ["link_before_update", "link_after_step"])
+@pytest.mark.parametrize("second", ["link_before_update", "link_after_step"])
+def test_linking_a_unit_into_the_loop_twice_is_refused(first, second):
+    workflow = workflow_of(epochs=1)
+    probe = getattr(workflow, first)(Probe(workflow, list))
+    with pytest.raises(GraphError, match="in the loop already"):
+        getattr(workflow, second)(probe)
+    trained(workflow, NUMPY)
+    assert len(probe.seen) == (3 if first == "link_before_update" else workflow.loader.run_calls)
 
 
 def test_layers_may_be_a_function_of_the_loader(monkeypatch):

@@ -141,6 +141,8 @@ class StandardWorkflow(AcceleratedWorkflow):
             self.moving_average = MovingAverage(self, name="moving_average", decay=moving_average)
             self.moving_average.link_from(self.updater).link_attrs(self.updater, "update_count")
             self.moving_average.link_attrs(self.loader, "training", "train_ended")
+        #: The units that `link_before_update` and `link_after_step` have linked.
+        self._added_units: list[Unit] = []
         self._first_update_unit: Unit = self.updater
         self._last_step_unit: Unit = self.best_weights.link_from(self.moving_average or self.updater)
         if self._make_layers is None:
@@ -290,16 +292,24 @@ class StandardWorkflow(AcceleratedWorkflow):
 
         At that point, the state of all units is one from which the run can be resumed.
         """
+        self._add_once(unit)
         last, self._last_step_unit = self._last_step_unit, unit
         return unit.insert_after(last)
 
     def link_before_update(self, unit: _U) -> _U:
         """Run `unit` in training steps, once all gradients are written and just before the updater."""
+        self._add_once(unit)
         if self._first_update_unit is self.updater:
             self._first_update_unit = unit
         unit.link_from(*self.updater.links_from).gate_skip = self.decision.gd_skip
         self.updater.unlink_before().link_from(unit)
         return unit
+
+    def _add_once(self, unit: Unit) -> None:
+        """Refuse a unit that is in the loop already. At two places of a step, it would wait for itself."""
+        if unit in self._added_units and unit.links_from:
+            raise GraphError(f"{unit} is in the loop already. To run it twice in a step, make a second unit.")
+        self._added_units.append(unit)
 
     # The constructor's helpers
 
