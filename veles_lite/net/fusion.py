@@ -1,8 +1,19 @@
 """Fusion, by which a unit does part of its neighbour's work while the values are still in registers.
 
-The planner calls `choose_fusions`; `plan.Fused` describes the three kinds. Every unit stays, with its
-settings and parameters, and pinned buffers are not fused.
-A unit takes part by answering the questions of `Fusible`, and by building its kernels for its `Fusion`.
+A buffer is a layer's output or the gradient at one. It has one writer and some readers, and there are three
+ways to move work between them:
+
+- ``"inline"``: the readers compute the buffer's values from the writer's formula, so it is never stored.
+  Such a formula is called a `Producer`.
+- ``"sums"``: the writer adds up each channel as it stores the buffer, which saves the reader one read of it.
+- ``"residual"``: the reader only adds the buffer to another. The writer does that, and stores just the total.
+
+A buffer that must stay readable from outside the step is called *pinned*, and is never fused. Fusion removes
+no unit, so each keeps its settings and parameters.
+
+The planner calls `choose_fusions`, which asks each unit the questions of `Fusible`. The result is a
+`FusionTable`. It has a `BufferFusion` for each choice, and from those it derives a `Fusion` for each unit,
+which tells the unit what kernels to build.
 """
 
 from __future__ import annotations
@@ -24,24 +35,32 @@ __all__ = ["ChannelSums", "Fusible", "Fusion", "Residual"]
 
 @dataclasses.dataclass(eq=False)
 class ChannelSums:
-    """Sums over each channel of a buffer, which its reader needs and its writer can take as it stores.
+    """Sums over each channel of a buffer, which its reader needs and its writer can compute as it stores.
 
-    Without `factors` they are the two moments that batch normalisation needs. Otherwise there is one sum of
-    ``buffer * factor`` for each factor. The first factor is an activation's derivative, and the writer then
-    stores its product with the buffer, so that the reader need not multiply by it again.
+    In the forward pass there are no `factors`, and the sums give batch normalisation the mean and the
+    variance of its input.
+
+    In the backward pass the buffer is the reader's ``err_output``, and there is one sum of
+    ``err_output * factor`` for each factor. With ``slope`` as the derivative of the reader's activation:
+
+    - the first factor is ``slope``, and its sum is the gradient of the bias;
+    - batch normalisation has a second, ``slope * (x - mean) / std``, for the gradient of its weights.
+
+    The writer then stores ``err_output * slope`` in the buffer, so the reader must not apply the slope again.
     """
 
     factors: Sequence[Producer]
     #: Tells whether the present run needs the sums. Batch normalisation does not, outside training.
     is_wanted: Callable[[], bool] = lambda: True
-    #: The partial sums, of the shape (parts, sums, channels). The writer's ``ocl_init`` sets this.
+    #: The pixels of the batch are cut into parts, and the reader adds up the sums of those. The shape is
+    #: (parts, sums, channels). The writer's ``ocl_init`` sets this.
     parts: Array = dataclasses.field(default_factory=Array)
-    #: How many pixels each partial sum covers. The writer's ``ocl_init`` sets this too.
+    #: How many pixels each part has. The writer's ``ocl_init`` sets this too.
     part_rows: int = 0
 
 
 class Residual(NamedTuple):
-    """The addition ``total = activation(x + addend)``, where ``x`` is the buffer that was asked about."""
+    """The addition ``total = activation(x + addend)``, where ``x`` is the buffer that is fused away."""
 
     addend: Array
     activation: Activation
@@ -54,11 +73,11 @@ class Fusion:
 
     #: The buffers that the unit computes instead of loading them, each with its formula.
     inlined: Mapping[Array, Producer] = dataclasses.field(default_factory=dict)
-    #: The buffers that the unit no longer writes.
+    #: The buffers that the unit no longer writes, because other units compute them.
     omitted: frozenset[Array] = frozenset()
-    #: The sums that the unit takes for the reader of what it writes.
+    #: The sums that the unit computes for the reader of its result.
     sums_written: ChannelSums | None = None
-    #: The sums that the unit gets from the writer of what it reads.
+    #: The sums that the unit receives from the writer of its input.
     sums_read: ChannelSums | None = None
     #: The addition that the unit does with its result. It stores the total instead of the result.
     residual: Residual | None = None
@@ -84,52 +103,57 @@ UNFUSED = Fusion()
 class Fusible:
     """The questions that the planner asks of a unit whose kernels can be fused with those of its neighbours.
 
-    They are asked once the unit's Arrays have their shapes, and before its ``ocl_init``. An answer must
-    change nothing. The argument `fusion` is what has been decided for the unit so far. The defaults say no.
+    They are asked once the unit's Arrays have their shapes, and before its ``ocl_init``. Answering must
+    have no side effects. The argument `array` is the buffer in question, and `fusion` is what has been chosen
+    for the unit so far. The defaults say no.
     """
 
-    #: A subclass that overrides the computation gets these defaults back, unless it declares them again.
+    #: If a subclass overrides the computation, its base's answers may be wrong. `layer.HasTraits` then resets
+    #: these methods to the defaults below, unless the subclass declares them again.
     PROMISES: ClassVar[tuple[str, ...]] = (
         *("producer_of", "can_inline", "sums_of", "can_sum"),
         *("residual_of", "can_add_residual", "in_place_inputs"),
     )
-    #: What was decided for the unit, or None if it is not fused. It is set before ``ocl_init`` is called.
+    #: What was chosen for the unit, or None if it is not fused. It is set before ``ocl_init`` is called.
     #: The trailing underscore keeps an attribute out of copies and pickles.
     fusion_: Fusion | None = None
-    #: Whether the unit's ``ocl_init`` waits for that decision.
+    #: Whether the unit puts off its ``ocl_init`` until the planner has made that choice.
     awaits_plan_: bool
 
     def producer_of(self, array: Array, fusion: Fusion) -> Producer | None:
-        """Return the formula of a buffer that the unit writes, if it could leave that buffer out."""
+        """Return the formula of the unit's result `array`, if the unit can do without storing it."""
         return None
 
     def can_inline(self, array: Array, producer: Producer, fusion: Fusion) -> bool:
-        """Whether the unit can compute a buffer that it reads from `producer`, instead of loading it."""
+        """Whether the unit can compute its input `array` by the formula `producer`, instead of loading it."""
         return False
 
     def sums_of(self, array: Array, fusion: Fusion) -> ChannelSums | None:
-        """Return the sums that the unit takes of a buffer that it reads, if it could be given them."""
+        """Return the sums that the unit needs of its input `array`, if the writer may compute them."""
         return None
 
     def can_sum(self, array: Array, sums: ChannelSums, fusion: Fusion) -> bool:
-        """Whether the unit can take `sums` of a buffer as it writes that buffer."""
+        """Whether the unit can compute `sums` of its result `array` as it stores it."""
         return False
 
     def residual_of(self, array: Array) -> Residual | None:
-        """Return the addition that the unit does with a buffer that it reads, if that is all its work."""
+        """Return the addition that the unit does with its input `array`, if the unit does nothing else."""
         return None
 
     def can_add_residual(self, array: Array) -> bool:
-        """Whether the unit can do a `Residual` with a buffer that it writes, and store the total instead."""
+        """Whether the unit can add another buffer to its result `array`, and store the total instead."""
         return False
 
     def in_place_inputs(self, array: Array, fusion: Fusion) -> list[Array]:
-        """Return the inputs that the result `array` may overwrite, as each element is read before that."""
+        """Return the inputs that the result `array` may overwrite.
+
+        An input qualifies if the kernel reads each element before it writes the result to the same place.
+        """
         return []
 
 
-class Merge(NamedTuple):
-    """One decision to fuse. It is a plan's `Fused`, with the buffer and the units in place of their names."""
+class BufferFusion(NamedTuple):
+    """The choice to fuse one buffer in one of the three ways. A plan lists it by names, as a `plan.Fused`."""
 
     kind: Literal["inline", "sums", "residual"]
     array: Array
@@ -137,23 +161,23 @@ class Merge(NamedTuple):
     readers: Sequence[Any]
 
 
-class Fusions:
-    """The decisions for the units of one pass, and the `Fusion` of each unit that follows from them."""
+class FusionTable:
+    """The fusions that were chosen for one step, and the `Fusion` of each unit that follows from them."""
 
-    def __init__(self, merges: Iterable[Merge] = ()) -> None:
-        self.merges: list[Merge] = []
+    def __init__(self, choices: Iterable[BufferFusion] = ()) -> None:
+        self.choices: list[BufferFusion] = []
         self.by_unit: dict[Any, Fusion] = {}
-        for merge in merges:
-            self.add(merge)
+        for choice in choices:
+            self.add(choice)
 
     def of(self, unit: object) -> Fusion:
-        """Return what has been decided for `unit` so far."""
+        """Return what has been chosen for `unit` so far."""
         return self.by_unit.get(unit, UNFUSED)
 
-    def add(self, merge: Merge) -> None:
-        """Record a decision. Order matters, since a formula includes those that were inlined into it."""
-        kind, array, writer, readers = merge
-        self.merges.append(merge)
+    def add(self, choice: BufferFusion) -> None:
+        """Record a choice. Order matters, since a formula includes those that were inlined into it before."""
+        kind, array, writer, readers = choice
+        self.choices.append(choice)
         if kind == "sums":
             sums = readers[0].sums_of(array, self.of(readers[0]))
             self._change(writer, sums_written=sums)
@@ -169,10 +193,11 @@ class Fusions:
             self._change(readers[0], omitted=frozenset([residual.total]), is_idle=True)
 
     def in_place_inputs(self, unit: Any, array: Array) -> list[Array]:
-        """Return the buffers that `unit` may write `array` over. Only a CPU's buffers may overlap so."""
+        """Return the inputs of `unit` that its result `array` may overwrite. This is done only on a CPU."""
         if not _can_fuse(unit) or unit.device.profile != "cpu":
             return []
-        # A row's last vector steps back to end with the row, and would read what has just been written.
+        # If the vector width does not divide a row, the row's last vector overlaps the one before. In place,
+        # it would load values that have just been overwritten.
         if array.shape[-1] % unit.device.vector_width(array.dtype):
             return []
         return unit.in_place_inputs(array, self.of(unit))
@@ -181,45 +206,46 @@ class Fusions:
         self.by_unit[unit] = dataclasses.replace(self.of(unit), **fields)
 
 
-def choose_fusions(accesses: Mapping[Any, Accesses], shared: Collection[Array]) -> Fusions:
-    """Decide which buffers to fuse, among the `shared` ones, which are those that are not pinned.
+def choose_fusions(accesses: Mapping[Any, Accesses], unpinned: Collection[Array]) -> FusionTable:
+    """Choose which of the `unpinned` buffers to fuse: first the sums, then inlining, then residual additions.
 
     `accesses` has the reads and writes of each unit, in running order.
     """
+    # Reading or writing a view counts for its `root`, which is the Array that owns the memory.
     readers: dict[Array, list[Any]] = defaultdict(list)
     last_written: dict[Array, int] = {}
-    written = []
-    for step, (unit, access) in enumerate(accesses.items()):
+    candidates = []
+    for position, (unit, access) in enumerate(accesses.items()):
         for array in dict.fromkeys(array.root for array in access.reads):
             readers[array].append(unit)
         for array in dict.fromkeys(access.writes):
-            last_written[array.root] = step
-            if array in shared and array not in access.reads and _can_fuse(unit):
-                written.append((array, unit))
-    fusions = Fusions()
-    for array, writer in written:
-        # A gradient unit that reads a layer's output has no bearing on the sums of the forward pass.
+            last_written[array.root] = position
+            if array in unpinned and array not in access.reads and _can_fuse(unit):
+                candidates.append((array, unit))
+    fusions = FusionTable()
+    for array, writer in candidates:
+        # For the sums of the forward pass, a gradient unit does not count as a second reader.
         same_pass = [unit for unit in readers[array] if _is_backward(unit) == _is_backward(writer)]
         if _can_move_sums_to_writer(array, writer, same_pass, fusions):
-            fusions.add(Merge("sums", array, writer, same_pass))
-    for array, writer in written:
+            fusions.add(BufferFusion("sums", array, writer, same_pass))
+    for array, writer in candidates:
         if _can_inline(array, writer, readers[array], fusions):
-            fusions.add(Merge("inline", array, writer, readers[array]))
-    for array, writer in written:
+            fusions.add(BufferFusion("inline", array, writer, readers[array]))
+    for array, writer in candidates:
         if (residual := _residual_of(array, readers[array], fusions)) is not None:
             # The writer can only add a buffer that has been computed by the time that it runs.
             addend = residual.addend.root
-            is_ready = addend in shared and last_written[addend] < last_written[array]
+            is_ready = addend in unpinned and last_written[addend] < last_written[array]
             if is_ready and writer.can_add_residual(array):
-                fusions.add(Merge("residual", array, writer, readers[array]))
+                fusions.add(BufferFusion("residual", array, writer, readers[array]))
     return fusions
 
 
-def _can_move_sums_to_writer(array: Array, writer: Fusible, readers: list[Any], fusions: Fusions) -> bool:
-    """Whether the writer can take its one reader's sums.
+def _can_move_sums_to_writer(array: Array, writer: Fusible, readers: list[Any], fusions: FusionTable) -> bool:
+    """Whether `array` has a single reader, and the writer can compute the sums that this reader needs.
 
-    A second reader rules that out. It may be a feature cache, which fills the buffer while the writer is
-    skipped, and then nobody would take the sums.
+    A second reader might be a feature cache, which fills the buffer while the writer is skipped. Then no unit
+    would compute the sums.
     """
     if len(readers) != 1 or not _can_fuse(readers[0]):
         return False
@@ -227,10 +253,11 @@ def _can_move_sums_to_writer(array: Array, writer: Fusible, readers: list[Any], 
     return sums is not None and writer.can_sum(array, sums, fusions.of(writer))
 
 
-def _can_inline(array: Array, writer: Fusible, readers: list[Any], fusions: Fusions) -> bool:
-    """Whether the readers can compute `array`, and that pays.
+def _can_inline(array: Array, writer: Fusible, readers: list[Any], fusions: FusionTable) -> bool:
+    """Whether the readers can compute `array` themselves, and would save memory traffic by it.
 
-    Two readers, such as a layer and its gradient unit, gain only if the formula loads no more than they did.
+    With two readers, such as a layer and its gradient unit, each computes the formula. That pays only if the
+    formula loads just one full-size buffer, as each reader did before.
     """
     if len(readers) not in (1, 2) or not all(map(_can_fuse, readers)):
         return False
@@ -240,8 +267,8 @@ def _can_inline(array: Array, writer: Fusible, readers: list[Any], fusions: Fusi
     return all(reader.can_inline(array, producer, fusions.of(reader)) for reader in readers)
 
 
-def _residual_of(array: Array, readers: list[Any], fusions: Fusions) -> Residual | None:
-    """Return the addition that is all the work of the one, still unfused reader of `array`, or None."""
+def _residual_of(array: Array, readers: list[Any], fusions: FusionTable) -> Residual | None:
+    """Return the addition that `array` goes into, if its only reader is an unfused unit that just adds."""
     if len(readers) != 1 or not _can_fuse(readers[0]) or readers[0] in fusions.by_unit:
         return None
     return readers[0].residual_of(array)
@@ -252,10 +279,13 @@ def _can_fuse(unit: Any) -> bool:
     is_fusible = isinstance(unit, Fusible)
     if not (is_fusible and unit.is_initialized and unit.device.backend == "ocl"):
         return False
-    # The wrapper for padded sequences works on the stored buffers. A gradient unit that updates its own
-    # parameters changes them before a later unit would compute its formula from them.
-    updates_at_once = getattr(unit, "apply_gradient", False) and unit.own_updater is not None
-    return not (unit.wrapper_ or updates_at_once)
+    # A unit that reads padded sequences has a wrapper, which fills in the padding of the stored buffers.
+    if unit.wrapper_:
+        return False
+    # A gradient unit may update its parameters as it runs. A later unit that inlined its formula would then
+    # compute with the new parameters.
+    updates_own_parameters = getattr(unit, "apply_gradient", False) and unit.own_updater is not None
+    return not updates_own_parameters
 
 
 def _is_backward(unit: Any) -> bool:

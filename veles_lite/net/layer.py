@@ -1,7 +1,7 @@
-"""The layer protocol: all that nets, the planner and the exporter may ask of a layer.
+"""The layer protocol: what a layer declares to nets, the planner and the exporter.
 
 Built-in layers and users' layers answer in the same way. Every default is the answer that is safe for any
-layer, so a class declares only what it wants to gain from.
+layer, so a class declares only what it wants to gain from. The questions about fusion are in `fusion`.
 """
 
 from __future__ import annotations
@@ -57,14 +57,14 @@ class Traits:
     backward_reads: tuple[str, ...] = ("input", "output")
     #: Whether the output equals the input outside training, as with dropout, so that prediction may drop it.
     identity_in_evaluation: bool = False
-    #: Settings that save work where no backward pass follows.
+    #: The settings that the layer gets where no backward pass follows, so that it can save work.
     forward_only: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     #: Whether the layer keeps the lengths of sequences, and zeros after their ends change no real step.
     stepwise: bool = False
     #: Whether the output is a softmax, and the gradient unit takes the gradient at its logits.
     gives_probabilities: bool = False
-    #: Whether the gradient unit is right outside training too.
+    #: Whether the gradient unit also gives the right gradient after a forward pass in evaluation mode.
     gradient_in_evaluation: bool = True
     #: What the layer does with an input of integers: it refuses them, moves them to its output, uses them as
     #: indices, or ignores them because it only reads the input's shape.
@@ -74,7 +74,7 @@ class Traits:
     #: The names in ``STATE`` that are None until the layer has been trained.
     optional_state: tuple[str, ...] = ()
 
-    #: The arguments of `inherited_traits`, if that made the record.
+    #: The arguments of `inherited_traits`, or None if the record was made directly.
     changes: Mapping[str, Any] | None = dataclasses.field(default=None, compare=False, repr=False)
 
     def without_promises(self) -> Traits:
@@ -105,7 +105,7 @@ class HasTraits:
     """
 
     TRAITS: ClassVar[Traits] = _UNDECLARED
-    #: The optional methods of this class that a subclass loses by overriding the computation.
+    #: The optional methods that are reset to this class's defaults if a subclass overrides the computation.
     PROMISES: ClassVar[tuple[str, ...]] = ()
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -176,7 +176,7 @@ class Padding(NamedTuple):
     factors: Callable[[np.ndarray], np.ndarray] | None = None
 
 
-#: The rule of a layer that keeps the lengths, and that of a layer whose output has no steps.
+#: The `Padding` of a layer that keeps the lengths, and that of a layer whose output has no time steps.
 STEPWISE, WITHOUT_STEPS = Padding(np.asarray), Padding(None)
 
 
@@ -190,7 +190,8 @@ class WholeNumbers(NamedTuple):
 class Foldable(HasTraits):
     """The optional methods by which two layers become one. None means that the layer cannot do it.
 
-    The passes call them on an uninitialized unit that was made from `node`, which holds the weights.
+    The module `passes` calls them on an uninitialized unit that was made from `node`. The node holds the
+    weights.
     """
 
     PROMISES: ClassVar[tuple[str, ...]] = (
@@ -202,7 +203,7 @@ class Foldable(HasTraits):
     )
 
     def as_activation(self, node: Node) -> Settings | None:
-        """Return the settings by which the layer before could apply this one as its activation function."""
+        """If this layer is only an activation, return the settings that make the layer before apply it."""
         return None
 
     def with_activation(self, node: Node, activation: Settings) -> Node | None:
@@ -210,7 +211,7 @@ class Foldable(HasTraits):
         return None
 
     def learns_through(self, activation: Settings) -> bool:
-        """Return whether the layer can still be trained once it applies `activation`."""
+        """Return whether the layer's gradient unit could differentiate `activation`, if it were folded in."""
         return False
 
     def as_scaling(self, node: Node) -> Scaling | None:
@@ -227,7 +228,7 @@ class Exportable(HasTraits):
 
     #: A method ``(graph, *input_names)`` that adds the layer's ONNX operators, and returns its output's name.
     export_onnx: Any = None
-    #: The same with a `Port` in place of each name, so that images may stay channels-first between layers.
+    #: Like `export_onnx`, with a `Port` in place of each name. Images may then stay channels-first.
     to_onnx: Any = None
 
     def in_pytorch(self, name: str) -> PyTorchArray:
@@ -293,5 +294,5 @@ class Layer(Foldable, Exportable):
         return self.TRAITS.backward_reads
 
     def part_taken(self, x: Value) -> tuple[int, range] | None:
-        """Return an axis of the input `x` and positions along it, if the output is only a copy of those."""
+        """If the output is only a slice of the input `x`, return the slice's axis and positions."""
         return None

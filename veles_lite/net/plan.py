@@ -29,7 +29,7 @@ class Step:
     reads: tuple[str, ...] = ()
     writes: tuple[str, ...] = ()
     #: Whether the unit declares its reads and writes. If it does not, `reads` lists the buffers that it is
-    #: linked to, and all of them are pinned.
+    #: linked to, and each of them is pinned: it gets memory of its own.
     is_declared: bool = True
     #: Whether this is a layer's second run, which writes its output again for the backward pass.
     recomputes: bool = False
@@ -40,7 +40,7 @@ class Fused:
     """Work on one buffer that has moved between the unit that writes it and the units that read it.
 
     - ``"inline"``: the readers compute the buffer's values as they need them, so it is never stored.
-    - ``"sums"``: the writer adds up each channel as it stores the buffer, which spares the reader a pass.
+    - ``"sums"``: the writer adds up each channel as it stores the buffer, which saves the reader a read.
     - ``"residual"``: the writer does the reader's residual addition, and stores only the total.
     """
 

@@ -1,4 +1,7 @@
-"""Works out the `Plan` of a pass from its units, and has the units carry it out.
+"""Works out the `Plan` of a forward pass or a training step, and has the units carry it out.
+
+A *pinned* buffer has memory of its own, so it can be read at any time. The others may be fused away, or lie
+in the *arena*, where buffers that are needed at different times use the same memory.
 
 The planner works on units, and not on a net's nodes, because only then is every reader of a buffer known: a
 workflow may have gradient units, a feature cache and units of the user's. Those units need shapes but no
@@ -14,7 +17,7 @@ from typing import Any, NamedTuple
 from veles_lite.backends import Device
 from veles_lite.engine.arena import Arena, Lease, Request, lay_out
 from veles_lite.memory import Array
-from veles_lite.net.fusion import Fusible, Fusions, Merge, choose_fusions
+from veles_lite.net.fusion import BufferFusion, Fusible, FusionTable, choose_fusions
 from veles_lite.net.layer import Accesses
 from veles_lite.net.plan import Buffer, Fused, Plan, Step
 from veles_lite.units import Unit
@@ -27,7 +30,7 @@ _GPU_LAUNCH_BYTES = 20_000_000
 
 
 class Recompute(Unit):
-    """Has a cheap layer write its output again, just before the one gradient unit that reads it."""
+    """Runs a cheap layer again, just before the one gradient unit that reads the layer's output."""
 
     view_group = "TRAINER"
     step_phase = "backward"
@@ -63,8 +66,9 @@ class Planner:
     """
 
     def __init__(self, units: Iterable[Any]) -> None:
-        #: The buffers that get no device memory before `carry_out`, and the units that build no kernels.
+        #: The buffers that get no device memory before `carry_out`.
         self._deferred: list[Array] = []
+        #: The units that build no kernels before `carry_out`.
         self._waiting: list[Any] = []
         self._in_arena: list[Array] = []
         self.arena: Arena | None = None
@@ -81,7 +85,7 @@ class Planner:
             array.is_deferred = True
 
     def plan(self, order: Sequence[Unit], pinned: Iterable[Array], device: Device) -> Plan:
-        """Return the plan for the initialized units of a pass, which run in `order`. No unit is changed.
+        """Return the plan for the initialized units that run in `order`. No unit is changed.
 
         The `pinned` Arrays get memory of their own, and so does every Array that can be reached from a unit
         that does not declare its reads and writes.
@@ -89,15 +93,15 @@ class Planner:
         graph = self._graph = _Graph(order)
         self._device = device
         # The root of a view is the Array that owns the memory.
-        kept = {array.root for arrays in (pinned, *graph.reachable.values()) for array in arrays}
-        shared = {array for array in self._deferred if array and array not in kept}
-        fusions = choose_fusions(graph.accesses, shared)
+        pinned_roots = {array.root for arrays in (pinned, *graph.reachable.values()) for array in arrays}
+        unpinned = {array for array in self._deferred if array and array not in pinned_roots}
+        fusions = choose_fusions(graph.accesses, unpinned)
         fused = {unit: fusions.of(unit).applied_to(access) for unit, access in graph.accesses.items()}
-        runs = _with_recomputation([_UnitStep(unit, fused.get(unit)) for unit in order], shared)
+        runs = _with_recomputation([_UnitStep(unit, fused.get(unit)) for unit in order], unpinned)
         # The buffers that are fused away are never live, but get an offset, so that they keep their shapes.
-        live: dict[Array, list[range]] = {x.array: [] for x in fusions.merges if x.kind != "sums"}
+        live: dict[Array, list[range]] = {x.array: [] for x in fusions.choices if x.kind != "sums"}
         live |= _live_ranges(runs)
-        live_in_arena = {array: ranges for array, ranges in live.items() if array in shared}
+        live_in_arena = {array: ranges for array, ranges in live.items() if array in unpinned}
         overwritten = _choose_in_place(runs, live_in_arena, fusions)
         blocks, locations = _lay_out_buffers(live_in_arena, overwritten, device)
         buffers = []
@@ -108,7 +112,7 @@ class Planner:
             buffers.append(Buffer(name, array.shape, array.dtype.name, steps, block, offset, in_place_of))
         return Plan(
             tuple(map(graph.step_of, runs)),
-            tuple(map(graph.fused_of, fusions.merges)),
+            tuple(map(graph.fused_of, fusions.choices)),
             tuple(buffers),
             blocks,
         )
@@ -131,8 +135,10 @@ class Planner:
         arena.release_former_memory()
         for array in self._deferred:
             array.initialize(device)
-        fusions = Fusions(
-            Merge(each.kind, arrays[each.buffer], units[each.writer], [units[name] for name in each.readers])
+        fusions = FusionTable(
+            BufferFusion(
+                each.kind, arrays[each.buffer], units[each.writer], [units[name] for name in each.readers]
+            )
             for each in plan.fusions
         )
         waiting = self._stop_waiting_for_kernels()
@@ -140,7 +146,7 @@ class Planner:
             unit.arena_ = arena
         for unit, fusion in fusions.by_unit.items():
             unit.fusion_ = fusion
-        # In running order, since the writer of sums provides the memory in which their reader finds them.
+        # The units go in running order, since the writer of `ChannelSums` allocates them for their reader.
         for unit in graph.unit_names:
             if unit in fusions.by_unit or (unit in waiting and unit.is_initialized):
                 unit.init_backend()
@@ -164,7 +170,7 @@ class Planner:
 
 
 def accesses_of(unit: Any) -> Accesses | None:
-    """Return what `unit` declares, or None if it may read any Array that it can reach, at any time."""
+    """Return the buffers that `unit` reads and writes, or None if it does not declare them."""
     if not callable(getattr(unit, "accesses", None)) or getattr(unit, "force_numpy", False):
         return None
     return unit.accesses()
@@ -201,7 +207,7 @@ class _Graph:
                     self.descriptions[array.root] = f"{attribute!r} of {unit}"
 
     def step_of(self, run: _UnitStep) -> Step:
-        """Return `run` as it stands in a plan."""
+        """Return `run` with names in place of its unit and buffers."""
         name = self.unit_names[run.unit]
         if run.access is None:
             return Step(
@@ -211,17 +217,17 @@ class _Graph:
         phase = "backward" if run.recomputes else run.unit.step_phase
         return Step(name, phase, reads, writes, recomputes=run.recomputes)
 
-    def fused_of(self, merge: Merge) -> Fused:
-        """Return `merge` as it stands in a plan."""
-        readers = tuple(self.unit_names[reader] for reader in merge.readers)
-        return Fused(merge.kind, self.buffer_names[merge.array], self.unit_names[merge.writer], readers)
+    def fused_of(self, choice: BufferFusion) -> Fused:
+        """Return `choice` with names in place of its buffer and units."""
+        readers = tuple(self.unit_names[reader] for reader in choice.readers)
+        return Fused(choice.kind, self.buffer_names[choice.array], self.unit_names[choice.writer], readers)
 
     def _names_of(self, arrays: Iterable[Array]) -> tuple[str, ...]:
         roots = dict.fromkeys(array.root for array in arrays)
         return tuple(self.buffer_names[root] for root in roots if root in self.buffer_names)
 
 
-def _with_recomputation(runs: list[_UnitStep], shared: Collection[Array]) -> list[_UnitStep]:
+def _with_recomputation(runs: list[_UnitStep], unpinned: Collection[Array]) -> list[_UnitStep]:
     """Add a second run of each cheap layer whose output only one costly gradient unit still needs.
 
     That output then takes no memory from its last use in the forward pass until the backward pass reaches it.
@@ -231,13 +237,13 @@ def _with_recomputation(runs: list[_UnitStep], shared: Collection[Array]) -> lis
         if access is not None and unit.step_phase == "backward":
             for array in dict.fromkeys(array.root for array in access.reads):
                 backward_readers[array].append(unit)
-    before: dict[Any, list[_UnitStep]] = defaultdict(list)
+    reruns_before: dict[Any, list[_UnitStep]] = defaultdict(list)
     recomputed: set[Array] = set()
     for layer, access, _ in runs:
         if access is None or getattr(layer, "recompute", None) is None:
             continue
         output, sources = layer.output, [array.root for array in access.reads]
-        if output not in shared or output.lengths or len(backward_readers[output]) != 1:
+        if output not in unpinned or output.lengths or len(backward_readers[output]) != 1:
             continue
         # Nothing is gained unless the backward pass keeps the layer's inputs anyway.
         if not all(backward_readers[source] and source not in recomputed for source in sources):
@@ -246,9 +252,9 @@ def _with_recomputation(runs: list[_UnitStep], shared: Collection[Array]) -> lis
         launch_bytes = _GPU_LAUNCH_BYTES if getattr(gradient.device, "profile", None) == "gpu" else 0
         operations, _ = gradient.work()
         if operations >= _OPERATIONS_PER_RECOMPUTED_BYTE * (output.nbytes + launch_bytes):
-            before[gradient].append(_UnitStep(layer, access, recomputes=True))
+            reruns_before[gradient].append(_UnitStep(layer, access, recomputes=True))
             recomputed.add(output)
-    return [each for run in runs for each in (*before[run.unit], run)]
+    return [each for run in runs for each in (*reruns_before[run.unit], run)]
 
 
 def _live_ranges(runs: Sequence[_UnitStep]) -> dict[Array, list[range]]:
@@ -266,11 +272,11 @@ def _live_ranges(runs: Sequence[_UnitStep]) -> dict[Array, list[range]]:
 
 
 def _choose_in_place(
-    runs: Sequence[_UnitStep], live: Mapping[Array, list[range]], fusions: Fusions
+    runs: Sequence[_UnitStep], live: Mapping[Array, list[range]], fusions: FusionTable
 ) -> dict[Array, Array]:
-    """Map each result to the input that it overwrites in place, whose memory is in the cache already."""
+    """Map each result to the input that it overwrites in place. That memory is in the cache already."""
     spans = {array: ranges[0] for array, ranges in live.items() if len(ranges) == 1}
-    result_over: dict[Array, Array] = {}
+    result_over: dict[Array, Array] = {}  # For each overwritten input, the result that takes its place.
     for step, (unit, access, recomputes) in enumerate(runs):
         if access is None or recomputes:
             continue
@@ -288,7 +294,7 @@ def _lay_out_buffers(
     live: Mapping[Array, list[range]], overwritten: Mapping[Array, Array], device: Device
 ) -> tuple[tuple[int, ...], dict[Array, tuple[int, int]]]:
     """Return the sizes of the arena's blocks, and the block and offset of each buffer."""
-    # Buffers that overwrite each other in place form a chain, which asks for its memory as one.
+    # Buffers that overwrite each other in place form a chain, which gets a single place in the arena.
     chains: dict[Array, list[Array]] = {}
     first_of: dict[Array, Array] = {}
     for array in live:
