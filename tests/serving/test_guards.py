@@ -19,7 +19,7 @@ from veles_lite import save_model
 from veles_lite.backends import NumpyDevice
 from veles_lite.cli import main
 from veles_lite.serving import requests as _requests
-from veles_lite.serving.memory import Budget, Share
+from veles_lite.serving.memory import Budget, Reservation
 from veles_lite.serving.server import Hosts
 from veles_lite.znicz.standard_workflow import StandardWorkflow
 
@@ -118,7 +118,7 @@ def test_what_can_never_fit_is_refused_with_its_cause(server):
 
 def test_memory_is_waited_for_unless_all_wait_for_each_other():
     budget = Budget(100)
-    first, second, third = Share(budget), Share(budget), Share(budget)
+    first, second, third = Reservation(budget), Reservation(budget), Reservation(budget)
     first.hold(40, "")
     second.hold(40, "")
     with pytest.raises(HTTPException, match="503"):

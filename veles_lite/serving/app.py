@@ -20,7 +20,7 @@ from starlette.types import Receive, Scope, Send
 from veles_lite.error import BadFormatError, ConfigError, LoaderError
 from veles_lite.serving import inference, predict_route
 from veles_lite.serving.batches import Batches
-from veles_lite.serving.memory import RETRY_SOON_HEADERS, Budget, Share
+from veles_lite.serving.memory import RETRY_SOON_HEADERS, Budget, Reservation
 from veles_lite.serving.requests import Exchange, Limits, Reply, json_response
 from veles_lite.support.text import quoted
 
@@ -99,7 +99,7 @@ class Service:
             )
         self._open_requests += 1
         try:
-            with contextlib.closing(Share(self._budget)) as memory:
+            with contextlib.closing(Reservation(self._budget)) as memory:
                 exchange = Exchange(request, batches, self.limits, memory)
                 body = b"".join([chunk async for chunk in self._read_body(request, memory)])
                 work = self._threads.submit(_build_reply, handle, exchange, body)
@@ -123,7 +123,7 @@ class Service:
             raise HTTPException(503, "The model is still being loaded.", RETRY_SOON_HEADERS)
         return self.batches
 
-    async def _read_body(self, request: Request, memory: Share) -> AsyncIterator[bytes]:
+    async def _read_body(self, request: Request, memory: Reservation) -> AsyncIterator[bytes]:
         """Yield the chunks of a request's body, within the limits on its size and time."""
         self.limits.check_bytes(int(request.headers.get("content-length", 0)))
         clock, timeout, size = asyncio.get_running_loop().time, self.limits.timeout, 0

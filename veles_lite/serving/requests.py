@@ -20,7 +20,7 @@ from veles_lite.loader.formats.base import is_padded
 from veles_lite.loader.formats.sequence_samples import as_batch
 from veles_lite.net.input_checks import sample_name
 from veles_lite.serving.batches import Batches
-from veles_lite.serving.memory import Share
+from veles_lite.serving.memory import Reservation
 
 #: With this window size, zlib recognises both kinds of header.
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
@@ -80,7 +80,7 @@ class Exchange:
     Each step reserves memory before it allocates any. An argument `who` names the data in error messages.
     """
 
-    def __init__(self, request: Request, batches: Batches, limits: Limits, memory: Share) -> None:
+    def __init__(self, request: Request, batches: Batches, limits: Limits, memory: Reservation) -> None:
         self.request, self.limits, self.memory = request, limits, memory
         self.model, self._batches = batches.model, batches
         output = self.model.trained.output
