@@ -76,14 +76,14 @@ class Unit(Configurable):
     """A step of a workflow. Subclasses define ``run`` and, where they allocate, ``initialize``.
 
     Attributes whose names end in an underscore are transient: pickling and copying drop them, and
-    `init_unpickled` makes them again.
+    `init_unpickled` makes them again. Attributes that hold functions or methods are dropped too.
     """
 
     #: The attributes that snapshots keep: Arrays, ndarrays, Bools and plain values. Those that base classes
     #: list are kept too.
     STATE: ClassVar[tuple[str, ...]] = ()
     #: Whether each entry of the state keeps its type and shape after `initialize`, so that a snapshot can be
-    #: checked against it. A subclass that adds to the state has to declare this again.
+    #: checked against it. A subclass that adds to the state is checked only if it declares this again.
     FIXED_STATE: ClassVar[bool] = False
 
     view_group: str = setting(
@@ -107,6 +107,7 @@ class Unit(Configurable):
     #: While this is true, the unit does not run, but the units after it do.
     gate_skip = _Gate()
     #: While this is true, the unit runs after any one of its predecessors, without waiting for the others.
+    #: The name is VELES's, in which that waiting is a gate. It does not affect `gate_block` or `gate_skip`.
     ignores_gate = _Gate()
 
     def __init__(
@@ -125,7 +126,7 @@ class Unit(Configurable):
         self.data_links: dict[str, Link] = {}
         self.demanded = {key for key, each in settings_of(type(self)).items() if each.default is DEMANDED}
         self.gate_block, self.gate_skip = Bool(), Bool()
-        self.ignores_gate = Bool(ignore_gate or ignores_gate)
+        self.ignores_gate = Bool(ignore_gate or ignores_gate)  # VELES spells the keyword ``ignore_gate``.
         self.is_initialized = False
         self.stopped = False
         self.run_calls = 0
@@ -181,6 +182,7 @@ class Unit(Configurable):
             if source not in self.links_from:
                 self.links_from.append(source)
                 source.links_to.append(self)
+                # The scheduler follows this list, so a unit's successors run in the order of their names.
                 source.links_to.sort(key=lambda unit: unit.name)
         return self
 
@@ -273,7 +275,7 @@ class Unit(Configurable):
             value = getattr(self, name)
             if not isinstance(value, Array):
                 state[name] = bool(value) if isinstance(value, Bool) else copy.deepcopy(value)
-            elif value:
+            elif value.size:
                 state[name] = np.array(value)
         return state
 
@@ -287,7 +289,7 @@ class Unit(Configurable):
                 current <<= bool(value)  # This sets the flag in place, for all units that share it.
             elif not isinstance(current, Array):
                 setattr(self, name, copy.deepcopy(value))
-            elif not current:
+            elif current.size == 0:
                 current.reset(np.array(value))
             elif current.shape == np.shape(value):
                 current.assign(value)
@@ -361,7 +363,10 @@ class Unit(Configurable):
         """Prepare for a run of the workflow. It is called before any unit runs, and `stop` always follows."""
 
     def _may_run(self) -> bool:
-        """Decide about a call of ``run`` on a unit that is uninitialized or stopped: raise, or skip it."""
+        """Handle a call of ``run`` on a unit that is uninitialized or stopped, and return whether to go on.
+
+        A plain unit never goes on. `Workflow` overrides this, so that it can be run again after it has ended.
+        """
         if not self.is_initialized:
             raise NotInitializedError(f"{self} was run before it was initialized.")
         self.warning("%s was run after it had been stopped, and did nothing.", self)
@@ -371,12 +376,13 @@ class Unit(Configurable):
 def _install_hooks(cls: type[Unit]) -> None:
     """Wrap the class's `initialize` and `run` in their checks and hooks.
 
-    Every subclass gets wrappers, but only the wrapper of the unit's own class acts. Those that are reached
-    through ``super()`` just call their method, so the hooks run once for each call.
+    Each class that defines one of these methods gets a wrapper for it, but only the most derived wrapper
+    acts. Those that are reached through ``super()`` just call their method, so the hooks run once per call.
     """
     for name, wrap in (("initialize", _checked_initialize), ("run", _counted_run)):
         method = getattr(cls, name, None)
-        # `hooked` points to the wrapper itself. A plain True would be copied by a user's functools.wraps.
+        # `hooked` points to the wrapper itself. If it were just True, a user's decorator would copy it with
+        # functools.wraps, and the decorated method would count as wrapped although it is not.
         if method is not None and getattr(method, "hooked", None) is not method:
             wrapper: Any = functools.wraps(method)(wrap(method))
             wrapper.hooked = wrapper

@@ -9,7 +9,7 @@ from zope.interface import implementer
 from tests.training.nets import workflow_of
 from tests.training.test_hand_linked import by_hand
 from veles_lite.backends import NumpyDevice
-from veles_lite.distributable import IDistributable, TriviallyDistributable
+from veles_lite.distributable import IDistributable, Peers, TriviallyDistributable
 from veles_lite.distributed.buckets import BUCKET_BYTES, Bucket, Summand, fill_buckets
 from veles_lite.distributed.launcher import launch
 from veles_lite.distributed.placement import Binding, core_share_of, device_spec
@@ -155,6 +155,22 @@ def test_an_array_that_consecutive_gradient_units_share_is_summed_once(without_m
     for gd in workflow.gds:
         gd.arrays_to_sum = lambda: [total]
     assert writers_of_sums(workflow, total) == [workflow.gds[0].name]
+
+
+def test_an_updater_sums_a_shared_array_once():
+    class Twins(Peers):
+        size = 2
+
+        def sum(self, values):
+            values *= 2
+
+    workflow, total = workflow_of(), Array(np.ones(6))
+    workflow.initialize(device=NumpyDevice())
+    workflow.peers = Twins()
+    for gd in workflow.gds:
+        gd.arrays_to_sum = lambda: [total]
+    workflow.updater.run()
+    assert total.mem.tolist() == [2] * 6
 
 
 def test_pooling_exchanges_nothing():

@@ -1,8 +1,8 @@
 """Picks the samples worth looking at from a pass over the validation or test set.
 
-The report shows two groups: the samples with the largest errors, and some that are evenly spaced over the
-set. `Reporter` makes a `Collector` for each pass and gives it every minibatch. The task decides what a
-sample's error is (`Task.judge`) and how samples are shown (`Task.gallery`). `sections` draws them.
+The report shows two groups: the worst samples, and some that are evenly spaced over the set. `Reporter` makes
+a `Collector` for each pass and gives it every minibatch. The task decides how badly a sample was predicted,
+which is its *badness* (`Task.judge`), and how samples are shown (`Task.gallery`). `sections` draws them.
 """
 
 from __future__ import annotations
@@ -30,7 +30,8 @@ class _Quota(NamedTuple):
     evenly_spaced: int
 
 
-#: The quota for each layout of a `Gallery`. For "errors", the evenly spaced ones are the points of a chart.
+#: The quota for each layout of a `Gallery`. The layout "errors" is that of a regression, whose evenly spaced
+#: samples are the points of a chart.
 _QUOTAS = {
     "mistakes": _Quota(worst=24, evenly_spaced=0),
     "errors": _Quota(worst=12, evenly_spaced=MAX_POINTS),
@@ -42,7 +43,7 @@ _QUOTAS = {
 class Example(NamedTuple):
     """One sample that the report shows, with its target and the net's prediction."""
 
-    #: The sample's error. For a classifier, this is the net's confidence in its wrong answer.
+    #: How badly the sample was predicted. For a classifier, this is the net's confidence in its wrong answer.
     badness: float
     #: The sample's index in the loader's data.
     sample: int
@@ -80,6 +81,7 @@ class Collector:
         self._max_worst, spaced = _Quota(0, 0) if self._gallery is None else _QUOTAS[self._gallery.layout]
         if self._gallery is not None and self._gallery.layout == "errors":
             spaced = max(1, spaced // self._task.size)  # Each output of a sample is a point in the chart.
+        # The loader's "classes" here are the test, validation and training sets.
         set_size = loader.class_lengths[loader.minibatch_class]
         #: The distance between two evenly spaced samples, or 0 if none are wanted.
         self._stride = math.ceil(set_size / spaced) if spaced else 0
@@ -96,8 +98,10 @@ class Collector:
         self._copies.take(
             (loader.minibatch_indices, self._evaluator.output, self._evaluator.labels_or_target), size
         )
-        # The offset is that of the minibatch's end. Under MPI, this process has only a part of it.
-        first = loader.minibatch_offset - loader.total_minibatch_size + loader.minibatch_start
+        # `minibatch_offset` is where the whole minibatch ends in the pass. Under MPI, `minibatch_start` is
+        # where this process's share starts within the minibatch.
+        minibatch_begin = loader.minibatch_offset - loader.total_minibatch_size
+        first = minibatch_begin + loader.minibatch_start
         self._positions.append(range(first, first + size))
         if self._copies.is_full:
             self._examine_copies()
@@ -113,7 +117,7 @@ class Collector:
         )
         worst = self._keep_worst([example for part in parts for example in part.worst])
         if self._gallery is not None and self._gallery.layout == "mistakes":
-            # The threshold for a yes is chosen at the end of the pass, so only now can probabilities become
+            # The decision threshold is chosen at the end of the pass, so only now can probabilities become
             # classes. Some of the worst samples may then turn out to be right.
             self._task.threshold = self._evaluator.current_threshold
             decoded = map(self._decode, worst)
@@ -134,7 +138,7 @@ class Collector:
                 for row in rows
             ]
 
-        # A task gives a negative error to a sample that it does not want shown.
+        # A task gives a negative badness to a sample that it does not want shown.
         rows = np.flatnonzero(badness >= 0)
         rows = rows[np.argsort(-badness[rows], kind="stable")[: self._max_worst]]
         self._worst = self._keep_worst(self._worst + examples_at(rows))

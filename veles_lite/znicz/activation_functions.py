@@ -94,7 +94,7 @@ class Activation:
     def fused(cls, name: str, alpha: float | None = None, beta: float | None = None) -> Self:
         """Return the function `name`. It must be one whose derivative can be found from its output alone."""
         activation = cls(name, alpha, beta)
-        activation.require(activation.is_fusable)
+        activation.require(activation.has_slope_from_output)
         return activation
 
     @classmethod
@@ -149,7 +149,7 @@ class Activation:
         return self._evaluate(self.term, np.asarray(x), None)
 
     def slope(self, x: np.ndarray | None, y: np.ndarray) -> Any:
-        """Return the derivative at `x`, where the value is `y`. If `is_fusable`, `x` may be None."""
+        """Return the derivative at `x`, where the value is `y`. `x` may be None if `y` is enough."""
         return self._evaluate(self.slope_term, x, np.asarray(y))
 
     @property
@@ -163,7 +163,7 @@ class Activation:
         return _value_and_slope(self.name)[1]
 
     @property
-    def is_fusable(self) -> bool:
+    def has_slope_from_output(self) -> bool:
         """Whether the derivative needs only the output, so that a layer need not keep the argument."""
         return "x" not in terms.names_in([self.slope_term])
 

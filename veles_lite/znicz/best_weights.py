@@ -19,7 +19,6 @@ class _StateKeeper(Unit):
     """Keeps a copy of other units' state, which snapshots store under the keys ``<unit>/<attribute>``."""
 
     FIXED_STATE = True
-
     step_phase = "control"
     view_group = "TRAINER"
 
@@ -48,7 +47,10 @@ class _StateKeeper(Unit):
 
 
 class BestWeights(_StateKeeper):
-    """Copies the state of the workflow's forward units after each best epoch. It runs after the update."""
+    """Copies the state of the workflow's forward units after each best epoch.
+
+    It runs after the update, so it also stops the decision's clock at the end of an epoch's training.
+    """
 
     def __init__(self, workflow: Workflow, *, decision: Decision, **kwargs: Any) -> None:
         super().__init__(workflow, **kwargs)
@@ -59,7 +61,7 @@ class BestWeights(_StateKeeper):
         if not decision.last_minibatch:
             return
         if decision.minibatch_class == TRAIN:
-            decision.training_pass_ends()
+            decision.stop_clock()
         elif decision.minibatch_class == VALID and decision.improved:
             self._save_state_of(self._forwards())
 
@@ -71,10 +73,12 @@ class BestWeights(_StateKeeper):
 
 
 class Tester(_StateKeeper):
-    """Has the test set scored with the best weights, once the decision is complete.
+    """Runs the test set with the best weights when training has ended.
 
-    It runs before the loader. After the test it puts everything back as training left it, so that training
-    can be continued, and sets `complete`.
+    Training has ended when ``decision.complete`` is set. After the test, this unit puts everything back as
+    training left it, so that training can be continued. Then it sets its own `complete`, which ends the run.
+
+    It runs first in each step, before the loader, so it also starts the decision's clock.
     """
 
     def __init__(self, workflow: Workflow, *, loader: Any, best_weights: BestWeights, **kwargs: Any) -> None:
@@ -96,7 +100,7 @@ class Tester(_StateKeeper):
         if self._saved:  # The run was resumed from a snapshot that was taken during a test.
             self._end_test()
         if not (self.test_only or self.decision.complete):
-            self.decision.step_begins()
+            self.decision.start_clock()
         elif self.decision.class_lengths[TEST]:
             self._begin_test()
         else:

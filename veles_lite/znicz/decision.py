@@ -291,12 +291,12 @@ class Decision(Unit):
     # The decision runs in the middle of a step, so by itself it would miss the start of a training pass and
     # the last update. `Tester` and `BestWeights` run at the two ends of a step, and call these methods.
 
-    def step_begins(self) -> None:
+    def start_clock(self) -> None:
         """Start the clock, unless a training pass is under way."""
         if not self._in_training_pass_:
             self._clock_ = perf_counter()
 
-    def training_pass_ends(self) -> None:
+    def stop_clock(self) -> None:
         """Wait for the device, and add the end of the last training step to the epoch's time."""
         self.evaluator.device.sync()
         self._add_training_time(self.history[-1] if self.epoch_ended else self._open_epoch)

@@ -214,7 +214,7 @@ class GDAdd(GDJoin, Elementwise):
         return ["err_input"] * len(self.input_names)
 
     def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
-        self.activation.require(self.activation.is_fusable)
+        self.activation.require(self.activation.has_slope_from_output)
         # Allocating `err_input` must not replace an `err_output` that it stands for.
         if self.input and self.err_output and self.err_output.shape != self.input.shape:
             raise BadFormatError(

@@ -3,6 +3,8 @@
 Each step runs these units in turn. The gradient units and the updater are skipped outside training::
 
     repeater > tester > loader > forwards > evaluator > decision > gds > updater > best_weights
+
+If they are configured, `lr_adjuster` runs just before the updater, and `moving_average` just after it.
 """
 
 from __future__ import annotations
@@ -258,8 +260,9 @@ class StandardWorkflow(AcceleratedWorkflow):
 
     def link_gds(self, *parents: Unit) -> Unit:
         """Make the gradient units, which leave the update to the updater. Return the one that runs last."""
-        errors, keeps_err_inputs = (self.evaluator, "err_output"), self.memory_policy.keep == "all"
-        self._backward = BackwardPass(self, self.net_units, errors, self.gd_config, keeps_err_inputs)
+        loss_gradient = (self.evaluator, "err_output")
+        keeps_err_inputs = self.memory_policy.keep == "all"
+        self._backward = BackwardPass(self, self.net_units, loss_gradient, self.gd_config, keeps_err_inputs)
         link_in_turn(self._backward.units, parents)
         for unit in self._backward.units:
             unit.gate_skip = self.decision.gd_skip
@@ -288,7 +291,7 @@ class StandardWorkflow(AcceleratedWorkflow):
         return self.end_point.link_from(self.tester, *parents)
 
     def link_after_step(self, unit: _U) -> _U:
-        """Run `unit` at the end of every step, on any set, after any units linked this way earlier.
+        """Run `unit` at the end of every step, also outside training, after units linked this way earlier.
 
         At that point, the state of all units is one from which the run can be resumed.
         """
@@ -342,7 +345,8 @@ class StandardWorkflow(AcceleratedWorkflow):
         keywords, task = keywords_of(cls), task_named(evaluator_class.TARGETS)
         if "targets" in keywords and (config.get("targets") or not task.HAS_LABELS):
             config["targets"] = objective.targets_for(evaluator_class, config.get("targets"))
-        # Such a loader gives the ignored pixels the label that the evaluator ignores by default.
+        # A loader that takes `ignore_label` relabels those pixels with the label that the evaluator ignores
+        # by default, so the setting moves from the evaluator to the loader.
         if "ignore_label" in evaluator_config and "ignore_label" in keywords:
             config.setdefault("ignore_label", evaluator_config.pop("ignore_label"))
         is_net_given = self.net_units is not None and not self.net_units.is_from_list

@@ -1,7 +1,11 @@
 """The optimizer: the unit that turns gradients into new parameters.
 
-The update rule is in compute/update. A slot is an array that the optimizer keeps for one parameter, such as
-its momentum or its accumulated gradient.
+The update rule and these helpers are in ``compute/update``:
+
+- A `Tensor` is one parameter, with its gradients and its slots. Tied weights have a gradient for each layer.
+- A *slot* is an array that the optimizer keeps for one parameter, such as its momentum. The slot ``total``
+  exists if gradients must be added up, over layers or minibatches, and the update then applies that sum.
+- A `Step` holds the coefficients that change from one update to the next, such as the schedule's factor.
 """
 
 from __future__ import annotations
@@ -36,8 +40,9 @@ class Updater(AcceleratedUnit):
     """The optimizer: it sums, clips and applies the gradients of the units given to `add_gd_unit`.
 
     Each layer follows the settings of its own gradient unit. `clip_norm` is applied before `clip_value`.
-    With `accumulate_steps` above 1, an update takes the mean over the samples of that many minibatches;
-    link `batch_size` for that, and `train_ended` so that the end of an epoch also makes an update.
+    With `accumulate_steps` above 1, an update takes the mean over the samples of that many minibatches.
+    For that, link `batch_size` to the loader's ``total_minibatch_size``. Also link `train_ended` to the
+    loader's, so that the end of an epoch makes an update.
     """
 
     STATE = ("update_count", "waiting_steps", "waiting_samples", "adam_steps")
@@ -60,8 +65,9 @@ class Updater(AcceleratedUnit):
         #: Turn this off where another unit has summed the gradients over `peers` already.
         self.sums_over_peers = True
         self.update_count = 0
-        #: The minibatches accumulated since the last update, and their samples or total weight.
+        #: How many minibatches have been accumulated since the last update.
         self.waiting_steps = 0
+        #: The number of samples in those minibatches, or their total weight where samples have weights.
         self.waiting_samples: float = 0
         #: Adam's steps are counted by layer, since one may be unfrozen long after the others began.
         self.adam_steps: dict[str, int] = {}
@@ -113,28 +119,35 @@ class Updater(AcceleratedUnit):
         self._launches_ = Launches(self, self._tensors_[0].value.dtype, self._clipping or None)
         # The kernels are built now, because if a build fails in `initialize`, another device can be tried.
         self._launches_.prepare_sums(self._unfrozen_tensors())
-        self._launches_.prepare((tensor, tensor.step(1, 1, 0)) for tensor in self._unfrozen_tensors())
+        self._launches_.prepare(
+            (tensor, tensor.step(number=1, gradient_scale=1, clip_value=0))  # Any coefficients will do here.
+            for tensor in self._unfrozen_tensors()
+        )
 
     def ocl_run(self) -> None:
         if not self._tensors_:
             return
         tensors = self._unfrozen_tensors()
+        self._sum_over_peers()
         self._launches_.add_gradients(tensors, *self._count_minibatch())
-        if (scale := self._scale_if_due()) is None:
+        if not self._is_update_due():
             return
+        scale = self._end_accumulation()
         if self._clipping and tensors:
             self._launches_.measure_norm(tensors, scale, float(self.clip_norm or math.inf))
         self._launches_.update(self._prepare_steps(scale))
 
     def numpy_run(self) -> None:
-        is_first, share = self._count_minibatch()
+        self._sum_over_peers()
+        is_first, weight = self._count_minibatch()
         tensors = self._unfrozen_tensors()
         for tensor in tensors:
             if tensor.total:
-                added = sum(share * gradient.mem for gradient in tensor.gradients)
+                added = sum(weight * gradient.mem for gradient in tensor.gradients)
                 tensor.total.assign(added if is_first else tensor.total.mem + added)
-        if (scale := self._scale_if_due()) is None:
+        if not self._is_update_due():
             return
+        scale = self._end_accumulation()
         if self._clipping:
             norm = scale * math.sqrt(sum(np.vdot(t.gradient.mem, t.gradient.mem) for t in tensors))
             factor = min(float(self.clip_norm or math.inf) / (norm + _NORM_EPSILON), 1)
@@ -147,6 +160,7 @@ class Updater(AcceleratedUnit):
             apply_rule(tensor.rule, step, value, tensor.gradient.mem, penalty, **tensor.writable_slots())
 
     def work(self) -> tuple[int, int]:
+        # An update reads and writes the value and each slot, and reads the gradient. FLOPs are not counted.
         return 0, sum(tensor.value.nbytes * (3 + 2 * len(tensor.slots)) for tensor in self._tensors_)
 
     def get_state(self) -> dict[str, Any]:
@@ -170,10 +184,11 @@ class Updater(AcceleratedUnit):
                         f"{np.shape(values)}."
                     )
                 tensor.slot(name).assign(values)
-        # Only layers that use Adam have a second moment. Without counts of their own, they took every update.
+        # The layers that use Adam are those with a second moment.
         names = [
             each.unit.layer_name for each in self._layers_ if f"{each.tensors[0].key}/second_moment" in state
         ]
+        # Old snapshots have no `adam_steps`. Each layer is then assumed to have taken part in every update.
         counts = state.get("adam_steps", dict.fromkeys(names, self.update_count))
         self.adam_steps = {name: max(0, int(counts.get(name, 0))) for name in names}
         if self.accumulate_steps == 1:
@@ -203,23 +218,28 @@ class Updater(AcceleratedUnit):
     def _awaits_gradients(self) -> bool:
         return not all(unit.is_initialized for unit in self.gd_units)
 
-    def _count_minibatch(self) -> tuple[bool, float]:
-        """Count a minibatch, and return whether it is an update's first, and the weight of its gradients."""
+    def _sum_over_peers(self) -> None:
+        """In data-parallel training, all-reduce the gradients, unless another unit has done so."""
         if self.sums_over_peers and self.peers.size > 1:
-            for array in (array for unit in self.gd_units for array in unit.arrays_to_sum()):
+            # An Array that several units return must be summed only once.
+            for array in dict.fromkeys(array for unit in self.gd_units for array in unit.arrays_to_sum()):
                 array.map_write()
                 self.peers.sum(array.mem)
-        share: float | None = 1 if self.accumulate_steps == 1 else self.step_weight
-        if share is None:
-            share = self.batch_size
-        self.waiting_steps += 1
-        self.waiting_samples += share
-        return self.waiting_steps == 1, float(share)
 
-    def _scale_if_due(self) -> float | None:
-        """Return the factor from the summed gradients to their mean, or None if more minibatches are due."""
-        if self.waiting_steps < self.accumulate_steps and not self.train_ended:
-            return None
+    def _count_minibatch(self) -> tuple[bool, float]:
+        """Count a minibatch. Return whether it is the first of an update, and its gradients' weight."""
+        weight: float | None = 1 if self.accumulate_steps == 1 else self.step_weight
+        if weight is None:
+            weight = self.batch_size
+        self.waiting_steps += 1
+        self.waiting_samples += weight
+        return self.waiting_steps == 1, float(weight)
+
+    def _is_update_due(self) -> bool:
+        return self.waiting_steps >= self.accumulate_steps or bool(self.train_ended)
+
+    def _end_accumulation(self) -> float:
+        """Count an update and reset the counters. Return the factor from the gradients' sum to their mean."""
         scale = 1 / (self.waiting_samples or 1)
         self.update_count += 1
         self.waiting_steps = self.waiting_samples = 0

@@ -20,14 +20,15 @@ __all__ = ["Activated"]
 class Activated(Forward):
     """The base of layers with a fused activation function, which saves a pass over their output.
 
-    The constructor turns the setting `activation` into an `Activation`, which includes the constants.
+    The setting `activation` is a name. The constructor replaces it with an `Activation`, which also holds
+    `alpha` and `beta`.
     """
 
-    #: The name of the function that the class applies unless it is given another.
+    #: The name of the layer type's default activation, such as ReLU for ``conv_relu``.
     ACTIVATION: ClassVar[str] = "linear"
 
     activation: Activation = setting(
-        None, "The name of a fused activation function, in place of the type's own."
+        None, "The name of a fused activation function, in place of the layer type's default."
     )
     alpha: float | None = setting(None, "The first constant of the activation function, if it has one.")
     beta: float | None = setting(None, "The second constant of the activation function, if it has one.")
@@ -38,16 +39,21 @@ class Activated(Forward):
         self.activation = Activation.for_layer_output(name, self.alpha, self.beta)
 
     def attribute_settings(self) -> Settings:
+        """Return the layer's settings, with the `Activation` turned back into a name and constants."""
         return super().attribute_settings() | self.activation.settings
 
     def kept_for_backward(self) -> Collection[str]:
+        """Keep the output too if there is an activation, since its derivative is computed from the output."""
         return ("input",) if self.activation.is_linear else ("input", "output")
 
     def with_activation(self, node: Node, activation: Settings) -> Node | None:
+        """Return `node` with the settings in `activation` added, or None if it has an activation already."""
         return node.changed(settings={**node.settings, **activation}) if self.activation.is_linear else None
 
     def learns_through(self, activation: Settings) -> bool:
-        return Activation(activation["activation"]).is_fusable
+        """The value before the activation is never stored, so the derivative must follow from the output."""
+        name = activation["activation"]  # The other keys are the function's constants.
+        return Activation(name).has_slope_from_output
 
     def _onnx_activation(self, graph: Builder, x: Port) -> Port:
         """Add the activation function of `x` to an ONNX graph."""

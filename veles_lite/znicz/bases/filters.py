@@ -288,7 +288,7 @@ class FilterGradient(GradientDescentBase, _FilterUnit):
             self.link_settings(link.source)
         if super().initialize(device=device, **kwargs):
             return True
-        self.activation.require(self.activation.is_fusable)
+        self.activation.require(self.activation.has_slope_from_output)
         self.geometry_ = self.linked_geometry().checked(self)
         self.require_size("err_output", self._output_shape())
         self.require_size("weights", self.geometry_.weights_shape)
