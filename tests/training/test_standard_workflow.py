@@ -132,8 +132,9 @@ def test_units_before_the_update_see_and_change_the_gradients(device):
 
 @pytest.mark.parametrize("first", ["link_before_update", "link_after_step"])
 @pytest.mark.parametrize("second", ["link_before_update", "link_after_step"])
-def test_linking_a_unit_into_the_loop_twice_is_refused(first, second):
-    workflow = workflow_of(epochs=1)
+@pytest.mark.parametrize("layers", [MLP, lambda loader: MLP], ids=["list", "function"])
+def test_linking_a_unit_into_the_loop_twice_is_refused(first, second, layers):
+    workflow = workflow_of(layers, epochs=1)
     probe = getattr(workflow, first)(Probe(workflow, list))
     with pytest.raises(GraphError, match="in the loop already"):
         getattr(workflow, second)(probe)

@@ -310,7 +310,7 @@ class StandardWorkflow(AcceleratedWorkflow):
 
     def _add_once(self, unit: Unit) -> None:
         """Refuse a unit that is in the loop already. At two places of a step, it would wait for itself."""
-        if unit in self._added_units and unit.links_from:
+        if unit in self._added_units and (unit.links_from or unit.links_to):
             raise GraphError(f"{unit} is in the loop already. To run it twice in a step, make a second unit.")
         self._added_units.append(unit)
 
