@@ -33,7 +33,7 @@ __all__ = ["AcceleratedUnit", "AcceleratedWorkflow", "INumpyUnit", "IOpenCLUnit"
 
 _PRECISIONS = {"float": np.float32, "float32": np.float32, "double": np.float64, "float64": np.float64}
 _VALUE_TYPES = ("float32", "float64", "int32", "int64")
-#: From this many elements on, compiling the sizes into a kernel saves more time than the extra build takes.
+#: If a launch handles this many elements, compiling its sizes in saves more time than the extra build takes.
 _MIN_ELEMENTS_TO_SPECIALISE = 1 << 15
 
 
@@ -106,6 +106,7 @@ class AcceleratedUnit(Unit):
         #: Whether the planner will call `init_backend`, once it knows how the unit is fused.
         self.awaits_plan_ = False
         #: If set, each run calls ``wrapper_(unit, run)``, where ``run`` is ``numpy_run`` or ``ocl_run``.
+        #: Layers that read padded sequences have such a wrapper, which takes care of the padding.
         self.wrapper_: Any = None
 
     @property
@@ -167,8 +168,11 @@ class AcceleratedUnit(Unit):
     ) -> Program:
         """Compile the files in `sources_`, or those named in `sources`, into `program_`.
 
-        Kernels get `sizes` by ending their parameters with the macro ``SIZES``. The sizes are compiled
-        in when a launch handles many `elements`; else they are arguments, and one build serves all shapes.
+        `defines` become macros. `sizes` are named integers, such as the batch size. If a launch handles many
+        `elements`, they become macros too, which is faster. Otherwise they are passed as arguments, so that
+        one build serves all shapes. A kernel ends its parameter list with the macro ``SIZES``, which declares
+        those arguments or is empty.
+
         `cache_file_name` has no effect, since builds are cached by their text.
         """
         real = self.program_dtype(dtype)
@@ -343,7 +347,7 @@ def _should_specialise(elements: int) -> bool:
 
 
 def _kernel_folders(cls: type) -> list[Path]:
-    """Return where a class's kernels may be: beside its module or a base's, and in ``ocl`` there."""
+    """Return the folders of the modules that define `cls` and its bases, each with its subfolder ``ocl``."""
     folders: list[Path] = []
     for base in cls.__mro__[:-1]:
         if base.__module__.startswith("veles_lite."):  # The package's own folder is searched last anyway.

@@ -35,7 +35,8 @@ _GPU_GROUP_SIZE = 256
 _MAX_DEFAULT_TEAM_SIZE = 32
 #: This many work-items keep a large graphics card busy.
 _ITEMS_TO_FILL_A_GPU = 65536
-#: A CPU's launch is cut into several tasks for each core, so that a slow core does not hold up the others.
+#: On a CPU, a task is a work-item that loops over a part of the launch. Each core gets several tasks, so that
+#: a slow core does not hold up the others.
 _CPU_TASKS_PER_CORE = 8
 #: A task with fewer elements than this does not repay waking another thread.
 _CPU_TASK_ELEMENTS = 16384
@@ -184,7 +185,11 @@ class Kernel:
         return self
 
     def spread(self, count: int, elements_each: int = 1) -> Self:
-        """Set the work size for a ``FOR_EACH`` over `count` items that touch `elements_each` values each."""
+        """Set the work size for a ``FOR_EACH`` over `count` items that touch `elements_each` values each.
+
+        On a GPU each item gets a work-item. On a CPU a few work-items each loop over many items, and
+        `elements_each` only tells how many threads are worth waking.
+        """
         if self.device.profile == "cpu":
             worthwhile_tasks = count * elements_each // _CPU_TASK_ELEMENTS
             tasks = min(count, worthwhile_tasks, self.device.cores * _CPU_TASKS_PER_CORE)
@@ -218,7 +223,7 @@ class Kernel:
         return self.over([round_up(count, teams_per_group), parts * team], [teams_per_group, team])
 
     def _group_size_for(self, items: int) -> int:
-        """Return `items` rounded up to a power of two, or the largest one that the kernel allows."""
+        """Return `items` rounded up to a power of two, but no more than the kernel's work-groups may have."""
         return 1 << (min(_GPU_GROUP_SIZE, self.max_group_size, 2 * items - 1).bit_length() - 1)
 
     def bind_last(self, *arguments: Any) -> Self:

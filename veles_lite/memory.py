@@ -88,7 +88,7 @@ class Array:
         self.shallow_pickle = shallow_pickle
         #: Counts the changes to memory that this Array owns. Read `version`, which is right for views too.
         self.change_count = 0
-        #: The host's memory. In a view it only stands for the shape and the dtype.
+        #: The host's memory. A view has a dummy here, which only records the shape and the dtype.
         self._host: np.ndarray | None = None
         #: The buffer on the device and its mapping state, or None on NumPy. A view has a `_ViewMirror`.
         self.mirror: Mirror | _ViewMirror | None = None
@@ -126,7 +126,10 @@ class Array:
 
     @property
     def host(self) -> np.ndarray:
-        """The host's memory, without mapping it. It is current only on an idle device that works in place."""
+        """The host's memory. Unlike `mem`, this does not map the Array or wait for the device.
+
+        So it is safe to use only while the device is idle, and only if the device works in the host's memory.
+        """
         if self.owner is None:
             return self._require_host()
         return self.owner.host.reshape(-1)[self.offset : self.offset + self.size].reshape(self.shape)
@@ -146,7 +149,7 @@ class Array:
 
     @property
     def is_being_written(self) -> bool:
-        """Whether the host may have changed the contents since `version` last rose."""
+        """Whether `mem` is writable now, so that the contents may change without `version` rising."""
         return self.mirror is None or self.mirror.writing
 
     def reset(self, new_mem: np.ndarray | None = None) -> None:

@@ -228,7 +228,8 @@ def setting(
 
     `default` may be `REQUIRED` or `DEMANDED`. If it is None, then None also passes the `check`.
     A layer's setting that is not `stored` belongs to one process or device, and snapshots leave it out.
-    One that `may_change` does not alter what the trained layer computes, so a resumed run may differ in it.
+    A setting that `may_change` does not alter what the trained layer computes, so a resumed run may give it
+    another value.
     A stored value may become part of a kernel's source, so it is limited to numbers and single words. Set
     `parsed` to allow any text, for a layer that parses the text and never pastes it into a kernel.
     """

@@ -28,7 +28,8 @@ from veles_lite.support.extras import import_extra
 #: A wait spins for this long. Then it sleeps between polls, for longer the longer it has waited.
 _SPIN_SECONDS = 0.02
 _SHORTEST_SLEEP, _LONGEST_SLEEP = 5e-5, 5e-3
-#: Before an abort, the launcher needs time to pass our output on, and the others to notice a cut link.
+#: Before an abort, the launcher needs time to pass our output on. After a cut link, the other processes also
+#: need time to notice it.
 _SECONDS_TO_RELAY_OUTPUT, _SECONDS_FOR_ALL_TO_NOTICE = 0.3, 3.0
 #: After waiting this long, a process tells the others what it waits for.
 _SECONDS_BEFORE_REPORTING_A_STALL = 1.0
@@ -111,7 +112,7 @@ class MPIPeers(Peers):
         return self._start(_BACKGROUND, "Iallreduce", self._mpi.IN_PLACE, values)
 
     def is_done(self, collective: Collective) -> bool:
-        """Whether `collective` has ended. The call also advances all others, as MPI works only in calls."""
+        """Whether `collective` has ended. The call also lets MPI make progress on the other collectives."""
         if done := collective.request.Test():
             self._open_requests.pop((collective.channel, collective.number), None)
         return done

@@ -60,8 +60,8 @@ def require_identical(workflow: Workflow) -> None:
     """Raise `ReplicaError` in all processes unless their parameters agree bit for bit."""
     if not (differing := _differing_arrays(workflow, list(replicated_arrays(workflow)))):
         return
-    # One faulty unit soon makes the other units' arrays differ too. The likely cause is a unit without the
-    # trait `static`, which most built-in layers have, so the error names such a unit if there is one.
+    # One faulty unit soon makes the other units' arrays differ too. Most built-in layers have the trait
+    # `static`, so a unit without it is probably the user's, and the likelier cause.
     suspects = [each for each in differing if not traits_of(each.unit).static] or differing
     unit, name, _ = suspects[0]
     devices = sorted(set(workflow.peers.gather(getattr(getattr(unit, "device", None), "name", ""))))
@@ -98,7 +98,7 @@ class ReplicaCheck(Unit):
 
 
 def replicated_arrays(workflow: Workflow) -> Iterator[ReplicatedArray]:
-    """Yield the arrays of `workflow` that are compared. One that several units share is yielded once."""
+    """Yield the arrays of `workflow` that are compared. A shared array is yielded only once."""
     units = [unit for unit in workflow.walk() if unit.is_initialized]
     batch_sizes = {len(unit.minibatch_data) for unit in units if isinstance(unit, Loader)}
     seen: set[int] = set()

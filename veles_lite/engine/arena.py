@@ -19,7 +19,8 @@ from veles_lite.memory import MAX_ELEMENTS, Array, aligned_zeros, view_alignment
 from veles_lite.support.arithmetic import round_up
 from veles_lite.support.process import release_free_memory
 
-#: For an arena of at least this size, the memory that its buffers had before is returned to the system.
+#: Buffers have host memory of their own until they move into the arena. If the arena is at least this large,
+#: that freed memory is handed back to the operating system.
 _BYTES_WORTH_RELEASING = 32 << 20
 
 
@@ -55,7 +56,7 @@ def lay_out(requests: Sequence[Request], device: Device) -> tuple[tuple[int, ...
 
 
 def _first_fit(requests: dict[int, Request], capacity: int, alignment: int) -> dict[int, int]:
-    """Return the lowest free offset of each request, in elements. Those beyond `capacity` get none."""
+    """Return the lowest free offset of each request, in elements. Leave out any that pass `capacity`."""
     offsets: dict[int, int] = {}
     placed: list[tuple[int, int, int]] = []  # The start, end and steps of each placed request, lowest first.
     for index, (size, _, live) in requests.items():
@@ -86,7 +87,7 @@ class Arena:
     def __init__(self, order: Sequence[object], device: Device) -> None:
         #: The number of each unit's step, by the unit's ``id``.
         self.steps = {id(unit): step for step, unit in enumerate(order)}
-        #: Whether one of the arena's units is running. At other times a buffer may hold another's values.
+        #: Whether one of the arena's units is running. Only then may its buffers be accessed.
         self.is_open = False
         self.blocks: dict[int, Array] = {}
         self._device = device
@@ -99,13 +100,13 @@ class Arena:
         return self.blocks[number]
 
     def release_former_memory(self) -> None:
-        """Return to the system the memory that the buffers had before. Call this before the first pass."""
+        """Hand the memory that the buffers had before the arena back to the system, before the first pass."""
         if sum(block.nbytes for block in self.blocks.values()) >= _BYTES_WORTH_RELEASING:
             release_free_memory()
 
 
 class Lease(NamedTuple):
-    """Records during which `live` ranges of steps a buffer's memory in the `arena` holds its own values."""
+    """A buffer's right to its memory in the `arena`, which holds only during the `live` ranges of steps."""
 
     arena: Arena
     #: How an error message refers to the buffer.

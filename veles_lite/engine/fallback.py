@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
-#: This is false within `with_fallback`. Only the outermost call restarts, so all its parts share one device.
+#: This is false within `with_fallback`. Only the outermost call restarts, so that nested calls all end up on
+#: the same device.
 _may_restart = contextvars.ContextVar("may_restart", default=True)
 
 
@@ -60,7 +61,7 @@ def forbid_fallback() -> None:
 
 
 def _exclude_device(refusal: CompilerRefusal) -> bool:
-    """Rule the refusing device out, and return True, unless the user asked for it or no other is left."""
+    """Rule the refusing device out. Return False instead if the user named it, or no other is left."""
     device = refusal.device
     if device.select_replacement is None or device.spec in discovery.excluded:
         return False

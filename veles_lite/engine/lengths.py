@@ -31,7 +31,7 @@ class Lengths:
 
     @classmethod
     def of_data(cls, batch: Array) -> Lengths:
-        """Return the lengths of a net's input `batch`. Their counts are 0 until they are measured."""
+        """Return the lengths of a net's input `batch`. `counts` holds zeros until the batch is measured."""
         rows, steps = batch.shape[:2]
         return cls(Array(aligned_zeros(rows, precision_of(batch.dtype))), np.arange(steps + 1))
 
@@ -56,7 +56,7 @@ def unpadded_mask(lengths: np.ndarray, steps: int) -> np.ndarray:
 
 
 def count_steps(samples: np.ndarray) -> np.ndarray:
-    """Return the lengths of samples whose padding is NaN, or negative if they are integers."""
+    """Return the length of each sample. Padding is NaN in floats, and negative in integers."""
     first_channel = samples.reshape(*samples.shape[:2], math.prod(samples.shape[2:]))[..., 0]
     is_real = first_channel >= 0 if samples.dtype.kind == "i" else ~np.isnan(first_channel)
     # A sequence ends after its last step that is not padding.
@@ -116,7 +116,8 @@ class PaddingOps:
     def prepare_scaling(self, factors: np.ndarray) -> None:
         """Store the factors for `scale_last`.
 
-        ``factors[n, i]`` multiplies the step ``i`` before the last one, in a sequence whose count is ``n``.
+        ``factors[n, i]`` multiplies the step ``i`` before the last one, in a sequence that had the length
+        ``n`` at the net's input.
         """
         rows, _, channels = self._shape
         self._factors = Array(factors.astype(self._dtype))

@@ -64,7 +64,7 @@ def head_at(net: Net, output: str) -> Head | None:
         return None
     first, *others = head.classifiers
     is_chain = all(len(node.inputs) == 1 for node in head.tail)
-    if not (is_chain or others or has_scores(net, head)):  # A normalised embedding, for example.
+    if not (is_chain or others or has_scores(net, head)):  # It may be a normalised embedding.
         return None
     if not others and is_vector(net, first.name):
         # A backbone may end in a wide dense layer with an activation, such as BERT's pooler.
@@ -76,14 +76,13 @@ def head_at(net: Net, output: str) -> Head | None:
 def last_layers(net: Net, output: str, past_parameters: bool = False) -> Head | None:
     """Return the last dense or convolutional layers before `output`, with the layers that follow them.
 
-    The result is None if one of those that follow has parameters, unless `past_parameters` allows that.
+    The result is None if a following layer has parameters, unless `past_parameters` allows that.
     """
     reached, classifiers, tail = {output}, list[Node](), list[Node]()
     for node in reversed(net.nodes):
         if node.name not in reached:
             continue
-        # Dense and convolutional layers have ACTIVATION. An embedding has a size too, but is no classifier.
-        if size_setting(node) and hasattr(node.unit_class, "ACTIVATION"):
+        if _is_dense_or_convolutional(node):
             classifiers.insert(0, node)
         elif node.borrows_from or (node.parameters and not past_parameters):
             return None
@@ -112,6 +111,11 @@ def is_vector(net: Net, name: str) -> bool:
     return math.prod(shape) == max(shape, default=1)
 
 
+def _is_dense_or_convolutional(node: Node) -> bool:
+    # An embedding has a size setting too. Only dense and convolutional layers also have an activation.
+    return size_setting(node) is not None and hasattr(node.unit_class, "ACTIVATION")
+
+
 def _gives_scores(net: Net, node: Node, head: Head) -> bool:
     """Return whether a layer that runs at each pixel or step is a classifier, and not part of a backbone."""
     if any(size_setting(net[name]) for name in net.reached_from(node.name) - {node.name}):
@@ -127,7 +131,7 @@ def _gives_scores(net: Net, node: Node, head: Head) -> bool:
         is_upsampled = math.prod(output.sample_shape[:-1]) > math.prod(x.sample_shape[:-1])
         return is_pointwise or narrows or is_upsampled
     # SqueezeNet applies a ReLU to its scores before it pools them. Backbones do the same to their features,
-    # but their last layer adds channels.
+    # but their last layer has more channels than its input, where a classifier has fewer.
     source = node.inputs[0]
     follows_dropout = source in net and traits_of(net[source].layer).identity_in_evaluation
     looks_like_classifier = narrows or follows_dropout or "classif" in node.name.lower()

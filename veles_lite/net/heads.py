@@ -61,7 +61,7 @@ def with_new_head(net: Net, per_pixel: bool | None = None) -> Net:
     It gives scores for each pixel or step if `per_pixel`, and otherwise for each sample. With None, it is of
     the same kind as the old classifier.
     """
-    if awaiting := awaiting_size(net):  # The head is new already, but may be of the other kind.
+    if awaiting := awaiting_size(net):  # The head is new already, but may not match `per_pixel`.
         if per_pixel in (None, gives_maps(net)):
             return _resized_to_input(net) if per_pixel else _with_unsized(net, awaiting)
         net = _with_placeholder_size(net)
@@ -88,7 +88,7 @@ def gives_maps(net: Net) -> bool:
 
 
 def is_subsampled(net: Net) -> bool:
-    """Return whether the net's map is smaller than its input by a whole factor, as SegFormer's is."""
+    """Return whether the net gives an image that is smaller than its input by a whole factor."""
     x, y = next(iter(net.inputs.values())), _with_placeholder_size(net).value_of(net.outputs[0])
     sides = zip(x.shape[1:3], y.shape[1:3], strict=False)
     return x.axes == y.axes == "NHWC" and all(
@@ -194,7 +194,8 @@ def _with_head_like(net: Net, head: Head, to_input_size: bool) -> Net | None:
             new = _ending_in(new, resampling.changed(inputs=inputs, **_UNSIZED))
         names[old.name] = old.name if old.name in new else inputs[0]
     new = drop_unused(new.changed(outputs=[names[head.output]]))
-    # The new head is good if it ends with one channel for each class, and is of the old one's kind.
+    # The new head is good if it ends with one channel for each class, and gives scores for each pixel exactly
+    # if the old one did.
     with contextlib.suppress(BadFormatError):
         y = _with_placeholder_size(new).value_of(new.outputs[0])
         if y.channels == _PLACEHOLDER_SIZE and gives_maps(new) != is_vector(net, head.output):

@@ -35,7 +35,8 @@ def sample_name(index: int) -> str:
 def checked_batches(what: str, given: Sequence[ArrayLike], ends: Sequence[End]) -> list[np.ndarray]:
     """Return `given` as equally long batches in the net's own layout, one for each of the `ends`.
 
-    `what` is how error messages call one of them, such as "a batch".
+    An `End` is an input or an output of the net, with the layout that it has in the model's source. `what` is
+    the name for one of `given` in error messages, such as "a batch".
     """
     if len(given) != len(ends):
         names = [end.name for end, _ in ends]
@@ -86,7 +87,7 @@ def checked_inputs(
 
 
 class _ShorteningLayer(NamedTuple):
-    """A layer that leaves no steps of a short sequence."""
+    """A layer whose output is empty if a sequence is too short."""
 
     input_index: int
     layer: str
@@ -155,7 +156,7 @@ class InputChecks:
 
 def _indexing_layers(net: Net) -> Iterator[_IndexingLayer]:
     """Yield the layers that take whole numbers, unless those numbers depend on parameters."""
-    # In doubles, a fraction or an index beyond 32 bits is still seen for what it is.
+    # The check computes in doubles, so that a fraction or an index beyond 32 bits is not rounded away.
     inputs = {name: Value(x.shape, np.dtype(np.float64), x.axes) for name, x in net.inputs.items()}
     for node in net.nodes:
         if not (node.type and traits_of(node.unit_class).takes_indices):

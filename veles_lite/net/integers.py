@@ -19,7 +19,7 @@ def integer_inputs(net: Net) -> set[str]:
 
 
 def with_integer_inputs(net: Net) -> Net:
-    """Return `net` with an integer type for its `integer_inputs`, and for the layers that move them."""
+    """Return `net` with an integer type for its `integer_inputs`, and for the layers that pass them on."""
     integers = integer_inputs(net)
     if not integers:
         return net

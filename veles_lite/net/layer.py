@@ -92,7 +92,7 @@ def inherited_traits(**changes: Any) -> Traits:
 
 
 def traits_of(unit: object) -> Traits:
-    """Return the traits of any unit or class. One that declares none gets the defaults."""
+    """Return the traits of any unit or class, or the defaults if it declares none."""
     traits = getattr(unit, "TRAITS", None)
     return traits if isinstance(traits, Traits) else _UNDECLARED
 

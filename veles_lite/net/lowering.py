@@ -1,4 +1,7 @@
-"""Turns the layers of a net into ordinary forward and gradient units, linked as one would by hand."""
+"""Turns the layers of a net into ordinary forward and gradient units, linked as one would by hand.
+
+As in ``err_output``, "errors" are gradients of the loss with respect to a layer's input or output.
+"""
 
 from __future__ import annotations
 
@@ -43,7 +46,8 @@ def make_forwards(
     for node in net.nodes:
         if node.name in used_names:
             raise ConfigError(f"A layer cannot be called {node.name!r}: {workflow} has a unit of that name.")
-        # A layer that another one undoes, as depooling undoes pooling, has to record what it did.
+        # A layer that another one undoes must record what it did, as pooling does for depooling. So it does
+        # not get the settings that save that work.
         savings = traits_of(node.unit_class).forward_only if forward_only and node.name not in undone else {}
         unit = units[node.name] = node.make_unit(workflow, **savings)
         if hasattr(unit, "link_inputs"):
@@ -83,7 +87,7 @@ class GradientUnits:
         self.backward, self._workflow, self._at_outputs = backward, workflow, at_outputs
         #: The gradient units by the names of their layers, in running order.
         self.gds: dict[str, GradientDescentBase] = {}
-        #: For each layer whose output has several users, the unit that adds up their gradients.
+        #: For each layer whose output has several readers, the unit that adds up their gradients.
         self.sums: dict[str, Unit] = {}
         #: The layers that `_concatenated_parts` has found, whose gradient units need not write `err_input`.
         self._concatenated: set[str] = set()
@@ -133,10 +137,10 @@ class GradientUnits:
         return needless
 
     def _concatenated_parts(self, node: Node, errors: list[ErrorSource]) -> Link | None:
-        """Return a concatenation in place of a sum, if the users of `node` split its output among them.
+        """Return a concatenation in place of a sum, if the readers of `node` split its output among them.
 
-        Attention does that to get its queries, keys and values. Each user's `err_output` is then one part of
-        the gradient. The result is None unless the parts cover one axis exactly.
+        Attention does that to get its queries, keys and values. Each reader's `err_output` is then one part
+        of the gradient. The result is None unless the parts cover one axis exactly.
         """
         if len(errors) < 2 or node.output is None or not all(each.layer for each in errors):
             return None

@@ -38,7 +38,7 @@ class Node:
     tied_to: str | None = None
     #: The arrays that this layer borrows from earlier layers, as in ``{"weights": "conv/weights"}``.
     shares: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    #: The shape and type of the output, or None while that depends on a number of classes yet unknown.
+    #: The shape and type of the output. It is None while the data has yet to give the number of classes.
     output: Value | None = None
     #: The shapes of the parameters that the layer owns. Borrowed parameters are not listed.
     parameters: Mapping[str, tuple[int, ...]] = dataclasses.field(default_factory=dict)

@@ -1,7 +1,8 @@
 """The passes that simplify a net: each returns a net that computes the same outside training, with less work.
 
-A node that takes over another's work keeps its name, so parameters map to the source's by name. A node whose
-parameters were changed by folding no longer matches the source, and is frozen.
+"Pass" is meant as in a compiler. When two nodes become one, that one keeps the name of the first, so its
+parameters can still be matched with the original net's by name. If folding has changed their values, they
+no longer match, and the node is frozen.
 """
 
 from __future__ import annotations
@@ -47,8 +48,8 @@ def fold_scalings(net: Net) -> Net:
 def fuse_activations(net: Net, trainable: bool = False) -> Net:
     """Return the net with each activation layer made the activation of the layer before it.
 
-    If the net is to stay `trainable`, that layer's gradient unit must be able to go back through the
-    function.
+    If the net is to stay `trainable`, this is done only where that layer's gradient unit can differentiate
+    the function.
     """
 
     def merge(source: Node, node: Node) -> Node | None:

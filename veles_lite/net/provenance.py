@@ -1,6 +1,6 @@
 """Records which node a unit was made from, and which of its settings a user has assigned since.
 
-With that, a snapshot of a live workflow has the settings that are in force, as after ``unit.epsilon = 1.0``.
+If a user assigns ``unit.epsilon = 1.0``, a snapshot must store that value and not the node's.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 class Provenance:
     """The node that a unit was made from, if any, and the settings that have been assigned since.
 
-    A constructor or ``initialize`` may convert a setting, so its attribute need not be a valid keyword value.
+    A constructor or ``initialize`` may convert a setting, so the attribute may not be a valid keyword value.
     An attribute therefore replaces the node's setting only if it was changed outside those two methods.
     """
 

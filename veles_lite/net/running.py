@@ -2,6 +2,8 @@
 
 An `Executable` is the initialized units of a net for one `Mode`. It owns the activations, and reads weights
 from `Parameters` that it shares with others. A `Runner` keeps a net's parameters and its recent executables.
+
+As in ``err_output``, "errors" are gradients of the loss with respect to a layer's input or output.
 """
 
 from __future__ import annotations
@@ -48,8 +50,9 @@ class Mode:
     batch_size: int
     #: Whether dropout acts and batch normalisation measures the batch.
     training: bool = False
-    #: Whether there is a backward pass, and whether that also gives the gradients at the net's inputs.
+    #: Whether there is a backward pass.
     backward: bool = False
+    #: Whether the backward pass also gives the gradients at the net's inputs.
     of_inputs: bool = False
     #: The names of the inputs that hold padded sequences.
     padded: tuple[str, ...] = ()
@@ -85,7 +88,8 @@ class Executable:
         self.backward_units: list[Unit] = []
         #: What runs and where it lies in memory, if the activations share their memory.
         self.plan: Plan | None = None
-        #: For each layer that holds a copy of some of its state, the names of the Arrays that it shares.
+        #: The keys are the layers that hold copies of some of the net's state, such as running statistics in
+        #: training. The values name the layer's other Arrays, which it shares and which need no restoring.
         self.copying_layers: dict[str, list[str]] = {}
         #: The number of samples in the last batch.
         self._rows = 0
@@ -224,7 +228,8 @@ class ForwardPass:
             # A training pass changes running statistics and random steps, which the net must not keep.
             if executable.mode.training or parameters.version != self._version:
                 executable.restore_copied_state()
-                self._run = None  # A replay would not pack the new weights.
+                # Some kernels read rearranged copies of the weights, which a replay would not renew.
+                self._run = None
         if self._run is None:
             self._run = functools.partial(_run_units, self._prologue, list(executable.units.values()))
             device = executable.inputs[0].device
@@ -240,8 +245,9 @@ class Runner:
 
     def __init__(self, net: Net, device: Device) -> None:
         self.parameters = Parameters(net, device)
-        #: Threads take turns, because executables share the parameters' Arrays and their packed forms.
+        #: Threads take turns, because executables share the parameters' Arrays and copies of them.
         self.lock = threading.RLock()
+        #: The parameters of the net after `passes` has simplified it, as by folding batch norm into weights.
         self._folded: FoldedParameters | None = None
         #: The executables that nobody is using, with the least recently used one first.
         self._idle: list[Executable] = []
@@ -254,7 +260,7 @@ class Runner:
                 if executable.mode == mode and executable.parameters is parameters:
                     self._idle.remove(executable)
                     return executable
-            # Dropping the oldest executable first frees its memory for the new one.
+            # The oldest executable is dropped before the new one is built, so that its memory can be reused.
             del self._idle[: 1 - MAX_IDLE_EXECUTABLES]
             return build_executable(parameters, mode)
 
@@ -413,7 +419,7 @@ def _fill_input(array: Array, batch: np.ndarray) -> None:
         batch[~unpadded_mask(lengths[:count], array.shape[1])] = 0
     array.map_invalidate()
     array[:count], array[count:] = batch, 0
-    array.unmap()  # Replayed launches do not hand their Arrays to the device.
+    array.unmap()  # An ordinary launch would do this itself, but a replayed one does not.
 
 
 def _owner_of(net: Net, layer: str, name: str) -> tuple[str, str]:

@@ -34,7 +34,7 @@ def last_dense(net: Net) -> Node | None:
 
 
 def awaiting_size(net: Net) -> list[Node]:
-    """Return the layers that the data has yet to size.
+    """Return the layers whose number of outputs is left to the data.
 
     Those are the last dense layer if it was given no size, and any layer whose size was given as None.
     """

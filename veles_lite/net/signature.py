@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 #: An output is probed with random inputs of these magnitudes. The largest drive any logit beyond 0 to 1.
 _PROBE_SCALES = (1000, 1, 30, 1000)
-#: The probes of one sign compute about this many values at most. A larger sample is probed only once.
+#: Fewer of those magnitudes are tried if they would compute more than this many values, but at least one.
 _PROBE_BUDGET = 2**20
 #: A sample that takes more values than this is not probed at all.
 _MAX_PROBED_VALUES = 2**28
@@ -107,7 +107,8 @@ def _probe_meaning(net: Net, layer: str) -> Meaning | None:
     for value in tail.inputs.values():
         scales = _PROBE_SCALES[: max(1, _PROBE_BUDGET // size)]
         probes = np.stack([random.standard_normal(value.sample_shape, np.float32) * each for each in scales])
-        # With the negated probe, even a single logit takes both signs. A large map has both anyway.
+        # Each probe also runs negated, so that even a single logit takes both signs. A large output has both
+        # signs anyway, so it is spared the second run.
         batches.append(probes if size > _PROBE_BUDGET else np.concatenate([probes, -probes]))
     try:
         with np.errstate(all="ignore"):
@@ -120,6 +121,7 @@ def _probe_meaning(net: Net, layer: str) -> Meaning | None:
     if not rows.size or rows.max() > 1 + _TOLERANCE:
         return None
     if rows.min() < -_TOLERANCE:
+        # The logarithms of a softmax can be recognised, and are logits. Other negative values are unknown.
         return "logits" if _sum_to_one(np.exp(rows)) else None
     if _sum_to_one(rows):
         return "probabilities"
@@ -136,7 +138,8 @@ def _sum_to_one(rows: np.ndarray) -> bool:
 def _last_layers_net(net: Net, layer: str) -> Net:
     """Return the last part of the net, which ends at `layer` and is enough to tell what that gives.
 
-    It starts at the last layers with negative weights. They can give any value, whatever comes before them.
+    It starts at the last layers that have negative weights. Such a layer can give any value, so the layers
+    before it say nothing about the output's range.
     """
     wanted, nodes = {layer}, list[Node]()
     for node in reversed(net.nodes):
@@ -154,7 +157,7 @@ def _last_layers_net(net: Net, layer: str) -> Net:
 def _has_negative_weights(node: Node) -> bool:
     """Return whether a layer has negative weights, or starting values that are yet to be drawn.
 
-    Such a layer can give any value. One without them may merely add up or reorder probabilities.
+    Such a layer can give any value. Any other layer may just add up or reorder probabilities.
     """
     if node.state is None:
         return bool(node.parameters)

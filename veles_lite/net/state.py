@@ -81,7 +81,7 @@ def _faults_of_names(
     key: str, unit: Forward, own: Mapping[str, Any], stored: Mapping[str, Any]
 ) -> Iterator[str]:
     for name in (name for name in own if name not in stored and isinstance(own[name], np.ndarray)):
-        # Format 1 did not store the parameters that a layer adds as it is initialized.
+        # Version 1 of the snapshot format did not store the parameters that a layer adds in `initialize`.
         if name in unit.PARAMETERS and name not in type(unit).PARAMETERS:
             unit.warning("The snapshot holds no %r of %r, which starts afresh.", name, key)
         else:

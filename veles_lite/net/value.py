@@ -113,7 +113,7 @@ class Value:
         return self.sizes_along("NHWC")
 
     def sequence_shape(self, layer: object) -> tuple[int, int, int]:
-        """Return ``(batch, steps, channels)``. Any three axes are read so, and NT has one channel."""
+        """Return ``(batch, steps, channels)``. Any three axes will do, and NT gets one channel."""
         if len(self.shape) != 3 and self.axes != "NT":
             hint = ' A loader gives those with layout="NTC".' if self.axes == "NHWC" else ""
             raise BadFormatError(f"{layer} needs sequences as (batch, steps, channels), not {self}.{hint}")

@@ -27,8 +27,8 @@ from veles_lite.workflow import Workflow
 
 #: Each batch size is this many times the next smaller one.
 _SIZE_RATIO = 4
-#: How often each batch size is run at the start. The first run packs the weights and the second records the
-#: kernel launches for replay, so only later runs show the true speed.
+#: How often each batch size is run at the start. The first run rearranges the weights for the kernels, and
+#: the second records the launches for replay, so only later runs show the true speed.
 _WARM_UP_RUNS = 4
 _STOPPED = "The server has stopped."
 

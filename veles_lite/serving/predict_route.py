@@ -184,7 +184,7 @@ class _Samples:
         """Yield a callback that a format calls with the number of samples, before it decodes them.
 
         The callback checks that number against the limit, and reserves the samples' memory until the block
-        ends. The size of a file says little about either.
+        ends. This cannot be done earlier, since a file's size says little about how many samples it holds.
         """
         exchange, inputs = self._exchange, self._inputs
         sample_bytes = math.prod(inputs.shape) * (1 if inputs.dtype == np.uint8 else _BYTES_PER_VALUE)
@@ -246,8 +246,8 @@ def _accepted_media_types(header: str) -> list[str]:
 def _file_type_to_send(accepted: list[str], samples: _Samples) -> str | None:
     """Return the media type of the file that the client prefers to JSON, or None for a reply in JSON.
 
-    A file that cannot be made for these samples is chosen only if the client accepts no JSON. It then gets a
-    406 that says why. Media types that no task writes are ignored.
+    A type that cannot be made for these samples is returned only if the client accepts no JSON. `_file_reply`
+    then refuses it with a 406 that says why. Media types that no task writes are ignored.
     """
     file_types = {task.MEDIA_TYPE.lower(): task.MEDIA_TYPE for task in tasks() if task.SUFFIX}
     can_make_file = samples.task.SUFFIX is not None and len(samples.names) == 1

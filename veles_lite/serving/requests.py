@@ -30,7 +30,7 @@ _LONG_JSON_BYTES = 1 << 20
 _BYTES_PER_PUNCTUATION = {b",": 48, b"[": 128, b"{": 256, b":": 128, b'"': 32}
 #: While a number is converted to the type of a raw sample, there may be two float64 copies of it.
 _BYTES_TO_CONVERT = 16
-#: Answers are held by their batch, by their request, and while they are brought into the targets' units.
+#: An answer exists up to three times: in its batch, in its request, and while it is denormalised.
 _COPIES_OF_AN_ANSWER = 3
 #: These are the bytes of a number as JSON text, and as the Python object that the text is made from.
 _BYTES_AS_TEXT, _BYTES_AS_OBJECT = 26, 100
@@ -77,7 +77,8 @@ class Limits:
 class Exchange:
     """One open request, with the steps that decode it and compute its answers, on the request's own thread.
 
-    Each step reserves memory before it allocates any. An argument `who` names the data in error messages.
+    An *answer* is the model's prediction for one sample. Each step reserves memory before it allocates any.
+    An argument `who` names the data in error messages.
     """
 
     def __init__(self, request: Request, batches: Batches, limits: Limits, memory: Reservation) -> None:
@@ -114,7 +115,7 @@ class Exchange:
             raise ValueError(f"{word} is no finite number")
 
         need = sum(size * text.count(mark) for mark, size in _BYTES_PER_PUNCTUATION.items())
-        # The text is held twice as a string, and one wide character makes all take four bytes.
+        # The text is held twice as a string. With one non-ASCII character, each may take four bytes.
         need += len(text) * (2 if text.isascii() else 8)
         hooks: dict[str, Any] = {}
         if len(text) > _LONG_JSON_BYTES:
@@ -145,7 +146,7 @@ class Exchange:
         if isinstance(given, np.ndarray) and given.shape[:1] == (0,):
             self.limits.check_samples(0)  # This refuses the empty array.
         if (form := model.preprocessing.reader.form) is not None:
-            # Sequences are counted before padding makes them larger.
+            # The samples are sequences. They are counted before padding makes them larger.
             self.limits.check_samples(count := length_hint(as_batch(given, form, model.sample_shape), 1))
             need = _BYTES_TO_CONVERT * count * math.prod(model.sample_shape)
         else:
@@ -184,7 +185,7 @@ class Exchange:
             # The tensors may be copied twice, to change their layout and their type.
             self.memory.hold(2 * given.size * model.trained.input.dtype.itemsize, "The input")
             if (tensors := model.as_tensors(given, None)) is not None:
-                # A fault in one sample must not fail the batch of other requests.
+                # The samples are checked now, since a bad one would fail a batch that other requests share.
                 model.members[0].check(tensors, model.source.preprocessing, sample_name)
         samples = self.as_raw_samples(given, "The input") if tensors is None else tensors
         numbers_in_all, what = len(samples) * self.answer_size, f"The answers to {len(samples):,} samples"

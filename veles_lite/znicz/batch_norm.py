@@ -1,8 +1,8 @@
 """Batch normalisation (Ioffe and Szegedy, 2015), with PyTorch's conventions.
 
-``compute/batch_norm.py`` builds the kernels, in three stages for each direction: ``sum_parts`` takes partial
+``compute/batch_norm.py`` builds the kernels, in three stages for each direction: ``sum_parts`` gives partial
 sums, ``merge`` adds them up, and ``finish`` writes the result. The methods ``producer_of`` and ``sums_of``
-let a neighbouring layer take over the first and the last stage (see `veles_lite.net.fusion`).
+let a neighbouring layer take over the last and the first stage (see `veles_lite.net.fusion`).
 """
 
 from __future__ import annotations
@@ -138,7 +138,7 @@ class BatchNorm(Activated, _BatchNormUnit):
         self.recompute()
 
     def ocl_init(self) -> None:
-        given = (self.fusion_ or UNFUSED).sums_read  # The layer before may have taken the sums already.
+        given = (self.fusion_ or UNFUSED).sums_read  # The layer before may have computed the sums.
         kernels = self._kernels_ = BatchNormKernels(
             self, self.input, self.activation, given, is_backward=False
         )
@@ -170,19 +170,22 @@ class BatchNorm(Activated, _BatchNormUnit):
             store_rows(self.output, self.activation.value(self._before_activation()))
 
     def work(self) -> tuple[int, int]:
+        # The input is read and the output written. Measuring the statistics reads the input once more.
         return 0, (3 if self.measured else 2) * self.input.nbytes
 
     def producer_of(self, array: Array, fusion: Fusion) -> Producer | None:
         return _formulas_for_fusion(self).normalised.activated(self.activation).cleared_by(self)
 
     def sums_of(self, array: Array, fusion: Fusion) -> ChannelSums | None:
-        return ChannelSums((), lambda: self._uses_batch_statistics) if array is self.input else None
+        if array is not self.input:
+            return None
+        return ChannelSums(factors=(), is_wanted=lambda: self._uses_batch_statistics)
 
     def kept_for_backward(self) -> Collection[str]:
         return ("input",)  # The gradient unit computes the output again, which is cheaper than reading it.
 
     def learns_through(self, activation: Settings) -> bool:
-        return True
+        return True  # The gradient unit recomputes the value before the activation, so any function will do.
 
     def over_padding(self) -> Padding | None:
         return None if Value.of(self.input).axes == "NC" else STEPWISE
@@ -218,11 +221,12 @@ class BatchNorm(Activated, _BatchNormUnit):
         """
         if self.peers.size > 1:
             own = (rows, *self.statistics.mem[:2].astype(np.float64))
-            shares = [(count, mean, variance) for count, mean, variance in self.peers.gather(own) if count]
-            rows = sum(count for count, _, _ in shares)
+            measured = [(count, mean, variance) for count, mean, variance in self.peers.gather(own) if count]
+            rows = sum(count for count, _, _ in measured)
             if rows:
-                counts, means, variances = zip(*shares, strict=True)
+                counts, means, variances = zip(*measured, strict=True)
                 mean = np.average(means, 0, counts)
+                # The joint variance is the mean of the variances plus the variance of the means.
                 self._set_statistics(mean, np.average(variances + (means - mean) ** 2, 0, counts))
         return rows if rows > 1 else 0
 
@@ -352,15 +356,19 @@ class GDBatchNorm(GradientDescentBase, _BatchNormUnit):
         if err_input_needs_sums:
             self._complete_sums()
         if err_input is not None:
-            self._kernels_.finish(*operands, self.sums, err_input, self._share, rows)
+            self._kernels_.finish(*operands, self.sums, err_input, self._inverse_count, rows)
 
     def work(self) -> tuple[int, int]:
+        # The sums read `input` and `err_output`. The input's gradient reads both, and writes `err_input`.
         for_sums = 2 if self.need_gradient_weights or self.measured else 0
         for_input = 3 if self.need_err_input else 0
         return 0, (for_sums + for_input) * self.input.nbytes
 
     def producer_of(self, array: Array, fusion: Fusion) -> Producer | None:
-        """Return `err_input` as a formula. ``of_shift`` and ``of_scale`` are the two rows of `sums`."""
+        """Return `err_input` as a formula.
+
+        ``of_shift`` and ``of_scale`` are the two rows of `sums`, and ``share`` is `_inverse_count`.
+        """
         standard, scale, normalised = _formulas_for_fusion(self.forward_unit)
         return Producer.of(
             self,
@@ -368,7 +376,7 @@ class GDBatchNorm(GradientDescentBase, _BatchNormUnit):
             array.shape,
             errors=batch_argument(self, "err_output"),
             slope=normalised.slope(self._remaining_activation(fusion)),
-            share=attribute_argument(self, "_share"),
+            share=attribute_argument(self, "_inverse_count"),
             of_shift=_by_channel(self, "sums"),
             of_scale=_by_channel(self, "sums", row=1),
             standard=standard,
@@ -384,8 +392,8 @@ class GDBatchNorm(GradientDescentBase, _BatchNormUnit):
         return [self.err_output]
 
     @property
-    def _share(self) -> float:
-        """The weight of one value in its channel's statistics."""
+    def _inverse_count(self) -> float:
+        """One over the number of values behind a channel's statistics, or 0 for the running statistics."""
         return 1 / self.measured if self.measured else 0.0
 
     @property
@@ -415,7 +423,7 @@ class GDBatchNorm(GradientDescentBase, _BatchNormUnit):
             part_rows,
         )
         if kernels.merge_can_finish:
-            kernels.merge(*arguments, *operands, err_input, self._share)
+            kernels.merge(*arguments, *operands, err_input, self._inverse_count)
         else:
             kernels.merge(*arguments)
 

@@ -118,7 +118,7 @@ class Decision(Unit):
         return self._last_improved_epoch or None
 
     def is_scored_in_open_epoch(self, part: int) -> bool:
-        """Return whether the latest score of the set `part` is from the epoch that has not ended yet."""
+        """Return whether the latest score of the set `part`, such as `VALID`, is from the current epoch."""
         return f"{CLASS_NAME[part]}_loss" in self._open_epoch
 
     def stop_condition(self) -> bool:
@@ -249,7 +249,7 @@ class Decision(Unit):
         if not has_earlier_best or self._sort_key(epoch) < self._sort_key(self.history[best - 1]):
             self._last_improved_epoch = number
         self.improved <<= self.best_epoch == len(self.history)
-        self.complete <<= self.stop_condition  # The flag follows the method again, if a unit has set it.
+        self.complete <<= self.stop_condition  # This undoes any value that a unit has forced on it.
         self._stopped_by = next(iter(self._limits_reached()), "")
 
     @property
@@ -266,7 +266,7 @@ class Decision(Unit):
 
     @property
     def best_threshold(self) -> float | None:
-        """The yes-or-no threshold of the best epoch, if the task has one."""
+        """The decision threshold of the best epoch, if the task has one."""
         current = getattr(self.evaluator, "current_threshold", None)
         return self.history[self.best_epoch - 1].get("threshold", current) if self.best_epoch else current
 

@@ -1,6 +1,8 @@
 """The loss functions. Each is an evaluator: a unit that computes the loss and its gradient, ``err_output``.
 
-training/evaluator_base.py explains the records in which the losses stay on the device, and their mass.
+An evaluator writes a *record* for each row of the minibatch, which stays on the device until it is fetched.
+It holds the row's loss and its *mass*, which is what the row adds to the divisor of the mean loss.
+``training/evaluator_base.py`` has the details.
 """
 
 from __future__ import annotations
@@ -63,7 +65,7 @@ class EvaluatorSoftmax(EvaluatorBase):
     _TAKES_LOGITS = False
 
     label_smoothing: float = setting(
-        0.0, "The share of each label that is spread over all classes.", number(0, 1)
+        0.0, "The fraction of each label that is spread over all classes.", number(0, 1)
     )
     compute_confusion_matrix: bool | None = setting(
         None, "Whether to count a confusion matrix. By default there is one for up to 2,048 classes.", boolean
@@ -78,6 +80,7 @@ class EvaluatorSoftmax(EvaluatorBase):
     def __init__(self, workflow: Workflow | None, **kwargs: Any) -> None:
         super().__init__(workflow, **kwargs)
         self.logits = Array()
+        #: How many samples were classified wrongly.
         self._errors = 0
         self._confusion = Array()
         self.demand("max_idx")
@@ -128,13 +131,13 @@ class EvaluatorSoftmax(EvaluatorBase):
             losses += smoothing * (weights * log_losses).mean(axis=1)
         records[rows, LOSS] = losses
         # Without weights and smoothing, the gradient is the probabilities minus the one-hot label.
-        errors = probabilities
+        gradient = probabilities
         if self._class_weights:
-            errors *= ((1 - smoothing) * masses + smoothing * weights.mean())[:, None]
-        errors -= smoothing / classes * weights
-        errors[at_label] -= (1 - smoothing) * masses
+            gradient *= ((1 - smoothing) * masses + smoothing * weights.mean())[:, None]
+        gradient -= smoothing / classes * weights
+        gradient[at_label] -= (1 - smoothing) * masses
         self.err_output.assign(0)
-        self.err_output.matrix[rows] = errors * scale
+        self.err_output.matrix[rows] = gradient * scale
 
     def ocl_init(self) -> None:
         _build_kernels(self)
@@ -194,7 +197,8 @@ class EvaluatorMSE(EvaluatorBase):
         super().__init__(workflow, **kwargs)
         #: The targets' standard deviations, which bring the differences back to the targets' own units.
         self._target_scales = Array()
-        #: A power of two that is kept out of `_target_scales`, so that squares neither overflow nor vanish.
+        #: `_target_scales` is divided by this power of two, so that squares on the device neither overflow
+        #: nor vanish. The host multiplies it back in.
         self._magnitude = 1.0
 
     def initialize(self, device: Device | None = None, **kwargs: Any) -> bool | None:
@@ -211,13 +215,13 @@ class EvaluatorMSE(EvaluatorBase):
 
     def numpy_run(self) -> None:
         size, scale = self._size_and_scale()
-        errors = self.output.matrix[:size] - self.target.matrix[:size]
+        differences = self.output.matrix[:size] - self.target.matrix[:size]
         self.err_output.assign(0)
-        self.err_output.matrix[:size] = errors * scale
+        self.err_output.matrix[:size] = differences * scale
         if self._target_scales:
-            errors *= self._target_scales.plain
+            differences *= self._target_scales.plain
         records = self._clear_step_records()
-        records[:size, MASS], records[:size, LOSS] = 1, np.einsum("ij,ij->i", errors, errors)
+        records[:size, MASS], records[:size, LOSS] = 1, np.einsum("ij,ij->i", differences, differences)
 
     def ocl_init(self) -> None:
         _build_kernels(self)
@@ -282,9 +286,9 @@ class EvaluatorFormula(Evaluator):
         if self._class_weights:
             values["yes"] = self._class_weights.mem
         results = terms.evaluate(self._loss_and_gradient(), values, self.output.dtype)
-        losses, errors = (np.broadcast_to(each, (size, *shape[1:])) for each in results)
+        losses, gradient = (np.broadcast_to(each, (size, *shape[1:])) for each in results)
         store_rows(self.losses, losses.sum((1, 2), np.float64))
-        store_rows(self.err_output, errors)
+        store_rows(self.err_output, gradient)
 
     def ocl_init(self) -> None:
         (loss, gradient), shape = self._loss_and_gradient(), self._shape()
@@ -295,7 +299,7 @@ class EvaluatorFormula(Evaluator):
     def ocl_run(self) -> None:
         size, operands = self._size_and_scale()[0], self._operands()
         self._map_(operands, self.err_output, samples=size)
-        self._sum_(operands, self.losses, size, True)
+        self._sum_(operands, self.losses, size, True)  # True keeps a separate sum for each row.
 
     @classmethod
     def _can_score(cls, task: type[Task]) -> bool:
@@ -308,9 +312,9 @@ class EvaluatorFormula(Evaluator):
         return parse(self.formula, ("y", "target"), self)
 
     def _loss_and_gradient(self) -> list[terms.Term]:
-        """Return one output's share of its row's loss, and the derivative of that."""
-        share, term = terms.number(1 / self.output.sample_size), self._parse_formula()
-        return [terms.call("*", term, share), *gradients(term, ["y"], share)]
+        """Return what one output adds to its row's mean loss, and the derivative of that."""
+        weight, term = terms.number(1 / self.output.sample_size), self._parse_formula()
+        return [terms.call("*", term, weight), *gradients(term, ["y"], weight)]
 
     def _shape(self) -> tuple[int, int, int]:
         """Return the shape of `output` as ``(rows, pixels or steps, channels)``."""
@@ -318,7 +322,7 @@ class EvaluatorFormula(Evaluator):
         return len(self.output), self.output.sample_size // last, last
 
     def _operands(self) -> dict[str, Array]:
-        """Return the arrays by their names in formulas. ``yes`` is the binary loss's weight of a yes."""
+        """Return the arrays by their names in formulas. ``yes`` is the binary loss's ``pos_weight``."""
         return {"y": self.output, "target": self.target, "yes": self._class_weights}
 
 
@@ -347,7 +351,7 @@ class EvaluatorBinary(EvaluatorFormula):
 
     class_weights: Any = setting(None, 'The weight of each yes relative to its no, "balanced" or "auto".')
     threshold: float | None = setting(
-        None, "The probability from which the answer is yes. By default validation chooses it.", number(0, 1)
+        None, "The decision threshold. By default it is chosen on the validation set.", number(0, 1)
     )
     formula = fixed("target * softplus(-y) + (1 - target) * softplus(y)", "the formula of this loss is fixed")
 
@@ -355,17 +359,17 @@ class EvaluatorBinary(EvaluatorFormula):
         if super().initialize(device=device, **kwargs):
             return True
         count, given = self.scorer_.shape[-1], self.class_weights
-        shares = self.scorer_.tally.training_mean
+        frequencies = self.scorer_.tally.training_mean
         if count > 1:
             names = self._class_names(count)
-            self._set_class_weights(scoring.tag_weights(self, given, names, shares), given, names)
+            self._set_class_weights(scoring.tag_weights(self, given, names, frequencies), given, names)
             return None
         # One output stands for two classes, no and yes. A single number is the weight of yes.
         if np.shape(given) in ((), (1,)) and np.asarray(given).dtype.kind in "uif":
             given = [1, *np.ravel(given)]
         names = self._class_names(2)
         is_per_pixel = self.output.sample_size > 1
-        weights = scoring.class_weights(self, given, names, shares, square_root=is_per_pixel)
+        weights = scoring.class_weights(self, given, names, frequencies, square_root=is_per_pixel)
         if weights is not None:
             no, yes = weights
             if not no:
@@ -385,7 +389,8 @@ class EvaluatorBinary(EvaluatorFormula):
         return parse(formula, ("y", "target", "yes"), self)
 
 
-#: Several work-items sum an image, a part each. These are a part's size and the limit on their number.
+#: An image's pixels are cut into parts, and one work-item sums each part. These are the size of a part, and
+#: the most parts in an image, for each kind of device.
 _PIXELS_PER_PART = {"cpu": 1024, "gpu": 16}
 _MAX_PARTS = {"cpu": 4096, "gpu": 256}
 
@@ -427,19 +432,20 @@ class EvaluatorPixels(Evaluator):
         weights = (is_true * (self._class_weights.mem if self._class_weights else 1)).sum(2, keepdims=True)
         masses = weights.sum(1, np.float64, keepdims=True)
         losses = (weights * np.where(is_true, np.log(sums) - shifted, 0)).sum((1, 2), np.float64)
-        errors = weights * (probabilities - is_true)
+        gradient = weights * (probabilities - is_true)
         if self.dice:
+            # Both ``+ 1`` smooth the Dice score, so that it is defined for a class that an image lacks.
             areas = (probabilities + is_true).sum(1, np.float64, keepdims=True) + 1
             scores = (2 * (probabilities * is_true).sum(1, np.float64, keepdims=True) + 1) / areas
-            share = self.dice * masses / classes
-            losses += (share * (1 - scores)).sum((1, 2))
+            dice_weight = self.dice * masses / classes
+            losses += (dice_weight * (1 - scores)).sum((1, 2))
             # The Dice loss's gradient at the probabilities goes back through the softmax.
-            slopes = share * (scores - 2 * is_true) / areas
-            errors = errors + probabilities * (slopes - (probabilities * slopes).sum(2, keepdims=True))
+            slopes = dice_weight * (scores - 2 * is_true) / areas
+            gradient = gradient + probabilities * (slopes - (probabilities * slopes).sum(2, keepdims=True))
         # A loss of -1 marks an image with an invalid label, which `_add_records` then reports.
         store_rows(self.losses, np.where((is_labelled | is_ignored).all((1, 2)), losses, -1))
         store_rows(self._masses, masses)
-        store_rows(self.err_output, errors)
+        store_rows(self.err_output, gradient)
 
     def ocl_init(self) -> None:
         rows, pixels, classes = len(self.output), self.target.sample_size, self.output.shape[-1]
@@ -452,18 +458,18 @@ class EvaluatorPixels(Evaluator):
         sums, totals = (
             Array(aligned_zeros((rows, count, fields), self.output.dtype)) for count in (parts, 1)
         )
-        weights, errors = self._class_weights or None, self.err_output
+        weights, err_output = self._class_weights or None, self.err_output
         self._launches_ = (
             kernel("score_pixels")
             .spread(rows * parts, 8 * classes * part_size)
-            .bind_last(self._ignored_label, self.output, self.target, weights, errors, sums),
+            .bind_last(self._ignored_label, self.output, self.target, weights, err_output, sums),
             kernel("add_pixel_parts").spread(rows * fields, parts).bind_last(sums, totals),
             kernel("finish_images")
             .spread(rows, fields)
             .bind_last(self.dice, totals, self.losses, self._masses),
             kernel("pixel_gradient")
             .spread(rows * pixels, 2 * classes)
-            .bind_last(self._ignored_label, self.target, weights, totals, errors),
+            .bind_last(self._ignored_label, self.target, weights, totals, err_output),
         )
 
     def ocl_run(self) -> None:

@@ -213,6 +213,7 @@ class Forward(AcceleratedUnit, Layer):
         A layer that declares neither the trait ``static`` nor ``stepwise`` reads zeros in the padding. It
         keeps the lengths if its output has as many steps as its input.
         """
+        # A subclass may have lost `static`. It still counts as declared if a static base has a `numpy_run`.
         is_declared = any("numpy_run" in vars(base) and traits_of(base).static for base in type(self).__mro__)
         if is_declared or self.TRAITS.stepwise:
             return super().over_padding()
@@ -231,7 +232,7 @@ class Forward(AcceleratedUnit, Layer):
         return Accesses(self.input_arrays(), [self.output]) if self.TRAITS.static and not is_gated else None
 
     def output_port(self, name: str, is_planar: bool = False) -> Port:
-        """Return the layer's output as the tensor `name` of an ONNX graph."""
+        """Return the layer's output as the tensor `name` of an ONNX graph. "Planar" means channels-first."""
         return Port(name, self.output.shape[1:], is_planar)
 
     def attribute_settings(self) -> Settings:

@@ -171,7 +171,7 @@ class GDGlobalAvgPooling(_GlobalPoolingBase, GDAvgPooling, Elementwise):
         view_for_overwriting(self.err_input, self._flat_shape())[...] = gradient
 
     def ocl_init(self) -> None:
-        if self.fusion_:  # The planner has merged this unit with a neighbour; see `veles_lite.net.fusion`.
+        if self.fusion_:  # The planner has fused this unit with a neighbour; see `veles_lite.net.fusion`.
             self.build_fused()
         else:
             super().ocl_init()

@@ -141,10 +141,11 @@ class Add(Join, Activated, Elementwise):
         self.output.assign(self.activation.value(sum(others, first)))
 
     def ocl_init(self) -> None:
-        if self.fusion_:  # The planner has merged the layer with a neighbour; see `veles_lite.net.fusion`.
+        if self.fusion_:  # The planner has fused the layer with a neighbour; see `veles_lite.net.fusion`.
             self.build_fused()
             return
-        # Partial sums take turns in two arrays, so that the last one lands in `output`.
+        # Each launch adds one input. The running total alternates between `output` and a scratch array, in
+        # such an order that the last one lands in `output`.
         count = len(self.inputs) - 1
         targets = [self.output]
         if count > 1:
@@ -177,6 +178,7 @@ class Add(Join, Activated, Elementwise):
         return Residual(others[0], self.activation, self.output)
 
     def in_place_inputs(self, array: Array, fusion: Fusion) -> list[Array]:
+        # With several launches, an early one could overwrite an input that a later one still needs.
         is_one_launch = fusion is not UNFUSED or len(self.inputs) == 2
         return super().in_place_inputs(array, fusion) if is_one_launch else []
 
@@ -193,7 +195,7 @@ class Add(Join, Activated, Elementwise):
 class GDAdd(GDJoin, Elementwise):
     """The gradient unit of `Add`. All inputs share one `err_input`.
 
-    Without an activation that is `err_output` itself, and the unit has no work.
+    Without an activation, `err_input` is `err_output` itself, and the unit has no work.
     """
 
     MAPPING = "add"
@@ -247,8 +249,8 @@ class GDAdd(GDJoin, Elementwise):
         if not self._has_work:
             return {}
         y = Producer.of(self, "y", shape := self.input.shape, y=batch_argument(self, "output"))
-        errors = Producer.of(self, "g", shape, g=batch_argument(self, "err_output"))
-        return {self.err_input: errors.times(y.slope(self.activation, y))}
+        err_output = Producer.of(self, "g", shape, g=batch_argument(self, "err_output"))
+        return {self.err_input: err_output.times(y.slope(self.activation, y))}
 
     def work(self) -> tuple[int, int]:
         return 0, (3 * self.output.nbytes if self._has_work else 0)
@@ -312,9 +314,9 @@ class GDConcat(GDJoin):
 
     def numpy_run(self) -> None:
         if self.need_err_input:
-            errors = self.err_output.mem.reshape(_joined_shape(self))
+            joined = self.err_output.mem.reshape(_joined_shape(self))
             for err_input, (move, _) in zip(self.err_inputs, _input_copies(self), strict=True):
-                err_input.assign(errors[move.target_index].reshape(err_input.shape))
+                err_input.assign(joined[move.target_index].reshape(err_input.shape))
 
     def ocl_init(self) -> None:
         joined = _joined_shape(self)

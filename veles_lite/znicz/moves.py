@@ -2,7 +2,8 @@
 
 Axes count as in NumPy, on the whole batch: axis 0 is the batch, and is refused. Each layer but `Reshape`
 describes its work as a `Move`, so they all share their kernels and one gradient unit. Integers stay integers.
-A move is a `Copying` of a strided block, or a `Mixing`, which looks up each axis's sources in a `Table`.
+There are two kinds of move. A `Copying` copies a strided block. A `Mixing` has a `Table` for some axes, which
+says from which input positions each output position along that axis comes.
 """
 
 from __future__ import annotations
@@ -102,7 +103,7 @@ class Reshape(Forward):
         return self.output
 
     def numpy_run(self) -> None:
-        if self.input is not self._viewed_:  # A loader may take turns with several Arrays.
+        if self.input is not self._viewed_:  # A loader may alternate between several Arrays.
             self.allocate_output(Value.of(self.output))
 
     ocl_run = numpy_run
@@ -205,7 +206,7 @@ class Mover(Forward):
 
 
 class GDMover(GradientDescentBase):
-    """The gradient unit of every `Mover`. It runs the move in reverse, and gradients that meet add up."""
+    """The gradient unit of every `Mover`. It runs the move in reverse, adding up the gradients of copies."""
 
     MAPPING = ("transpose", "slice", "split", "gather", "pad", "expand", "resize")
     TRAITS = Traits(static=True)
@@ -512,7 +513,7 @@ def _kept_range(length: int, before: int, after: int) -> range:
 def _exported_axes(graph: Builder, x: Port, axes: Iterable[int]) -> tuple[Port, list[int]]:
     """Return `x` in the ONNX graph, and where its `axes` are there.
 
-    Images that are channels-first in the graph stay so, which saves transposes.
+    Images that are channels-first in the graph keep that layout, which saves transposes.
     """
     if x.is_planar and len(x.shape) == 3:
         return x, [NCHW_AXIS[axis] for axis in axes]

@@ -35,7 +35,7 @@ class MovingAverage(AcceleratedUnit):
     view_group = "TRAINER"
 
     decay: float = setting(
-        REQUIRED, "The share of the old average that an update keeps.", number(0, 1, below=True)
+        REQUIRED, "The fraction of the old average that an update keeps.", number(0, 1, below=True)
     )
     update_count: int
     training: Bool
@@ -48,7 +48,8 @@ class MovingAverage(AcceleratedUnit):
         self._updates = self._seen_count = 0
         #: Whether the layers hold the averages now.
         self._stands_in = False
-        #: A second array for each of the layers' arrays. It holds the average, or while swapped the values.
+        #: A second array for each of the layers' arrays. It holds the average, or the trained values
+        #: while the layer holds the average.
         self._shadows: dict[str, Array] = {}
         self.demand("update_count", "training", "train_ended")
 
@@ -89,6 +90,7 @@ class MovingAverage(AcceleratedUnit):
         self._average_(self._new_value_weight())
 
     def work(self) -> tuple[int, int]:
+        # An update reads the value and the average, and writes the average.
         return 0, 3 * sum(value.nbytes for value, _ in self._pairs_)
 
     def swap_back(self) -> None:

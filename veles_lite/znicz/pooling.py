@@ -4,7 +4,8 @@
 `depooling` the layer that undoes them.
 
 The NumPy code loops over the *taps* of a window, which are the positions within it. For each tap,
-``Windows.taps`` gives its number, the slice of the windows that have it, and the slice of their cells there.
+``Windows.taps`` gives its number and two slices. The first selects the windows in which the tap lies inside
+the image. The second selects the input's *cells*, or pixels, that the tap covers in those windows.
 """
 
 from __future__ import annotations
@@ -62,7 +63,7 @@ def _nonzero_integer(value: Any) -> int:
     return number
 
 
-#: Accepts one size, also in a sequence of its own, as PyTorch's layers over one axis do.
+#: Accepts a size such as 3, and also (3,), as PyTorch's one-dimensional layers do.
 _ONE_SIZE = Check("a whole number of at least 1", lambda value: integers(1, least=1).convert(value)[0])
 
 
@@ -427,7 +428,7 @@ class AdaptiveMaxPooling(_Adaptive, MaxPooling):
 class StochasticPooling(OffsetPooling):
     """In training, draws a cell of each window, with a probability in proportion to ``max(x, 0)``.
 
-    If those are all 0, any cell is as likely. Outside training it gives the expected value, and
+    If those are all 0, all cells are equally likely. Outside training it gives the expected value, and
     `input_offset` names the likeliest cell (Zeiler and Fergus, 2013).
     """
 
@@ -484,7 +485,10 @@ class StochasticPooling(OffsetPooling):
         return int(self.batch_offset) * self.input_offset.sample_size
 
     def _pick_cells(self, images: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Set `input_offset`, and return the weight of each cell and the total weight of each window."""
+        """Set `input_offset`, and return the weight of each cell and the total weight of each window.
+
+        A cell's weight is ``max(x, 0)`` or ``abs(x)``, to which its chance of being drawn is proportional.
+        """
         weights = np.abs(images) if self.BY_MAGNITUDE else np.maximum(images, 0)
         totals = self._window_sums(weights)
         tap_numbers = (
@@ -496,7 +500,8 @@ class StochasticPooling(OffsetPooling):
     def _draw_taps(self, weights: np.ndarray, totals: np.ndarray) -> np.ndarray:
         """Return the number of a random tap for each window, drawn in proportion to `weights`.
 
-        The window's weights are laid end to end, and the tap wins in whose stretch a random point falls.
+        A random point is drawn between 0 and the window's total weight. The winner is the last tap whose
+        predecessors' weights add up to no more than that point.
         """
         draws = prng.uniform(self._key_, self.step, self._first_draw(), totals.size).reshape(totals.shape)
         is_uniform = totals == 0  # Each cell of such a window gets the weight 1.

@@ -80,8 +80,8 @@ class _RecurrentUnit(PassRunner):
     def _length_arguments(self) -> tuple[Array | None, Array | None]:
         """Return the kernels' arguments ``counts`` and ``lengths``, which give each sequence's length.
 
-        The length is ``lengths[count]``, or the count itself without a table. With neither, all steps are
-        real.
+        A sequence's length is ``lengths[count]``. If ``lengths`` is None, it is the count itself. If both are
+        None, there is no padding.
         """
         if self._takes_lengths:
             return self.inputs[-1], None
@@ -96,7 +96,7 @@ class _RecurrentUnit(PassRunner):
         return x, np.where(np.arange(len(x)) < self.current_batch_size, lengths, 0)
 
     def _product_task(self, kind: str, of_state: bool = False) -> Task:
-        """Return a pass of the dense layer from all steps of the input, or of the state, to the gates."""
+        """Describe the matrix product that gives the gates from all steps of the input, or of the state."""
         (batch, steps, channels), first = Value.of(self.input).sequence_shape(self), self.directions_[0]
         depth, outputs = first.units if of_state else channels, first.cell.gates * first.units
         geometry = Geometry(batch, depth, outputs, x=Axis(steps))

@@ -4,7 +4,7 @@ They are layer normalisation (Ba et al., 2016), RMS normalisation (Zhang and Sen
 normalisation (Ulyanov et al., 2016) and group normalisation (Wu and He, 2018).
 
 ``bases/sample_norm.py`` has their NumPy code. This file adds the kernels of ``layer_norm.cl`` and
-``group_norm.cl``, which skip any Array that is passed as None. Long sums are taken in two stages: work-items
+``group_norm.cl``, which skip any Array that is passed as None. Long sums have two stages: work-items
 write partial sums, and a second kernel adds those in a fixed order, so that results are repeatable.
 """
 
@@ -170,6 +170,7 @@ class InstanceNorm(SampleNorm):
         self._write_output()
 
     def work(self) -> tuple[int, int]:
+        # The input is read for its statistics, and again to write the output.
         return 0, 3 * self.input.nbytes
 
     def _compute_channel_moments(self) -> None:

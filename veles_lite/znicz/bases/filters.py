@@ -1,9 +1,13 @@
 """The bases of dense, convolutional and transposed convolutional layers.
 
-A convolution has three passes: ``"forward"`` maps images to outputs, ``"transposed"`` maps outputs back to
-images, and ``"gradient"`` gives the gradient of the filters (see `veles_lite.znicz.compute.product`). Each
-layer runs one of the first two, and its gradient unit runs the other two. So a subclass only has to describe
-itself as a convolution, by a `Geometry`.
+A convolution has three computations, which are called its *passes* (see `veles_lite.znicz.compute.product`):
+
+- ``"forward"`` maps images to outputs.
+- ``"transposed"`` maps outputs back to images. For an ordinary convolution, that gives the input's gradient.
+- ``"gradient"`` gives the gradient of the weights.
+
+Each layer runs one of the first two, and its gradient unit runs the two that remain. So a subclass only has
+to describe itself as a convolution, by a `Geometry`.
 """
 
 from __future__ import annotations
@@ -47,9 +51,9 @@ class PassRunner(AcceleratedUnit):
     STATE: ClassVar[tuple[str, ...]] = ("kernel_choices",)
 
     algorithm: str = "auto"
-    #: The fields of each pass's `Choice`, by the key of its task.
+    #: For each pass, the fields of its `Choice`, which is the algorithm with its block sizes.
     kernel_choices: dict[str, dict[str, Any]] = {}
-    #: The kernel profile that the choices were made for.
+    #: The kind of device that the choices were made for, "cpu" or "gpu".
     _profile_: str | None = None
 
     def pass_tasks(self) -> list[Task]:
@@ -57,7 +61,7 @@ class PassRunner(AcceleratedUnit):
         raise NotImplementedError
 
     def ocl_init(self) -> None:
-        # What was chosen for a GPU would be slow on a CPU that takes over from it.
+        # After a fallback from a GPU to a CPU, the old choices would be slow, so they are made again.
         is_same_profile = self._profile_ in (None, self.device.profile)
         self._profile_ = self.device.profile
         self._choose_and_build(self.kernel_choices if is_same_profile else {})
@@ -117,8 +121,7 @@ class _FilterUnit(PassRunner, Fusible):
     def _can_use_line_kernels(self, fusion: Fusion) -> bool:
         """Return whether the layer suits the depthwise kernels that work on a line of pixels at a time.
 
-        Only those kernels can compute a neighbour's formula or take sums for it (see
-        `veles_lite.net.fusion`).
+        Only those kernels can compute a neighbour's formula or channel sums (see `veles_lite.net.fusion`).
         """
         if self.algorithm not in ("auto", "depthwise") or fusion.sums_read is not None:
             return False
@@ -129,7 +132,7 @@ class _FilterUnit(PassRunner, Fusible):
         )
 
     def _required_algorithm(self) -> str:
-        # A fused layer must use the line kernels, whatever a snapshot or the tuning cache says.
+        # A fused depthwise layer must use the line kernels, whatever a snapshot or tuning has chosen.
         return "depthwise" if self.fusion_ and self._can_use_line_kernels(self.fusion_) else self.algorithm
 
     def _task(self, kind: str, activation: Activation | None = None) -> Task:
@@ -214,14 +217,17 @@ class FilterLayer(Activated, _FilterUnit):
         return [dataclasses.replace(task, keeps_filters=self.training is False)]
 
     def can_sum(self, array: Array, sums: ChannelSums, fusion: Fusion) -> bool:
+        """The line kernels can compute the sums of the forward pass, which are those without factors."""
         return not sums.factors and self._can_use_line_kernels(fusion)
 
     def can_add_residual(self, array: Array) -> bool:
+        # The kernel adds before it applies an activation, so the layer must not have one of its own.
         is_plain = self.activation.is_linear and not self.TRAITS.gives_probabilities
         return is_plain and passes.takes_addend(self._task(self._kind), self.algorithm)
 
     def with_scaling(self, node: Node, scaling: Scaling) -> Node | None:
-        if self.input_precision == "float16" or not node.state:  # Scaling changes float16's rounding.
+        # Scaled weights would round differently to float16, so such a layer takes no scaling.
+        if self.input_precision == "float16" or not node.state:
             return None
         weights, (scale, shift, activation) = node.state["weights"], scaling
         state = {
@@ -304,13 +310,13 @@ class FilterGradient(GradientDescentBase, _FilterUnit):
         if self.current_batch_size < len(deltas):
             deltas = deltas.copy()
             deltas[self.current_batch_size :] = 0
-        errors = rounded_errors(deltas) if self.input_precision == "float16" else deltas
+        rounded = rounded_errors(deltas) if self.input_precision == "float16" else deltas
         if self.need_err_input:
             weights = self._round_operand(self.weights.mem)
-            self.err_input.assign(g.numpy_pass(self._kind, errors, weights).reshape(self.input.shape))
+            self.err_input.assign(g.numpy_pass(self._kind, rounded, weights).reshape(self.input.shape))
         if self.need_gradient_weights:
             x = self._round_operand(self.input.mem)
-            operands = (errors, x) if self.is_transposed else (x, errors)
+            operands = (rounded, x) if self.is_transposed else (x, rounded)
             self.gradient_weights.assign(g.numpy_pass("gradient", *operands).reshape(self.weights.shape))
             if self.bias:
                 self.gradient_bias.assign(deltas.reshape(-1, deltas.shape[-1]).sum(axis=0))
@@ -320,9 +326,10 @@ class FilterGradient(GradientDescentBase, _FilterUnit):
         if self._lines_ is not None:
             self._run_line_kernel(self._lines_, gradient_bias)
             return
-        errors = self.err_output
+        # Without an activation `output` need not be linked. Its values then do not matter.
+        output = self.output or self.err_output
         # This multiplies by the activation's derivative, and sums the result into the bias's gradient.
-        deltas = self._deltas_(errors, self.output or errors, self.current_batch_size, gradient_bias)
+        deltas = self._deltas_(self.err_output, output, self.current_batch_size, gradient_bias)
         if self._error_scale_:  # Small gradients would underflow in float16, so they are scaled up meanwhile.
             deltas = self._error_scale_.apply(deltas)
         if self.need_gradient_weights:
@@ -353,6 +360,7 @@ class FilterGradient(GradientDescentBase, _FilterUnit):
         return ChannelSums([y.slope(self.activation, y).cleared_by(self)])
 
     def can_sum(self, array: Array, sums: ChannelSums, fusion: Fusion) -> bool:
+        """The line kernels can compute the sums of the backward pass, if they can inline each factor."""
         fits = all(depthwise.can_inline(factor, self.geometry_.input_shape) for factor in sums.factors)
         return bool(sums.factors) and fits and self._can_use_line_kernels(fusion)
 

@@ -98,7 +98,7 @@ class FormulaForward(Forward, _Formula):
         store_rows(self.output, *self._evaluate([self._term()], self._operands()))
 
     def ocl_init(self) -> None:
-        if self.fusion_:  # The planner has merged the layer with a neighbour; see `veles_lite.net.fusion`.
+        if self.fusion_:  # The planner has fused the layer with a neighbour; see `veles_lite.net.fusion`.
             self.build_fused()
         else:
             self._map_ = Map(self, [self._term()], _shapes(self._operands()), self.output.shape)
@@ -187,6 +187,7 @@ class FormulaGradient(GradientDescentBase, _Formula):
                 add_up(values, targets[key], samples, operands[key].has_batch)
 
     def work(self) -> tuple[int, int]:
+        # The estimate is that two buffers are read and one is written.
         return 0, 3 * self.err_output.nbytes
 
     def accesses(self) -> Accesses | None:
@@ -236,14 +237,14 @@ class FormulaGradient(GradientDescentBase, _Formula):
     def _all_operands(self) -> dict[str, Operand]:
         shape = self.output.shape
         return self._operands() | {
-            ERRORS: Operand(self.err_output, shape, True),
-            OUTPUT: Operand(self.output, shape, True),
+            ERRORS: Operand(self.err_output, shape, has_batch=True),
+            OUTPUT: Operand(self.output, shape, has_batch=True),
         }
 
 
 def batch_operand(array: Array, output: Array) -> Operand:
     """Return the operand for an input, which is broadcast along the axes of `output` that it lacks."""
-    return Operand(array, Value.of(array).sizes_along(Value.of(output).axes), True)
+    return Operand(array, Value.of(array).sizes_along(Value.of(output).axes), has_batch=True)
 
 
 def _shapes(operands: dict[str, Operand]) -> dict[str, Any]:

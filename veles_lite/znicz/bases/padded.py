@@ -1,4 +1,4 @@
-"""Wrappers that run a layer on a batch of padded sequences, and give each the result that it has alone.
+"""Wrappers that run a layer on a batch of padded sequences, so that padding changes no result.
 
 A layer only declares a `Padding`, in ``over_padding``. Its base class then makes a wrapper, which is called
 in place of each run. Between units all padding is 0, in values and in gradients. If a layer needs another
@@ -29,7 +29,7 @@ _REFUSAL_HINT = (
 
 
 class PaddedForward:
-    """The wrapper of each run of an initialized `layer`. Making it gives the layer's output its lengths."""
+    """The wrapper of each run of an initialized `layer`. The constructor sets ``output.lengths``."""
 
     def __init__(self, layer: Forward) -> None:
         inputs, output = layer.input_arrays(), layer.output
@@ -48,7 +48,7 @@ class PaddedForward:
 
     def __call__(self, layer: Forward, run: Callable[[], None]) -> None:
         inputs = layer.input_arrays()
-        filled = [(ends, inputs[index]) for index, ends in self.inputs.items()]
+        filled = [(ops, inputs[index]) for index, ops in self.inputs.items()]
         _run_with_fill(run, self.rule.fill, filled)
         if self._scaling is not None:
             self._scaling.scale_last(layer.output)
@@ -63,9 +63,9 @@ class PaddedForward:
         if self.factors is None:
             return None
         rows = output.view((len(output), 1, output.sample_size)) if self.lengths is None else output
-        ends = PaddingOps(unit, rows, self.lengths or self.input_lengths.mapped(np.ones_like))
-        ends.prepare_scaling(self.factors)
-        return ends
+        ops = PaddingOps(unit, rows, self.lengths or self.input_lengths.mapped(np.ones_like))
+        ops.prepare_scaling(self.factors)
+        return ops
 
 
 class PaddedGradient:
@@ -78,7 +78,7 @@ class PaddedGradient:
             index: PaddingOps(unit, inputs[index], inputs[index].lengths) for index in forward.inputs
         }
         self._output = None
-        # A derivative may be computed from the output, whose padding must then be restored too.
+        # A derivative may be computed from the output, so the output's padding has to be filled too.
         if self._fill is LAST_STEP and forward.lengths:
             self._output = PaddingOps(unit, layer.output, forward.lengths)
         self._scaling = forward.scaling_of(unit, layer.output)
@@ -87,12 +87,12 @@ class PaddedGradient:
         layer, accesses = unit.forward_unit, unit.accesses()
         assert layer is not None
         inputs = layer.input_arrays()
-        ends = [
+        padded = [
             *((each, inputs[index]) for index, each in self._inputs.items()),
             (self._output, layer.output),
         ]
-        # The memory of an array that the unit does not read may hold another array by now.
-        read = [(each, x) for each, x in ends if each and (accesses is None or x in accesses.reads)]
+        # Only arrays that the unit reads are filled, since the others' memory may have been reused.
+        read = [(each, x) for each, x in padded if each and (accesses is None or x in accesses.reads)]
         if self._scaling is not None:
             self._scaling.scale_last(unit.err_output)
         _run_with_fill(run, self._fill, read)
@@ -113,14 +113,14 @@ def _run_with_fill(run: Callable[[], None], fill: Any, arrays: list[tuple[Paddin
     if fill == 0:
         run()
         return
-    for ends, array in arrays:
+    for ops, array in arrays:
         if fill is LAST_STEP:
-            ends.repeat_last(array)
+            ops.repeat_last(array)
         else:
-            ends.fill(array, fill)
+            ops.fill(array, fill)
     run()
-    for ends, array in arrays:
-        ends.fill(array, 0)
+    for ops, array in arrays:
+        ops.fill(array, 0)
 
 
 def _common_lengths(layer: Forward, inputs: list[Array]) -> Lengths:

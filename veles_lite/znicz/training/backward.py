@@ -42,7 +42,7 @@ class FreezeTimer(Unit):
         super().__init__(workflow, **kwargs)
         #: A Bool is a flag that other units share. It is set with ``<<=``.
         self.is_frozen = Bool(True)
-        #: Takes the place of the loader's flag, so that a frozen layer runs as in evaluation.
+        #: The frozen layers link this in place of the loader's ``training``, and so run as in evaluation.
         self.training = Bool()
         self.demand("epoch_number", "loader_is_training")
 
@@ -52,18 +52,18 @@ class FreezeTimer(Unit):
 
 
 class BackwardPass:
-    """The gradient units of a net. `errors` is the unit and the attribute that hold the loss's gradient.
+    """The gradient units of a net. `loss_gradient` is the unit and the attribute where the pass starts.
 
     At first every layer has a gradient unit, so that users can change and link them. Only initialized layers
     tell whether they have parameters, so `prune` removes the needless units later. With `keeps_err_inputs`,
-    each gradient unit writes its own ``err_input``, even where several could write into one array.
+    every gradient unit writes its ``err_input``, even that of a slice, which could be left out.
     """
 
     def __init__(
         self,
         workflow: Workflow,
         net_units: NetUnits,
-        errors: tuple[Unit, str],
+        loss_gradient: tuple[Unit, str],
         gd_config: Mapping[str, Any],
         keeps_err_inputs: bool,
     ) -> None:
@@ -74,7 +74,7 @@ class BackwardPass:
             workflow,
             differentiate(net),
             net_units.forwards,
-            [errors],
+            [loss_gradient],
             gd_config,
             join_parts=not keeps_err_inputs,
         )

@@ -76,7 +76,7 @@ class EvaluatorBase(AcceleratedUnit):
     _TAKES_LOGITS = True
 
     mean: bool = setting(True, "Whether the gradient is of the minibatch's mean loss, not its sum.", boolean)
-    #: The probability from which the answer is yes. With None, it is chosen on the validation set.
+    #: The decision threshold for a probability. With None, it is chosen on the validation set.
     threshold: float | None = None
     #: The label of the pixels that do not count.
     ignore_label: int | None = None
@@ -94,11 +94,12 @@ class EvaluatorBase(AcceleratedUnit):
         self.batch_size: int | None = None
         self.total_batch_size: int | None = None
         self.training: Bool | bool = True
-        #: Metrics are computed outside training. The decision links this, in case `training` is not linked.
+        #: The loader's flag, which the decision links here. Metrics are computed if this or `training` is
+        #: false, so they are also computed in a loop that has not linked `training`.
         self._loader_is_training: Bool | bool = True
         #: A weight for each row of the minibatch, or if `indices` is linked, for each sample of the data.
         self.sample_weights, self.indices = Array(), Array()
-        #: The mean target of the training set, or for classes the share of each class.
+        #: The mean target of the training set, or for classes the frequency of each class.
         self.training_mean: np.ndarray | None = None
         self.class_names: list[str] | None = None
         #: The operation with which the loader has scaled the targets, if it has.
@@ -108,7 +109,7 @@ class EvaluatorBase(AcceleratedUnit):
         self._class_weights = Array()
         self._samples = self._training_steps = 0
         self._loss_sum = self._mass = 0.0
-        #: The threshold that was chosen on the validation set.
+        #: The decision threshold that was chosen on the validation set.
         self._cut = 0.5
         self._step_losses: deque[float] = deque(maxlen=_STEP_LOSSES_KEPT)
         self.demand("output", "labels" if self.task_class.HAS_LABELS else "target")
@@ -212,7 +213,8 @@ class EvaluatorBase(AcceleratedUnit):
         if len(self._pending_) == len(self.records_) or self.scorer_.is_full:
             self.fetch_records()
         self._backend_run_()
-        slot, size = len(self._pending_), self._size_and_scale()[0]
+        slot = len(self._pending_)  # This is the step's index in `records_`.
+        size, _ = self._size_and_scale()
         if self._weighted_mean_ is not None:
             self._weighted_mean_(slot, size, self._unweighted_scale())
         # The finder is made in the first step, when the gradient units have their arrays too.
@@ -239,7 +241,7 @@ class EvaluatorBase(AcceleratedUnit):
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         self._pending_.clear()
-        # In a state without a mass, every sample had a mass of 1.
+        # Old snapshots have no `_mass`. Every sample then had a mass of 1, so it equals `_samples`.
         super().set_state({"_mass": state.get("_samples", self._mass), **state})
         if self.scorer_ is not None:
             self.scorer_.clear()
@@ -283,7 +285,7 @@ class EvaluatorBase(AcceleratedUnit):
             self.scorer_.tally.clear()
 
     def _make_weighted_mean(self) -> WeightedMean | None:
-        """Return what scales the gradients after each run, or None if the subclass scales them itself."""
+        """Return the helper that weighs the gradients after each run, or None if the subclass scales them."""
         return WeightedMean(self, losses=None, masses=None) if self.has_row_weights else None
 
     @property
@@ -304,7 +306,7 @@ class EvaluatorBase(AcceleratedUnit):
         return self.task_class(shape, self.class_names, threshold)
 
     def follow_task_of(self, loader: Any) -> None:
-        """Score the loader's task in place of the loss's own, if the loss suits that task."""
+        """Compute the metrics of the loader's task and not of `TARGETS`, if the loss suits that task."""
         if isinstance(name := getattr(loader, "targets", None), str) and self._can_score(task_named(name)):
             self.targets = name
 
@@ -324,7 +326,7 @@ class EvaluatorBase(AcceleratedUnit):
 
     @property
     def current_threshold(self) -> float | None:
-        """The probability from which the answer is yes, or None if the likeliest class is the answer."""
+        """The decision threshold for a probability, or None if the likeliest class is predicted."""
         is_chosen = self.scorer_ is not None and self.scorer_.task.has_threshold(bool(self._class_weights))
         return self._cut if self.threshold is None and is_chosen else self.threshold
 
@@ -466,8 +468,8 @@ class EvaluatorBase(AcceleratedUnit):
 class WeightedMean:
     """Scales each row's gradient, after the evaluator's run, into that of the minibatch's weighted mean.
 
-    An `Evaluator` writes plain Arrays of `losses` and `masses` and no records. This class then copies those
-    into the records.
+    A subclass of `Evaluator` writes no records, only the plain Arrays `losses` and `masses`. This class then
+    copies those into the records. For the other evaluators, both are None.
     """
 
     def __init__(self, evaluator: EvaluatorBase, losses: Array | None, masses: Array | None) -> None:
@@ -479,17 +481,17 @@ class WeightedMean:
         self.divides = evaluator.mean and evaluator.has_row_weights
         if evaluator.device.backend != "ocl":
             return
-        records, errors, rows = evaluator.records_, evaluator.err_output, len(evaluator.output)
+        records, err_output, rows = evaluator.records_, evaluator.err_output, len(evaluator.output)
         program, fields = evaluator.build_extra_program("weighing"), records.shape[2]
         self._weigh = program.kernel("weigh_rows").in_groups(1, rows)
         self._weigh.bind_last(rows, fields, losses, masses, self._weights, self._indices, records, self.total)
         self._scale = program.kernel("scale_errors")
         if evaluator.device.profile == "cpu":
-            self._scale.spread(rows, errors.sample_size)
+            self._scale.spread(rows, err_output.sample_size)
         else:
-            self._scale.spread(errors.size)
+            self._scale.spread(err_output.size)
         self._scale.bind_last(
-            rows, fields, errors.sample_size, records, self.total if self.divides else None, errors
+            rows, fields, err_output.sample_size, records, self.total if self.divides else None, err_output
         )
 
     def __call__(self, slot: int, size: int, scale: float) -> None:
@@ -517,11 +519,11 @@ class WeightedMean:
         self.total.assign(records[:, MASS] @ records[:, WEIGHT])
 
     def _numpy_scale(self, slot: int, scale: float) -> None:
-        """Multiply each row's gradient by its share of the mean. Rows that do not count get exact zeros."""
-        errors, weights = self._evaluator.err_output, self._evaluator.records_[slot][:, WEIGHT, None]
+        """Multiply each row's gradient by its weight in the mean. Rows that do not count get exact zeros."""
+        err_output, weights = self._evaluator.err_output, self._evaluator.records_[slot][:, WEIGHT, None]
         if self.divides:
             scale = 1 / total if (total := self.total[0]) > 0 else 0
         with np.errstate(invalid="ignore"):
-            errors.assign(
-                np.where(weights * scale == 0, 0, errors.matrix * (weights * scale)).reshape(errors.shape)
-            )
+            factors = weights * scale
+            scaled = np.where(factors == 0, 0, err_output.matrix * factors)
+            err_output.assign(scaled.reshape(err_output.shape))

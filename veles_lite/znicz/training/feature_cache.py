@@ -131,7 +131,7 @@ class FeatureCache(AcceleratedUnit):
                 table.assign(0)
 
     def exchange_rows(self) -> None:
-        """Give each process the rows of the others, since it will be served their samples later."""
+        """Give each process the rows of the others, since shuffling will serve it their samples."""
         if self.peers.size > 1:
             for _, table in self._outputs_and_tables_:
                 table.map_write()
@@ -265,7 +265,7 @@ def _cacheable_layers(
     for unit in forward_pass(workflow, last)[:-1]:  # The last layer always runs.
         if isinstance(unit, FreezeTimer):
             continue
-        # A user's unit may do anything. So may a layer that is not static, which is a promise in its TRAITS.
+        # The cache ends at a user's unit, or at a layer without the trait `static`. Either may do anything.
         if forwards.get(unit.name) is not unit or not traits_of(unit).static:
             return
         assert isinstance(unit, Forward)

@@ -114,7 +114,8 @@ def _trace_up_to(workflow: Workflow, last: Any, data: Array | None, with_state: 
         data = getattr(chain[0], "input", None)
     if not all(isinstance(array, Array) and array for array in (data, last.output)):
         return None
-    # If the layers that were made from a net read only each other, the units between them just watch.
+    # If the layers that were made from a net read only each other's outputs, any units between them are
+    # taken to be observers, and are left out.
     made_from_net = [unit for unit in chain if isinstance(unit, Forward) and unit.provenance.node]
     net = _trace(workflow, made_from_net, data, with_state)
     if last in made_from_net and all(node.type for node in net.nodes):
@@ -159,7 +160,7 @@ def _as_layer(node: Node, unit: Forward) -> Node | None:
         tied_to = node.tied_to or made_from.tied_to
         layer = made_from.changed(name=node.name, inputs=node.inputs, tied_to=tied_to)
         return with_assigned_settings(layer, unit)
-    # By setting TRAITS.static, a layer promises that its type and settings describe all that it does.
+    # A layer without the trait `static` may do more than its type and settings say, so it stays opaque.
     if (kind := type_of(type(unit))) is None or not unit.TRAITS.static:
         return None
     layer = with_assigned_settings(node.changed(type=kind), unit)

@@ -46,7 +46,7 @@ class MemoryPolicy:
         return self._plan()
 
     def prepare(self, workflow: Workflow, units: Iterable[Unit]) -> None:
-        """Take back any earlier plan. Call this before the forward and gradient `units` are initialized."""
+        """Undo any earlier plan. Call this before the forward and gradient `units` are initialized."""
         for unit in list(workflow.units):
             if isinstance(unit, Recompute):
                 unit.leave_workflow()
@@ -64,7 +64,7 @@ class MemoryPolicy:
         top: Workflow = workflow
         while top.workflow is not None:
             top = top.workflow
-        # Units that never run may still link to a buffer, so they are appended to those that do.
+        # Units that never run may still link to a buffer, so they are listed after those that run.
         order = list(dict.fromkeys([*running_order(top), *top.walk(), top]))
         pinned = list(self._pinned_arrays(net, forwards, gds))
         self._plan = functools.cache(functools.partial(self.planner.plan, order, pinned, workflow.device))

@@ -35,12 +35,12 @@ class _Watched(NamedTuple):
     unit: Unit
     name: str
     array: Array
-    #: The layers just before `unit` whose outputs have been overwritten by the time of the loss.
+    #: The layers just before `unit` whose outputs cannot be scanned, because their memory has been reused.
     overwritten_before: tuple[Unit, ...] = ()
 
 
 class _Finding(NamedTuple):
-    """What one process saw in its first bad step. Of several findings, the smallest is the earliest."""
+    """What one process saw in its first bad step. Findings sort with the earliest first."""
 
     step: int
     #: The position of the first bad array among the watched ones.
@@ -163,7 +163,8 @@ def _arrays_to_watch(evaluator: EvaluatorBase) -> Iterator[_Watched]:
     wanted = [(unit, ["err_input", *_gradient_names(unit)]) for unit in units[index + 1 :]]
     wanted += [(unit, [*getattr(unit, "PARAMETERS", ()), *_PER_SAMPLE_ARRAYS]) for unit in units[:index]]
     seen = set()
-    # For each array whose memory is reused before the loss, these are the layers that may have spoilt it.
+    # An array whose memory is reused before the loss cannot be scanned. For each such array, these are the
+    # layers that may have put a NaN into it. They become suspects with the next output that can be scanned.
     overwritten: dict[Array, tuple[Unit, ...]] = {}
     for unit, names in wanted:
         for name in (name for name in names if name not in unit.data_links):
@@ -189,5 +190,8 @@ def _arrays_to_watch(evaluator: EvaluatorBase) -> Iterator[_Watched]:
 
 
 def _gradient_names(unit: Unit) -> list[str]:
-    """Return the names of the unit's gradients. A bias's goes bad with the weights', so it is left out."""
+    """Return the names of the unit's gradients, except the bias's.
+
+    If the bias's gradient is not finite, then neither is that of the weights.
+    """
     return [f"gradient_{name}" for name in getattr(unit, "PARAMETERS", ()) if name != "bias"]

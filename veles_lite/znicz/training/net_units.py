@@ -77,7 +77,7 @@ class NetUnits:
             unit = self.forwards[node.name]
             if node.state is not None and not self.is_shaped:
                 give_state(node.name, unit, node.state)
-            # The units hold the weights now. An empty state still tells that the layer came with some.
+            # The units hold the weights now. An empty dict records that the layer came with weights.
             state = None if node.state is None else dict[str, Any]()
             nodes.append(node_from_unit(node, unit, with_state=False).changed(state=state))
         inputs = {INPUT: Value.of(data).with_batch(None) if data else None}
@@ -87,14 +87,18 @@ class NetUnits:
     def is_rewired(self, data: Array, last: Unit) -> bool:
         """Return whether the path from `data` to the unit `last` differs from what the net describes.
 
-        That is so if the user has relinked or gated a layer. A unit that only watches changes nothing.
+        It does if the user has relinked or gated a layer. An added unit that only reads changes nothing.
         """
         arrays = {INPUT: data} | {name: unit.output for name, unit in self.forwards.items()}
         for node in self.net.nodes:
             unit = self.forwards[node.name]
             has_its_inputs = list(map(id, inputs_of(unit))) == [id(arrays[name]) for name in node.inputs]
-            has_its_partner = node.shares or unit.tied_layer is self.forwards.get(node.tied_to or "")
-            if not (has_its_inputs and has_its_partner) or is_gated(unit) or borrows_parameters(unit, node):
+            has_its_tied_layer = node.shares or unit.tied_layer is self.forwards.get(node.tied_to or "")
+            if (
+                not (has_its_inputs and has_its_tied_layer)
+                or is_gated(unit)
+                or borrows_parameters(unit, node)
+            ):
                 return True
         return last is not self.forwards[self.net.outputs[0]]
 
@@ -172,7 +176,7 @@ def inputs_of(unit: Unit) -> Sequence[Any]:
 
 
 def is_gated(unit: Unit) -> bool:
-    """Return whether the user has `unit` skipped in some steps."""
+    """Return whether the user has set a gate that may skip `unit` in some steps."""
     gate = unit.gate_skip
     return bool(gate or gate.expression) and not isinstance(gate, Shortcut)
 

@@ -56,7 +56,7 @@ _TASKS_BY_MEANING: dict[str | None, type[Task]] = {"independent_logits": Tags, "
 
 
 def default_loss(targets: str | None, net_units: NetUnits | None) -> Any:
-    """Return the loss for the loader's `targets`, or else for the end of the net, if that is known yet."""
+    """Return the loss that suits the loader's `targets`, or else the net's last layer, or else softmax."""
     if targets is not None:
         return task_named(targets).LOSS
     if net_units is None:
@@ -100,7 +100,7 @@ def targets_for(cls: type[EvaluatorBase], asked: str | None) -> str:
 
 
 def with_head_for(net: Net, task: type[Task]) -> Net:
-    """Return `net` with a head for each pixel if `task` needs one, or for each sample if it needs that.
+    """Return `net` with the kind of head that `task` needs: one output for each pixel, or for each sample.
 
     Only a new head, which has no size yet, is replaced. Tags and numbers may be given for each pixel or for
     each sample, so for those tasks the head stays.
@@ -172,6 +172,7 @@ def output_size(evaluator: EvaluatorBase, loader: Any) -> Size | None:
     served = _task_of(loader)
     if task.PER_PIXEL and not (served and served.PER_PIXEL):  # Then the number of classes is not known.
         return None
+    # A scalar target has the shape (), and needs one output.
     return tuple(task.output_shape(tuple(shape), getattr(loader, "unique_labels_count", 0))) or 1
 
 
@@ -208,9 +209,9 @@ def check_head(net: Net, size: Size) -> None:
 
 
 def check_output(evaluator: EvaluatorBase, last: Forward, size: Size | None) -> None:
-    """Refuse an initialized `last` layer that gives probabilities for logits, or maps of a wrong shape.
+    """Refuse a `last` layer that gives probabilities where logits are due, or maps of a wrong shape.
 
-    Training would not fail on either, but it would learn the wrong thing.
+    The layer must be initialized. Training would not fail on either fault, but would learn the wrong thing.
     """
     function = getattr(getattr(last, "activation", None), "name", last.MAPPING)
     if evaluator.output_activation and function in ("sigmoid", "activation_softmax"):

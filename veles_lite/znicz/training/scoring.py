@@ -51,7 +51,7 @@ class Scorer:
         return self._copies.is_full
 
     def new_tally(self) -> Tally:
-        """Return an empty metric accumulator for the task."""
+        """Return an empty tally, which is the task's accumulator of metrics."""
         return self.task.tally(self._training_mean)
 
     def queue_step(self, arrays: tuple[Array, Array], rows: int) -> None:
@@ -71,10 +71,10 @@ class Scorer:
 
     def read(self, output: np.ndarray, truth: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return predictions and targets in the user's units. Labels that do not count become negative."""
-        answers = apply_activation(output.reshape(len(output), *self.shape), self._activation)
+        predictions = apply_activation(output.reshape(len(output), *self.shape), self._activation)
         if self._normalizer is not None:
-            return self._normalizer.denormalize(answers), self._normalizer.denormalize(truth)
-        return answers, truth if self._ignored is None else np.where(truth == self._ignored, -1, truth)
+            return self._normalizer.denormalize(predictions), self._normalizer.denormalize(truth)
+        return predictions, truth if self._ignored is None else np.where(truth == self._ignored, -1, truth)
 
 
 #: `Copies` buffers at most this many bytes and steps, but always at least one step.
@@ -126,31 +126,38 @@ _RARE_RATIO = 5
 
 
 def class_weights(
-    owner: object, setting: Any, names: Sequence[str], shares: np.ndarray | None, square_root: bool = False
+    owner: object,
+    setting: Any,
+    names: Sequence[str],
+    frequencies: np.ndarray | None,
+    square_root: bool = False,
 ) -> np.ndarray | None:
     """Return a weight for each class from the user's `setting`, or None if all count alike.
 
-    `shares` says how common each class is. With `square_root`, ``"auto"`` gives the square roots of the
-    balanced weights.
+    `frequencies` has each class's fraction of the samples. With `square_root`, ``"auto"`` gives the square
+    roots of the balanced weights.
     """
     if not isinstance(setting, str):
         return _given_weights(owner, setting, names)
-    shares = _checked_shares(owner, setting, shares, len(names))
-    present = shares[shares > 0]
+    frequencies = _checked_frequencies(owner, setting, frequencies, len(names))
+    present = frequencies[frequencies > 0]
     if setting == "auto" and present.max(initial=0) < _RARE_RATIO * present.min(initial=1):
         return None
     # This is scikit-learn's "balanced". A class without samples gets the weight 1.
-    weights = 1 / np.where(shares > 0, len(present) * shares, 1)
+    weights = 1 / np.where(frequencies > 0, len(present) * frequencies, 1)
     return np.sqrt(weights) if setting == "auto" and square_root else weights
 
 
 def tag_weights(
-    owner: object, setting: Any, names: Sequence[str], shares: np.ndarray | None
+    owner: object, setting: Any, names: Sequence[str], frequencies: np.ndarray | None
 ) -> np.ndarray | None:
     """Return the weight of each tag's yes relative to its no, or None if all are 1."""
     if not isinstance(setting, str):
         return _given_weights(owner, setting, names)
-    pairs = (np.array([1 - share, share]) for share in _checked_shares(owner, setting, shares, len(names)))
+    # Each tag is weighted as a problem of two classes.
+    pairs = (
+        np.array([1 - yes, yes]) for yes in _checked_frequencies(owner, setting, frequencies, len(names))
+    )
     each = (class_weights(owner, setting, ("no", "yes"), pair, square_root=True) for pair in pairs)
     weights = np.array([1 if both is None else both[1] / both[0] for both in each], float)
     return weights if (weights != 1).any() else None
@@ -166,15 +173,17 @@ def describe_weights(setting: Any, names: Sequence[str], weights: np.ndarray) ->
     return f"{opening} in the loss: {each}.{ending}"
 
 
-def _checked_shares(owner: object, setting: str, shares: np.ndarray | None, count: int) -> np.ndarray:
-    """Return `shares`, after checking that there are `count` and that `setting` is a known word."""
+def _checked_frequencies(
+    owner: object, setting: str, frequencies: np.ndarray | None, count: int
+) -> np.ndarray:
+    """Return `frequencies`, after checking that there are `count` and that `setting` is a known word."""
     if setting not in ("auto", "balanced"):
         raise ConfigError(
             f'class_weights of {owner} is "balanced", "auto", a list or a dict by class, not {setting!r:.60}.'
         )
-    if shares is None or len(shares) != count:
+    if frequencies is None or len(frequencies) != count:
         raise ConfigError(f"{owner} has to know how common each class is: call its link_loader(loader).")
-    return shares
+    return frequencies
 
 
 def _given_weights(owner: object, setting: Any, names: Sequence[str]) -> np.ndarray | None:

@@ -88,7 +88,7 @@ def with_trained_signature(net: Net, preprocessing: Preprocessing | None) -> Net
 
 
 def exported_signature(preprocessing: Preprocessing) -> Signature:
-    """Return the signature of an exported graph that includes `preprocessing`, apart from any resizing."""
+    """Return the signature of an exported graph that does all of `preprocessing` but the resizing."""
     meaning = _meanings(preprocessing).after
     names = preprocessing.class_names and tuple(preprocessing.class_names)
     output = Output(meaning=meaning, class_names=names or None, threshold=preprocessing.threshold)
@@ -150,9 +150,11 @@ def _normalization_fields(preprocessing: Preprocessing, takes_images: bool) -> d
     mean, std, order, is_normalized = np.zeros(()), np.ones(()), "RGB", False
     for step in preprocessing.pipeline:
         if (kind := step["type"]) == Normalize.MAPPING:
-            # A constant column has an infinite deviation, which must not turn the mean into NaN.
+            # A constant column's deviation is stored as infinity, so that the column normalises to 0. That
+            # must not turn the mean into NaN.
             shift = np.where(np.isinf(std), 0, std) * np.array(step["mean"], float)
-            mean, std, is_normalized = mean + shift, std * np.array(step["std"], float), True
+            mean, std = mean + shift, std * np.array(step["std"], float)
+            is_normalized = True
         elif kind == ReverseChannels.MAPPING and not is_normalized and order == "RGB":
             order = "BGR"
         elif kind not in (*_SIZING, Convert.MAPPING) and (kind != ToLayout.MAPPING or is_normalized):
@@ -189,8 +191,8 @@ def _resize_fields(preprocessing: Preprocessing) -> dict[str, Any]:
 def loader_settings_for(net: Net) -> dict[str, Any]:
     """Return the loader's settings for reading image files as the net's source does.
 
-    There are none for a net with an output for each pixel. Its source may crop the image, but such an output
-    has to cover all of it.
+    A net with an output for each pixel gets no such settings. They might crop the image, and that output has
+    to cover the whole image.
     """
     net_input = _image_input(net)
     if net_input is None or net_input.resize is None or gives_maps(net):
@@ -210,7 +212,7 @@ def normalize_for(net: Net, loader: Any) -> None:
     if np.array(net_input.mean).size not in (1, loader.minibatch_data.shape[-1]):
         return  # The first layer will refuse such samples, and name their shape.
     normalizer = Normalize(net_input.mean, net_input.std, last.dtype)
-    if net_input.channel_order == "BGR":  # Reversing runs on the host, so the loader has to start again.
+    if net_input.channel_order == "BGR":  # Reversing runs on the host, so the loader is initialized anew.
         loader.pipeline += [ReverseChannels(), normalizer]
         loader.initialize(device=loader.device)
     else:
@@ -257,6 +259,7 @@ class Probe:
 
 def indices_by_name(names: Sequence[str], known: Sequence[str]) -> list[int | None]:
     """Return the index of each name in `known`, or None. Case is ignored unless it tells two names apart."""
+    # `convert` ends up as the first of these two that keeps all different names different.
     for convert in (str.casefold, str):
         if all(len(set(map(convert, each))) == len(set(each)) for each in (names, known)):
             break
@@ -274,7 +277,7 @@ _read_stored_net = contextvars.ContextVar[Callable[[], Net] | None]("resumed_net
 
 @contextlib.contextmanager
 def resuming_net(read: Callable[[], Net] | None) -> Iterator[None]:
-    """Within this context, a workflow that is given an imported net can `read` the one in its snapshot."""
+    """Within this context, a workflow with an imported net can call `read` to get its snapshot's net."""
     token = _read_stored_net.set(None if read is None else functools.cache(read))
     try:
         yield
