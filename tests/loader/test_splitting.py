@@ -4,6 +4,7 @@ import dataclasses
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -239,3 +240,28 @@ def test_recordings_of_one_class_each_that_are_cut_in_time_draw_a_warning(rng):
         "has one class" in split_of({"x_train": x, "y_train": np.arange(92) // 46}, layout="NTC").warnings[0]
     )
     assert not split_of({"x_train": x, "y_train": np.arange(92) % 2}, layout="NTC").warnings
+
+
+def visits(patients, days, rng):
+    """Return the settings that read a table with a row for each of these patients and days."""
+    dates = (np.datetime64("2024-01-01") + np.asarray(days)).astype(str)
+    columns = {"patient": patients, "day": dates, "dose": rng.random(len(days)), "y": rng.random(len(days))}
+    return {"source": {"x_train": pd.DataFrame(columns)}, "group_column": "patient", "targets": "values"}
+
+
+def test_groups_in_the_order_of_time_are_split_by_time_only_on_request_and_the_run_says_so(rng):
+    reading = visits(np.arange(200) // 10, np.arange(200), rng)
+    _, facts, warnings = split_of(**reading)
+    assert "order of 'day', but groups are held out at random" in facts and "split='time'" in facts
+    assert not warnings and "in the order" not in split_of(**reading, split="random").facts
+    members, facts, warnings = split_of(**reading, split="time")
+    assert members[VALID].tolist() == list(range(180, 200)) and "stays whole" in facts and not warnings
+
+
+@pytest.mark.parametrize(
+    ("rows", "warning"),
+    [(200, "All groups end at the same time, so none"), (199, "190 of the 199 samples are held out")],
+)
+def test_groups_that_end_together_cannot_be_split_by_time(rng, rows, warning):
+    reading = visits(np.arange(rows) // 10, np.arange(rows) % 10, rng)
+    assert warning in split_of(**reading, split="time").warnings[0]

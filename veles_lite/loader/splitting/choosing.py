@@ -145,14 +145,23 @@ def choose_split(
         times = np.arange(sum(split.lengths), dtype=float) if name is None else dates[name]
         column = "their order in the data" if name is None else quoted(name)
         if requested:
-            findings.add_fact(f"Samples are split by {column}: {_explain_time_split(split)}")
+            whole = "" if groups is None else "Each group stays whole, and has the time of its latest sample."
+            findings.add_fact(f"Samples are split by {column}: {_explain_time_split(split)} {whole}")
         else:
             advice = remedy("To hold out random ones, set {}.", keyword("split", "random"))
             findings.add_fact(f"The rows are in the order of {column}: {_explain_time_split(split)} {advice}")
         if name is None and windows is not None:
             times = windows.progress() if _count_distinct(windows.recordings[train]) == 1 else times
-        return dataclasses.replace(split, times=_latest_in_group(times, groups), windows=windows)
+        split = dataclasses.replace(split, times=_latest_in_group(times, groups), windows=windows)
+        _warn_if_times_tie(split, "samples have" if groups is None else "groups end at", findings)
+        return split
     if groups is not None:
+        if requested is None and sorted_by is not None:
+            advice = remedy("To hold out the latest groups, set {}.", keyword("split", "time"))
+            findings.add_fact(
+                f"The rows are in the order of {quoted(sorted_by)}, but groups are held out at random. "
+                + advice
+            )
         linked = groups if windows is None else merge_groups(windows.recordings, groups)
         keys = merge_groups(split.keys, linked)
         # If duplicates or overlaps link all groups into one, only the user's groups can be kept apart.
@@ -201,6 +210,21 @@ def _split_by_recordings(split: Split, windows: Windows, requested: str | None, 
                 "Each recording has one class, so the score may only show that they can be told apart."
             )
     return dataclasses.replace(split, times=windows.progress(), windows=windows)
+
+
+def _warn_if_times_tie(split: Split, subject: str, findings: Findings) -> None:
+    """Warn if equal times make a split by time hold out nothing, or most of the samples."""
+    if split.fold:
+        return
+    held, count = len(split.members()[VALID]), split.lengths[TRAIN]
+    advice = remedy("To ignore the times, set {}.", keyword("split", "random"))
+    if count > 1 and not held:
+        findings.add_warning(f"All {subject} the same time, so none is held out for validation. {advice}")
+    elif held > max(count / 2, 2 * split.validation_ratio * count):
+        findings.add_warning(
+            f"Most {subject} the same time, so {held:,} of the {count:,} samples are held out for "
+            f"validation. {advice}"
+        )
 
 
 def _explain_time_split(split: Split) -> str:
