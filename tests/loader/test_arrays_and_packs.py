@@ -13,7 +13,10 @@ import pytest
 from tests.loader.helpers import assert_same_batches, image_folder, images, make, one_epoch, serve
 from veles_lite.error import LoaderError
 from veles_lite.loader import RandomTranslate, describe, pack, schedule
-from veles_lite.loader.formats import npy
+from veles_lite.loader.formats import npy, open_dataset
+from veles_lite.loader.formats.arrays import ArrayFormat
+from veles_lite.loader.formats.options import Settings
+from veles_lite.loader.stored_run import StoredRun, resuming
 
 X, Y = images(12, (4, 5)).values()
 
@@ -239,3 +242,37 @@ def test_a_pack_must_agree_with_its_manifest(tmp_path, change, message):
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | change))
     with pytest.raises(LoaderError, match=message):
         make(tmp_path / "pack")
+
+
+@pytest.mark.parametrize(("one", "other"), [("x", "x_train"), ("images_train", "features_train")])
+def test_two_names_for_one_array_are_an_error_except_in_a_resumed_run(one, other):
+    arrays = {one: X // 2, other: X, "y_train": Y}
+    with pytest.raises(LoaderError, match=f"both '{one}' and '{other}', which are two names for x_train"):
+        describe(arrays)
+    with resuming(StoredRun(ArrayFormat(), "labels", [0, 0, 12], None)):
+        loader = make(arrays)
+    assert np.array_equal(loader.raw_samples(range(12)).reshape(X.shape), X)
+    assert f"goes on with '{other}'" in loader.findings_.warnings[0]
+
+
+@pytest.mark.parametrize("is_file", [False, True])
+def test_an_eval_set_is_for_validation_or_else_for_testing_with_all_its_arrays(tmp_path, is_file):
+    def opened(arrays):
+        np.savez(tmp_path / "data.npz", **arrays)
+        return open_dataset(tmp_path / "data.npz" if is_file else arrays, Settings())
+
+    arrays = {"x_train": X[:6], "y_train": Y[:6], "x_eval": X[6:9], "y_eval": Y[6:9], "groups_eval": [0] * 3}
+    assert opened(arrays).class_lengths == [0, 3, 6]
+    dataset = opened(arrays | {"x_val": X[9:], "y_val": Y[9:]})
+    assert dataset.class_lengths == [3, 3, 6] and dataset.groups.tolist() == [0] * 3 + [-1] * 9
+
+
+def test_misnamed_weights_are_pointed_to_their_name(tmp_path):
+    arrays = {"x_train": X, "y_train": Y, "X_val": X, "y_val": Y, "w_val": np.ones(12)}
+    with pytest.raises(LoaderError, match=r"unknown array 'w_val'\. Did you mean 'w_valid'"):
+        describe(arrays)
+    np.savez(tmp_path / "data.npz", **arrays)
+    with pytest.raises(
+        LoaderError, match="nor w_, lengths_ or groups_ followed by train, valid or test: w_val"
+    ):
+        describe(tmp_path / "data.npz")

@@ -10,6 +10,7 @@ from veles_lite.error import LoaderError, UserError
 from veles_lite.loader import describe, pack
 from veles_lite.loader.formats.files import Upload
 from veles_lite.loader.formats.options import Settings
+from veles_lite.loader.stored_run import StoredRun, resuming
 
 NAN = np.nan
 WALKS = np.cumsum(np.random.default_rng(0).normal(size=(12, 20)), 1).round(3)
@@ -166,3 +167,39 @@ def test_the_archives_own_files(tmp_path, name):
         for actual, signal in zip(raw(loader), expected["x_train"], strict=True):
             np.testing.assert_array_equal(actual[: signal.shape[1]], signal.T)
             assert np.isnan(actual[signal.shape[1] :]).all()
+
+
+@pytest.mark.parametrize(("row", "column"), [("3,,9", "t2"), ("3,,4", "t2"), (",,4", "t1")])
+def test_a_missing_token_is_an_error_in_training_and_prediction(file, row, column):
+    rows = ["t1,t2,t3,label", "1,2,9,a", "4,5,,b"]
+    fault = f"row 2, column '{column}': a token is missing"
+    with pytest.raises(LoaderError, match=fault):
+        describe(file([rows[0], f"{row},a", *rows[1:]]), layout="NT")
+    with pytest.raises(LoaderError, match=fault):
+        stored(make(file(rows), layout="NT")).read(file(["t1,t2,t3", row], "new.csv"))
+
+
+def test_a_resumed_run_keeps_its_interpolated_tokens(file):
+    rows = ["t1,t2,t3,label", "3,6,9,a", "4,5,6,b"]
+    earlier = StoredRun(opened(file(rows), layout="NT").reader, "labels", [0, 0, 2], ["a", "b"])
+    with resuming(earlier):
+        loader = make(file([rows[0], "3,,9,a", rows[2]]), layout="NT")
+    assert raw(loader).tolist() == [[3, 6, 9], [4, 5, 6]] and "Interpolated" in loader.findings_.warnings[0]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("cell", ["1e999", "-1e999"])
+def test_an_infinite_step_is_named(file, cell):
+    steps = WALKS.astype(object)
+    steps[1, 2] = cell
+    with pytest.raises(LoaderError, match=f"column 'att2': '{cell}' is too large"):
+        describe(file(written("arff", steps), "walks.arff"))
+
+
+def test_a_first_column_that_leaks_the_label_is_no_step_unless_it_is_asked_for(file, rng):
+    path = file(["n,t1,t2,label", *((n, *rng.random(2), "ab"[n // 30]) for n in range(60))])
+    summary = describe(path, layout="NTC")
+    assert summary.sample_shape == (2, 1) and "'n' (the order of the rows)" in said(summary)
+    assert "gives the label away" in summary.notes[0]
+    summary = describe(path, layout="NTC", numeric_columns="n")
+    assert (summary.sample_shape, summary.notes) == ((3, 1), ())

@@ -61,6 +61,7 @@ def test_a_column_that_follows_the_rows_is_left_out_of_a_table_sorted_by_label(f
     assert (
         learnt_from(dataset) == ["size"] and "follows the order of the rows" in dataset.findings.warnings[0]
     )
+    assert "Left out: 'n' (the order of the rows)." in dataset.findings.facts
     assert learnt_from(opened(path, numeric_columns="n")) == ["n", "size"]
     assert learnt_from(opened(table(file, **columns, kind=rng.choice(list("cab"), 60)))) == ["n", "size"]
 
@@ -203,3 +204,31 @@ def test_the_labels_beside_a_frame_may_have_any_name(rng, name, other, expected)
     dataset = opened({"x_train": x, "y_train": y})
     assert (dataset.reader.label_column, dataset.label_names) == (expected, ["man", "woman"])
     assert learnt_from(dataset) == [other.strip()]
+
+
+@pytest.mark.parametrize(
+    ("cells", "fault"),
+    [
+        (["1", "2", "3+"] * 20, r"'3\+' is not a number"),
+        ([f"PC {n}7" if n % 3 == 2 else f"{n}7" for n in range(60)], "'PC 27' is not a number"),
+        (["2010-11", "2011-12", "2012-13"] * 20, "'2012-13' is not a date"),
+    ],
+    ids=["grades", "serials", "seasons"],
+)
+def test_a_column_that_is_declared_numeric_never_becomes_text(file, rng, cells, fault):
+    path = table(file, a=cells, size=rng.random(60), kind=rng.choice(list("ab"), 60))
+    assert all(column.kind == "category" for column in opened(path).reader.columns if column.name == "a")
+    with pytest.raises(LoaderError, match=f"row 4, column 'a': {fault}"):
+        opened(path, numeric_columns="a")
+
+
+def test_numeric_columns_overrules_the_file_and_conflicts_with_categorical_columns(rng):
+    frame = pd.DataFrame({"rooms": pd.Categorical([1, 2, 4] * 4), "price": rng.random(12)})
+    assert describe(frame).sample_shape == (3,)
+    assert raw(make({"x_train": frame}, numeric_columns="rooms", targets="values"))[:3, 0].tolist() == [
+        1,
+        2,
+        4,
+    ]
+    with pytest.raises(LoaderError, match="'rooms' is in both categorical_columns and numeric_columns"):
+        describe(frame, numeric_columns="rooms", categorical_columns=0)

@@ -135,7 +135,7 @@ def dataset_of_arrays(
     given: Mapping[str, Any], who: str, source: Source, layout: str | None = None
 ) -> Dataset:
     """Make a data set of ``x_train``, ``y_train`` and so on. `layout` applies unless the user set one."""
-    arrays, takes = named_arrays(given, who), expected(source.targets)
+    arrays, takes = named_arrays(given, who, source), expected(source.targets)
     layout = source.options(ArrayOptions).layout or layout
     if layout in LAYOUTS:
         dataset = sequences.sequence_dataset(arrays, who, ArrayFormat(layout), source)

@@ -1,4 +1,8 @@
-"""Checks and combines the arrays of a data set, which have names such as ``x_train`` and ``y_test``."""
+"""Checks and combines the arrays of a data set, which have names such as ``x_train`` and ``y_test``.
+
+A name is a prefix and a *part*, which is the set: "train", "valid" or "test". The argument `who` is what
+error messages call the data.
+"""
 
 from __future__ import annotations
 
@@ -27,11 +31,11 @@ from veles_lite.support.remedies import keyword, remedy
 from veles_lite.support.spelling import nearest_hint
 from veles_lite.support.text import counted, listed
 
-#: The standard names of samples and answers, from ``x_train`` to ``y_test``.
+#: The standard names of the samples and their labels or targets, from ``x_train`` to ``y_test``.
 NAMES = tuple(f"{prefix}_{part}" for part in reversed(PARTS) for prefix in "xy")
-_WEIGHTS, LENGTHS, _GROUPS = (
-    tuple(f"{prefix}_{part}" for part in PARTS) for prefix in ("w", "lengths", "groups")
-)
+_WEIGHTS = tuple(f"w_{part}" for part in PARTS)
+LENGTHS = tuple(f"lengths_{part}" for part in PARTS)
+_GROUPS = tuple(f"groups_{part}" for part in PARTS)
 _KNOWN = (*NAMES, *_WEIGHTS, *LENGTHS, *_GROUPS)
 #: The words that users put in array names, and the standard prefix for each.
 _PREFIXES = {
@@ -58,32 +62,45 @@ def standard_name(name: str) -> str:
     return f"{_PREFIXES[found.rest[0]]}_{found.part}"
 
 
+def _standard_names(names: Iterable[str]) -> dict[str, str]:
+    """Map each of `names` to its standard name, with those of an "eval" set last.
+
+    An "eval" set is used for validation if there is no validation set, and otherwise for testing.
+    """
+    found = {name: standard_name(name) for name in names}
+    has_both_sets = {"x_valid", "x_eval"} <= set(found.values())
+    standard = {name: each for name, each in found.items() if not each.endswith("_eval")}
+    for name in (name for name in found if found[name].endswith("_eval")):
+        prefix = found[name].removesuffix("_eval")
+        is_for_testing = has_both_sets or f"{prefix}_valid" in standard.values()
+        standard[name] = f"{prefix}_test" if is_for_testing else f"{prefix}_valid"
+    return standard
+
+
 def choose_arrays(names: Iterable[str], source: Source, suffix: str = "") -> dict[str, str]:
     """Map the standard names to the `names` in a file or folder. An array that is left over is an error."""
     names = [name for name in names if not source.ignores(name + suffix)]
     # Where several names mean the same array, a standard name wins, and otherwise the shortest one.
     names.sort(key=lambda name: (name.lower() not in NAMES, len(name)))
     chosen: dict[str, str] = {}
-    # An "eval" array comes last, because it is used for whichever of validation and testing is still free.
-    for name in sorted(names, key=lambda name: standard_name(name).endswith("eval")):
-        prefix, _, part = standard_name(name).partition("_")
-        if part == "eval":
-            part = "test" if f"{prefix}_valid" in chosen else "valid"
-        if f"{prefix}_{part}" in _KNOWN:
-            chosen.setdefault(f"{prefix}_{part}", name)
-    for part in ("valid", "test"):  # A loosely named x or y without its partner is not a set.
+    for name, standard in _standard_names(names).items():
+        if standard in _KNOWN:
+            chosen.setdefault(standard, name)
+    # A lone array with a non-standard name, such as test_data without test_labels, counts as left over.
+    for part in ("valid", "test"):
         pair = [key for key in (f"x_{part}", f"y_{part}") if key in chosen]
         if len(pair) == 1 and "y_train" in chosen and chosen[pair[0]].lower() not in NAMES:
             del chosen[pair[0]]
     if "x_train" not in chosen:
         raise LoaderError(f"{source} has no array x_train. It has: {listed(names, 20) or 'nothing'}.")
     unused = [name + suffix for name in names if name not in chosen.values()]
-    source.refuse_unread(unused, f"arrays that are none of {', '.join(NAMES)}")
+    others = "w_, lengths_ or groups_ followed by train, valid or test"
+    source.refuse_unread(unused, f"arrays that are none of {', '.join(NAMES)}, nor {others}")
     return chosen
 
 
 def to_channels_last(x: np.ndarray, layout: str) -> np.ndarray:
-    """Return samples in the loader's layout: scalars get an axis, and images get their channels last."""
+    """Return the samples with their channels last. Single numbers and grey images get one channel."""
     if x.ndim in (1, 3):
         return x[..., None]
     return x.transpose(0, 2, 3, 1) if x.ndim == 4 and layout == "NCHW" else x
@@ -106,16 +123,26 @@ def require_within_limits(shape: tuple[int, ...], who: str) -> None:
     if not 0 < math.prod(shape[1:]) <= MAX_SAMPLE_VALUES or shape[0] > MAX_SAMPLES:
         raise LoaderError(
             f"{who} has the shape {shape}. A sample holds 1 to {MAX_SAMPLE_VALUES:,} values, "
-            f"and there are at most {MAX_SAMPLES:,}."
+            f"and a data set at most {MAX_SAMPLES:,} samples."
         )
 
 
-def named_arrays(given: Mapping[str, Any], who: str) -> dict[str, Any]:
-    """Return `given` under the standard names, after checking that each x has a y of the same length."""
-    arrays = {standard_name(name): array for name, array in given.items() if array is not None}
-    for name in arrays:
-        if name not in _KNOWN:
-            raise LoaderError(f"{who} has the unknown array {name!r}. {nearest_hint(name, NAMES)}")
+def named_arrays(given: Mapping[str, Any], who: str, source: Source) -> dict[str, Any]:
+    """Return `given` under the standard names, after checking that each x has a y of the same length.
+
+    Two names for one array are an error. A resumed run takes the last, as earlier releases did.
+    """
+    chosen: dict[str, str] = {}
+    for name, standard in _standard_names(name for name in given if given[name] is not None).items():
+        if standard not in _KNOWN:
+            raise LoaderError(f"{who} has the unknown array {name!r}. {nearest_hint(name, _KNOWN)}")
+        if standard in chosen:
+            fault = f"{who} has both {chosen[standard]!r} and {name!r}, which are two names for {standard}."
+            if source.stored is None:
+                raise LoaderError(f"{fault} Keep one.")
+            source.findings.add_warning(f"{fault} The stored run goes on with {name!r}.")
+        chosen[standard] = name
+    arrays = {standard: given[name] for standard, name in chosen.items()}
     if "x_train" not in arrays:
         raise LoaderError(f"{who} has no x_train.")
     if not any(name.startswith("y_") for name in arrays):

@@ -86,7 +86,7 @@ class TableFormat(Format):
     @classmethod
     def open(cls, source: Source) -> Dataset:
         if source.arrays is not None:
-            return datasets.frames_dataset(named_arrays(source.arrays, str(source)), source, cls)
+            return datasets.frames_dataset(named_arrays(source.arrays, str(source), source), source, cls)
         files.mark_set_files_read(
             source, parts := source.cached(cls._find_set_files) or {"train": source.path}
         )

@@ -17,7 +17,7 @@ from veles_lite.loader.formats.images import ImageFormat, ImageOptions, image_da
 from veles_lite.loader.formats.named_arrays import groups_in, weights_in
 from veles_lite.loader.formats.source import Source
 from veles_lite.loader.formats.tables import cells, cleaning, schema, sequence_rows
-from veles_lite.loader.formats.tables.files import SetFile, has_archive_name, image_files, read_table
+from veles_lite.loader.formats.tables.files import SetFile, has_ucr_name, image_files, read_table
 from veles_lite.loader.formats.tables.infer_schema import (
     Inferred,
     apply_stored_schema,
@@ -250,9 +250,10 @@ def _sequence_dataset(
     parts: Mapping[str, Matched], reader: TableFormat, layout: str, source: Source
 ) -> Dataset:
     """Make a data set in which each row is a sequence."""
+    is_resumed = source.stored is not None
     arrays = {
         f"x_{part}": sequence_rows.read_sequences(
-            table, [column_names[x.name] for x in reader.columns], layout, source.findings
+            table, [column_names[x.name] for x in reader.columns], layout, source.findings, is_resumed
         )
         for part, (table, column_names) in parts.items()
     }
@@ -285,6 +286,6 @@ def _declared_targets(inferred: Inferred, values: np.ndarray) -> str | None:
     if label.kind == "tags":
         return Tags.NAME
     is_declared = names[label.name] in table.categorical or (
-        reader.sequences is not None and has_archive_name(table.file) and not table.has_header
+        reader.sequences is not None and has_ucr_name(table.file) and not table.has_header
     )
     return Classes.NAME if is_declared and not others and not (values % 1).any() else None

@@ -89,8 +89,8 @@ def holds_series(file: File) -> bool:
     return file.name.lower().endswith(".ts")
 
 
-def has_archive_name(file: File | None) -> bool:
-    """Return whether `file` is named as in the time-series archives, like ``GunPoint_TRAIN.tsv``."""
+def has_ucr_name(file: File | None) -> bool:
+    """Return whether `file` is named as in the UCR and UEA archives, like ``GunPoint_TRAIN.tsv``."""
     return file is not None and bool(_ARCHIVE_NAME.fullmatch(file.name))
 
 
@@ -114,7 +114,7 @@ def find_set_files(source: Source, suffixes: Sequence[str]) -> dict[str, Path]:
 
 
 def mark_set_files_read(source: Source, parts: dict[str, Path]) -> None:
-    """Mark the files of the sets as read, along with their other forms in the time-series archives."""
+    """Mark the files of the sets as read, with the copies that a UCR or UEA folder has in other forms."""
     source.take(parts.values())
     if not source.is_folder:
         return

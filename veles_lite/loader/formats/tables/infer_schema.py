@@ -90,7 +90,7 @@ def infer_schema(
         if layout is None:
             columns = infer_columns.input_columns(table, names, label_values, options, findings)
         else:
-            columns = infer_columns.step_columns(table, names, label_values, findings)
+            columns = infer_columns.step_columns(table, names, label_values, options, findings)
     reader = format_class(
         columns,
         table.names,
@@ -155,7 +155,7 @@ def _usable_columns(
 
 
 def _inferred_layout(table: Table, names: list[str], source: Source) -> str | None:
-    """Return ``"NTC"`` if the table is one of the time-series archives', or else None."""
+    """Return ``"NTC"`` if the rows look like the signals of the UCR and UEA archives, or else None."""
     if source.options(SourceOptions).format == "table" or not sequence_rows.look_like_steps(table, names):
         return None
     advice = remedy("To read it as a plain table, set {}.", keyword("format", "table"))

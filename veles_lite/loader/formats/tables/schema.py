@@ -42,7 +42,8 @@ class Column:
 
     name: str
     #: "number", "category", "month", "date", or "time" for a date with a time of day. A numeric "constant" or
-    #: "id" column is replaced by the constant `fill`, so that the other columns keep their positions.
+    #: "id" column is replaced by the constant `fill`, so that the other columns keep their positions. A
+    #: numeric column that leaks the label has the kind "id" too.
     kind: str
     #: The categories of the one-hot encoding. The empty string stands for a missing value.
     categories: list[str] | None = None
