@@ -30,7 +30,7 @@ class Fasta(Format):
         files = source.take(filter(cls.claims, source.files))
         batches = list(reader.read(files, None))
         labels = [file.stem for file, batch in zip(files, batches) for _ in batch.names]
-        source.findings.say(f"Counts the letters {reader.letters}.")
+        source.findings.add_fact(f"Counts the letters {reader.letters}.")
         return Dataset(np.concatenate([batch.samples for batch in batches]), labels, reader)
 
     def read(self, files, reading):

@@ -190,7 +190,7 @@ def test_groups_stay_on_one_side_of_the_validation_split(rng):
 
 
 def test_advice_names_the_estimators_own_parameters():
-    with Regressor()._as_an_estimator():
+    with Regressor()._sklearn_errors():
         assert remedy("{}", keyword("loss_function", "l1")) == "loss='l1'"
         assert remedy("{}", keyword("ignore_columns", ["id"])) == ""
 
