@@ -291,7 +291,7 @@ class NetEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
 
     def _later_loader_config(self) -> dict[str, Any]:
         """Return the settings of a loader that prepares samples as the first one did."""
-        return {"fitted": self._fitted, "layout": self._layout if self._layout in LAYOUTS else "NHWC"}
+        return {"earlier": self._fitted, "layout": self._layout if self._layout in LAYOUTS else "NHWC"}
 
     # Samples
 
@@ -309,7 +309,7 @@ class NetEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
 
     def _validate_later_samples(self, X: Any) -> np.ndarray:
         """Return the raw samples of a later batch. A column that first varies here gets its scale now."""
-        fitted = self._fitted.with_constant_columns()
+        fitted = self._fitted.with_constants_as_numbers()
         samples = fitted.preprocessing.inputs.checked(self._validate_like_training(X), "X")
         self._fitted = fitted.with_scales_from(samples)
         return samples

@@ -1,4 +1,8 @@
-"""The loader that serves an estimator's arrays, and the helpers that check and complete data frames."""
+"""The data side of the estimators.
+
+`FittedPreprocessing` carries the normalisation from one call of ``partial_fit`` to the next, and
+`EstimatorLoader` serves the arrays of one call. The functions check data frames and fill their gaps.
+"""
 
 from __future__ import annotations
 
@@ -27,12 +31,13 @@ _log = logging.getLogger("veles_lite")
 class FittedPreprocessing(NamedTuple):
     """The preprocessing that the first loader has fitted to its data, for later calls of `partial_fit`."""
 
+    #: What prediction uses. Its pipeline is a list of plain descriptions, without augmentation or `ToDevice`.
     preprocessing: Preprocessing
-    #: The pipeline of training, with any augmentation.
+    #: The operations that training runs, with any augmentation.
     operations: list[Operation]
 
-    def with_constant_columns(self) -> FittedPreprocessing:
-        """Return a copy that reads a table's constant columns, since they may vary later."""
+    def with_constants_as_numbers(self) -> FittedPreprocessing:
+        """Return a copy that treats a table's constant columns as numbers, since they may vary later."""
         if not isinstance(reader := self.preprocessing.reader, TableFormat):
             return self
         columns = [
@@ -45,26 +50,29 @@ class FittedPreprocessing(NamedTuple):
     def with_scales_from(self, samples: np.ndarray) -> FittedPreprocessing:
         """Return a copy with a scale for each column that was constant so far but varies in `samples`.
 
-        Such a column had an infinite deviation, which zeroed it. Its mean stays, so the net's predictions for
-        the earlier samples stay too.
+        The ``std`` of such a column was stored as infinity, so that it normalises to 0. Its mean stays, so
+        the net's predictions for the earlier samples do not change.
         """
-        operations, pipeline = list(self.operations), list(self.preprocessing.pipeline)
+        operations, stored_pipeline = list(self.operations), list(self.preprocessing.pipeline)
         for index, old in enumerate(self.operations):
             if not isinstance(old, Normalize) or not np.isinf(old.std).any():
                 continue
+            # Run the steps before the normalisation on the new samples.
             before = [step for step in for_evaluation(operations[:index]) if not isinstance(step, ToDevice)]
             state = self.preprocessing.raw_state(len(samples))
             rows = HostStages(plan(before, state))(samples.astype(state.dtype), np.arange(len(samples)))
             spread = np.sqrt(np.mean(np.square(rows - old.mean), 0))
             new = Normalize(old.mean, np.where(np.isinf(old.std) & (spread > 0), spread, old.std), old.dtype)
-            operations[index], pipeline[len(before)] = new, Preprocessing.describe_operation(new)
-        return FittedPreprocessing(replace(self.preprocessing, pipeline=pipeline), operations)
+            operations[index] = new
+            # The stored pipeline has no augmentation or ToDevice, so this step has another index there.
+            stored_pipeline[len(before)] = Preprocessing.describe_operation(new)
+        return FittedPreprocessing(replace(self.preprocessing, pipeline=stored_pipeline), operations)
 
 
 class EstimatorLoader(ArrayLoader):
     """Serves arrays whose labels are indices into `classes`. A batch need not contain every class.
 
-    With `fitted`, it uses the preprocessing of an earlier loader, and computes no statistics itself.
+    If `earlier` has what an earlier loader fitted, this one uses that, and computes no statistics itself.
     """
 
     def __init__(
@@ -72,13 +80,13 @@ class EstimatorLoader(ArrayLoader):
         workflow: Workflow,
         *,
         classes: list[str],
-        fitted: FittedPreprocessing | None = None,
+        earlier: FittedPreprocessing | None = None,
         **kwargs: Any,
     ) -> None:
-        if fitted is not None:
-            kwargs |= {"pipeline": list(map(copy.copy, fitted.operations)), "normalization_type": "none"}
+        if earlier is not None:
+            kwargs |= {"pipeline": list(map(copy.copy, earlier.operations)), "normalization_type": "none"}
         super().__init__(workflow, **kwargs)
-        self._classes, self._earlier = classes, fitted
+        self._classes, self._earlier = classes, earlier
 
     @property
     def fitted(self) -> FittedPreprocessing:
@@ -87,6 +95,7 @@ class EstimatorLoader(ArrayLoader):
         return FittedPreprocessing(self.preprocessing, self.operations_)
 
     def _number_labels(self, labels: Any, names: list[str] | None = None) -> Split:
+        """Take the labels as class numbers, and `classes` as their names, even if some do not occur."""
         split = super()._number_labels(labels, names)
         if self.has_labels:
             self.reversed_labels_mapping, self.labels_ = list(self._classes), np.asarray(labels, np.int32)
@@ -111,7 +120,10 @@ def constant_text_columns(frame: Any) -> list[int]:
 
 
 def fill_empty_columns(frame: Any) -> Any:
-    """Return a pandas frame whose empty columns of numbers hold 0, so that later batches can fill them."""
+    """Return a pandas frame whose empty columns of numbers hold 0.
+
+    A table would drop them as empty, although later batches may have values in them.
+    """
     columns = {name: np.asarray(frame[name]) for name in frame.columns}
     empty = [name for name, each in columns.items() if each.dtype.kind == "f" and np.isnan(each).all()]
     return frame.fillna(dict.fromkeys(empty, 0)) if empty and hasattr(frame, "fillna") else frame

@@ -133,7 +133,8 @@ def positive_index(net: Net, labels: Sequence[Any]) -> int | None:
 def adapt_to_numbers(net: Net, loader: FullBatchLoader, targets: np.ndarray, may_rescale: bool) -> Net:
     """Return `net` adapted to `targets`, and have `loader` serve them in the units of its outputs.
 
-    Units are given as a `Normalize`, whose ``denormalize`` turns the net's outputs into values of ``y``.
+    Here *units* are units of measurement. They are given as a `Normalize`, whose ``denormalize`` turns the
+    net's outputs into values of ``y``. With `may_rescale`, units that predict ``y`` badly are replaced.
     """
     output, standard = net.signature.output, loader.target_normalizer
     is_out_of_reach = output.is_probability and not 0 <= targets.min() <= targets.max() <= 1
@@ -148,7 +149,8 @@ def adapt_to_numbers(net: Net, loader: FullBatchLoader, targets: np.ndarray, may
         units = _choose_units(units, outputs, targets[probed], standard)
     if (standardised := _with_output_units(net, units, standard)) is not None:
         return standardised
-    # The net keeps its units, so the loader serves the targets in them. Adding 0 broadcasts to each column.
+    # The net cannot be rescaled, so the loader converts the targets to the net's units instead. Adding zeros
+    # broadcasts the values to each column.
     mean, std = units.mean + 0 * standard.mean, units.std + 0 * standard.std
     loader.set_state(loader.get_state() | {"target_normalizer_mean": mean, "target_normalizer_std": std})
     return net
@@ -175,7 +177,7 @@ def _choose_units(
 
 
 def _with_output_units(net: Net, old: Normalize, new: Normalize) -> Net | None:
-    """Return the net that gives in `new` units what it gave in `old` ones, if it ends in a linear layer.
+    """Rescale the last layer from the `old` units to the `new` ones. Return None unless it is linear.
 
     The default learning rate and weight decay suit standardised outputs, which a new net has too.
     """

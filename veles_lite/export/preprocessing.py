@@ -1,4 +1,8 @@
-"""Expresses a model's preprocessing, and the conversion of its outputs, as ONNX operators."""
+"""Expresses a model's preprocessing, and the conversion of its outputs, as ONNX operators.
+
+Resizing and cropping are left out, so an exported model takes images at the net's input size. Arguments such
+as `x` and `y`, and the results, are the names of tensors in the graph.
+"""
 
 from __future__ import annotations
 
@@ -24,68 +28,82 @@ _IN_DOUBLES = (Normalize, Convert, View, ToLayout)
 
 
 def takes_doubles(preprocessing: Preprocessing) -> bool:
-    """Return whether float32 would lose digits of the raw samples, as it does of seconds since 1970."""
+    """Return whether the exported model's input must be float64, as it must for seconds since 1970."""
     if preprocessing.raw_dtype != "float64":
         return False
+    # The raw samples of a float32 net are float64 only if the loader found that they need it. Those of a
+    # float64 net always are, so there the normalisation has to show whether digits would be lost.
     scalings = (each for each in preprocessing.operations() if isinstance(each, Normalize))
     return np.dtype(preprocessing.dtype) != np.float64 or any(map(_needs_doubles, scalings))
 
 
 def gives_doubles(preprocessing: Preprocessing) -> bool:
-    """Return whether float32 would lose digits of the answers in the units of the targets."""
+    """Return whether the exported model's output must be float64, to keep the digits of large targets."""
     return preprocessing.target_normalizer is not None and _needs_doubles(preprocessing.target_normalizer)
 
 
 def add_preprocessing(
-    graph: Graph, preprocessing: Preprocessing, x: str, is_double: bool
+    graph: Graph, preprocessing: Preprocessing, x: str, x_is_double: bool
 ) -> tuple[tuple[int, ...], str]:
-    """Add the pipeline. Return the sample shape that `x` must have, and the float32 input of the net."""
-    sized = at_input_size(preprocessing)
+    """Add the preprocessing operations to `graph`, except for resizing and cropping.
+
+    Return the sample shape that `x` must have, and the float32 input of the net.
+    """
+    exported = at_input_size(preprocessing)
     try:
-        steps = plan(sized.operations(), sized.raw_state(1))
+        steps = plan(exported.operations(), exported.raw_state(1))
     except BadFormatError as error:
         raise ExportError(
-            f"The pipeline cannot be exported without its resizing and cropping: {error}"
+            "An ONNX model leaves out resizing and cropping, and the rest of this pipeline does not work "
+            f"without them: {error}"
         ) from None
     for step in steps:
-        if is_double and (
-            type(step.operation) not in _IN_DOUBLES or step.operation.state.dtype != np.float64
-        ):
-            x, is_double = graph.node("Cast", x, to=FLOAT), False
-        x = _add_operation(graph, step.operation, step.result, x, np.float64 if is_double else np.float32)
-    return sized.raw_shape, graph.node("Cast", x, to=FLOAT) if is_double else x
+        input_dtype = step.operation.state.dtype
+        if x_is_double and (type(step.operation) not in _IN_DOUBLES or input_dtype != np.float64):
+            x, x_is_double = graph.node("Cast", x, to=FLOAT), False
+        x = _add_operation(graph, step.operation, step.result, x, np.float64 if x_is_double else np.float32)
+    return exported.raw_shape, graph.node("Cast", x, to=FLOAT) if x_is_double else x
 
 
-def add_member_conversion(graph: Graph, conversion: Conversion, x: str, is_double: bool) -> str:
-    """Return the raw samples of one member of an ensemble, given those of the whole ensemble."""
+def add_member_conversion(graph: Graph, conversion: Conversion, x: str, x_is_double: bool) -> str:
+    """Rebuild one member's encoding of a table from the ensemble's encoding `x`, as `conversion` does.
+
+    Each member of an ensemble has its own categories, and its own values for missing cells.
+    """
     marks, fills = (
-        graph.constant(each, np.float64 if is_double else np.float32)
+        graph.constant(each, np.float64 if x_is_double else np.float32)
         for each in (conversion.marks, conversion.fills)
     )
-    # These operators do what calling the `Conversion` does. Its indices may point to an appended zero.
-    padded = graph.node("Pad", x, [0, 0, 0, 1])
-    is_gap = graph.node("Equal", graph.node("Gather", padded, conversion.missing_indicators, axis=1), marks)
+    padded = graph.node("Pad", x, [0, 0, 0, 1])  # This appends a column of zeros, for the unused indices.
+    # A cell was missing if its indicator equals its mark. The member then gets its own fill value.
+    is_missing = graph.node(
+        "Equal", graph.node("Gather", padded, conversion.missing_indicators, axis=1), marks
+    )
+    # Each input of the member is a sum of the ensemble's inputs, usually of just one.
     inputs = graph.node(
         "ReduceSum", graph.node("Gather", padded, conversion.sources, axis=1), [1], keepdims=0
     )
-    return graph.node("Where", is_gap, fills, inputs)
+    return graph.node("Where", is_missing, fills, inputs)
 
 
-def add_postprocessing(graph: Graph, preprocessing: Preprocessing, y: str, is_double: bool) -> str:
-    """Add what `Preprocessing.restore_targets` does to the net's output `y`."""
+def add_postprocessing(graph: Graph, preprocessing: Preprocessing, y: str, as_double: bool) -> str:
+    """Apply the task's activation to the net's output `y`, and scale it back to the units of the targets.
+
+    This does what `Preprocessing.restore_targets` does. With `as_double`, the result is float64.
+    """
     if preprocessing.activation is not None:
         y = graph.node(preprocessing.activation.capitalize(), y)
-    if is_double:
+    if as_double:
         y = graph.node("Cast", y, to=DOUBLE)
     if (scaling := preprocessing.target_normalizer) is not None:
-        float_type = np.float64 if is_double else np.float32
+        float_type = np.float64 if as_double else np.float32
         std, mean = (graph.constant(values, float_type) for values in (scaling.std, scaling.mean))
         y = graph.node("Add", graph.node("Mul", y, std), mean)
     return y
 
 
 def metadata(preprocessing: Preprocessing) -> dict[str, str]:
-    """Return what a program needs to make the model's samples and read its outputs, as JSON by name."""
+    """Return what a program needs to make the model's samples and read its outputs, as JSON strings."""
     reader, entries = preprocessing.reader, dict[str, Any]()
     if preprocessing.class_names is not None:
         entries["class_names"] = preprocessing.class_names
@@ -102,13 +120,14 @@ def metadata(preprocessing: Preprocessing) -> dict[str, str]:
 
 
 def _needs_doubles(scaling: Normalize) -> bool:
-    is_used = np.isfinite(scaling.std)  # An infinite deviation leaves a column out.
+    """Return whether float32 would lose the differences between the values that `scaling` describes."""
+    is_used = np.isfinite(scaling.std)  # A constant column has an infinite std, so that it normalises to 0.
     return would_blur(scaling.mean, np.where(is_used, scaling.std, 0), np.dtype(np.float32))
 
 
 def _add_operation(graph: Graph, operation: Operation, result: State, x: str, float_type: DTypeLike) -> str:
     """Add one operation of the pipeline, and return the name of its result."""
-    node, given = graph.node, operation.state
+    node, input_dtype = graph.node, operation.state.dtype
     is_float = result.dtype in (np.float32, np.float64)
     if hasattr(operation, "export_onnx"):
         return operation.export_onnx(graph, x)
@@ -116,12 +135,13 @@ def _add_operation(graph: Graph, operation: Operation, result: State, x: str, fl
         mean, scale = map(_collapse_constant_axes, operation.coefficients(np.float64))
         centred = node("Sub", x, graph.constant(mean, float_type)) if mean.any() else x
         return node("Mul", centred, graph.constant(scale, float_type))
-    if type(operation) is Convert and (is_float or np.can_cast(given.dtype, result.dtype)):
+    if type(operation) is Convert and (is_float or np.can_cast(input_dtype, result.dtype)):
         return x
-    if type(operation) is View and result.dtype == given.dtype:
+    if type(operation) is View and result.dtype == input_dtype:
         return node("Reshape", x, [0, *result.shape])
     if type(operation) is ToLayout:
-        return node("Transpose", x, perm=operation.axes) if operation.split else x
+        moves_axes = operation.split > 0
+        return node("Transpose", x, perm=operation.axes) if moves_axes else x
     if type(operation) is SoftmaxEach:
         return node("Reshape", node("Softmax", node("Flatten", x), axis=1), [0, *result.shape])
     if type(operation) is StretchEach:
@@ -132,7 +152,7 @@ def _add_operation(graph: Graph, operation: Operation, result: State, x: str, fl
         return node("Add", node("Mul", centred, node("Div", high - low, spread)), (low + high) / 2)
     raise ExportError(
         f"The pipeline's operation {operation.MAPPING!r} has no ONNX form. "
-        "One of your own gets it from a method export_onnx(self, graph, input)."
+        "To export an operation of your own, give it a method export_onnx(self, graph, input)."
     )
 
 

@@ -100,12 +100,12 @@ class FineTuning(StandardWorkflow):
             backbone = dataclasses.replace(backbone, input=model_input)
         else:
             defaults = recipe.default_choices(backbone, gd_config["optimizer"])
-        #: The run's choices, which its snapshots store. None marks one that `initialize` has yet to make.
+        #: The run's choices, which its snapshots store. A choice that `initialize` has yet to make is None.
         self._choices = defaults | {name: value for name, value in asked.items() if value is not None}
         self._freeze, self._updates_statistics = freeze, self._choices["update_statistics"]
         self._head_learning_rate, self._is_resumed = head_learning_rate, resumed_from is not None
-        # A snapshot has the workflow's own state under ".". If it has none, the resumed run stores none
-        # either, so that its state keeps the same keys.
+        # A snapshot has the workflow's own state under ".". An old snapshot may lack that entry. The resumed
+        # run then does not store its choices either, so that its state keeps the same keys.
         self._records_choices = resumed_from is None or "." in resumed_from.units
         #: How many operations at the start of the pipeline adapt arrays to the model.
         self._adapting_operations = 0
@@ -197,7 +197,11 @@ class FineTuning(StandardWorkflow):
         loader.pipeline[:0], self._adapting_operations = steps, len(steps)
         # The loader starts again with the new pipeline. It must not repeat its warnings about the data.
         logged, log = set(loader.findings_.warnings), logging.getLogger("veles_lite")
-        log.addFilter(is_new := lambda record: record.getMessage() not in logged)
+
+        def is_new(record: logging.LogRecord) -> bool:
+            return record.getMessage() not in logged
+
+        log.addFilter(is_new)
         try:
             loader.initialize(device=self.device)
         finally:

@@ -59,12 +59,10 @@ def open_backbone(source: Any, size: Any = None) -> Backbone:
     if source is None:
         net = Net.from_layers(resnet18(), (*(size or _SCRATCH_SIZE), 3))
         return Backbone(net, net.replace().signature.input, _size_of(net), is_trained=False)
-    if (
-        isinstance(source, str | os.PathLike)
-        and not is_foreign(source)
-        and checksum_of(file := find_weights(source))
-    ):
-        source = read(file)
+    if isinstance(source, str | os.PathLike) and not is_foreign(source):
+        file = find_weights(source)
+        if checksum_of(file):  # A snapshot has a checksum, and a file of bare weights has none.
+            source = read(file)
     net, has_own_size = _import_at_size(source, size)
     model_input = net.signature.input
     if size is not None and size != image_shape(net)[:2]:
@@ -106,7 +104,7 @@ def _size_of(net: Net) -> tuple[int, ...]:
 
 
 def _import_at_size(source: Any, size: tuple[int, int] | None) -> tuple[Net, bool]:
-    """Import `source`, at `size` unless its input size is fixed. Also return whether it is known to be."""
+    """Import `source` for images of `size` if it can take them. Also return whether it has a fixed size."""
     example = None if size is None else np.zeros((1, 3, *size), np.float32)
     if not isinstance(source, str | os.PathLike):
         if is_foreign(source):  # A PyTorch module has no size of its own.

@@ -72,9 +72,9 @@ def judge(plain: np.ndarray, mirrored: np.ndarray, class_names: np.ndarray) -> V
     drops = is_right.astype(int) - is_right_mirrored
     groups = [("training images", np.ones(count, bool), _MIN_OVERALL_DROP)]
     groups += [(f"images of {str(name)!r:.60}", labels == n, _MIN_CLASS_DROP) for n, name in enumerate(names)]
-    for title, members, share in groups:
+    for title, members, min_drop in groups:
         drop = drops[members]
-        if drop.mean() >= share and drop.sum() >= _DROP_STANDARD_ERRORS * np.sqrt(np.abs(drop).sum()):
+        if drop.mean() >= min_drop and drop.sum() >= _DROP_STANDARD_ERRORS * np.sqrt(np.abs(drop).sum()):
             return Verdict(False, _describe(title, is_right[members], is_right_mirrored[members]))
     # Two classes may be each other's mirror image even if no drop shows. A classifier that ignores mirroring
     # then cannot tell them apart.
@@ -117,8 +117,9 @@ def _held_out_scores(fitted: np.ndarray, scored: np.ndarray, targets: np.ndarray
     """
     inverse = np.linalg.inv(fitted + 1 + _RIDGE * np.eye(len(fitted)))
     weights = inverse @ targets
-    own_share = np.sum((scored + 1) * inverse, 1) / inverse.diagonal()
-    return (scored + 1) @ weights - own_share[:, None] * weights
+    # Subtracting each image's own contribution gives the score of a regression that was fitted without it.
+    own_contribution = np.sum((scored + 1) * inverse, 1) / inverse.diagonal()
+    return (scored + 1) @ weights - own_contribution[:, None] * weights
 
 
 def _find_confused_classes(scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
@@ -127,7 +128,8 @@ def _find_confused_classes(scores: np.ndarray, labels: np.ndarray) -> np.ndarray
     for own in range(scores.shape[1]):
         means = scores[labels == own].mean(0)
         means[own] = -np.inf
-        margins = scores[:, own] - scores[:, other := means.argmax()]
+        other = means.argmax()
+        margins = scores[:, own] - scores[:, other]
         own_margins, other_margins = margins[labels == own], margins[labels == other]
         # This is the standard error of the Mann-Whitney statistic, which the next line computes.
         error = np.sqrt(

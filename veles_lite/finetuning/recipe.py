@@ -24,7 +24,7 @@ from veles_lite.znicz.training.signatures import indices_by_name
 #: The body's learning rate, relative to the size of its weights. In a step, Adam moves a weight by about the
 #: rate, whatever the gradient. Published models differ twentyfold in that size, so no fixed rate suits all.
 _RATE_PER_WEIGHT = 0.001
-#: The share of a run's epochs in which the head learns alone.
+#: The fraction of a run's epochs in which the head learns alone.
 HEAD_SHARE = 0.2
 #: ImageNet's statistics, for pixel values from 0 to 1.
 IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
@@ -47,7 +47,7 @@ _IMAGE_CHOICES: dict[str, Any] = {
 
 
 def default_choices(backbone: Backbone, optimizer: str) -> dict[str, Any]:
-    """Return the default choices of a new run. None marks one that depends on the data or the epochs."""
+    """Return the default choices of a new run. A choice that needs the data or the epochs is None."""
     choices = _FROM_SCRATCH | _IMAGE_CHOICES | {"mirror": None, "channel_order": backbone.input.channel_order}
     if not backbone.is_trained:
         return choices
@@ -91,7 +91,7 @@ def new_head_of(net: Net) -> Node:
 
 
 def body_rate(net: Net) -> float:
-    """Return the body's learning rate: a share of the root mean square of the median layer's weights."""
+    """Return the body's learning rate: a fraction of the root mean square of the median layer's weights."""
     weights = ((node.state or {}).get("weights") for node in net.nodes if not node.frozen)
     sizes = [np.sqrt(np.mean(np.square(each))) for each in weights if np.ndim(each) == 2]  # type: ignore[arg-type]
     if not np.any(sizes):

@@ -136,7 +136,7 @@ class Loader(AcceleratedUnit):
         self.minibatch_class, self.epoch_number = TRAIN, 1
         #: The number of samples in the current minibatch, in this process and over all processes.
         self.minibatch_size = self.total_minibatch_size = 0
-        #: Where this process's share starts within the minibatch.
+        #: Several processes divide each minibatch. This is where this process's rows start within it.
         self.minibatch_start = 0
         #: How many samples of the current set have been served in this epoch, including the minibatch.
         self.minibatch_offset = 0

@@ -26,9 +26,13 @@ __all__ = ["ArrayLoader", "FileLoader"]
 
 @implementer(IResultProvider)
 class _DatasetLoader(FullBatchLoader):
-    """The base of the built-in loaders, which takes the reading settings of all formats as keywords."""
+    """The base of the built-in loaders, which takes the reading settings of all formats as keywords.
+
+    As in all units, an attribute whose name ends in an underscore is dropped by pickling and copying.
+    """
 
     def __init__(self, workflow: Workflow | None, **kwargs: Any) -> None:
+        # IMPLIED is the keyword of a dict of default reading settings, such as a pretrained model's.
         self._settings = {name: kwargs.pop(name) for name in (*declared_options(), IMPLIED) if name in kwargs}
         super().__init__(workflow, **kwargs)
         Settings(self._settings)  # This refuses a bad value now, rather than at `initialize`.
@@ -48,6 +52,7 @@ class _DatasetLoader(FullBatchLoader):
             raise LoaderError(f"{dataset.description} has no labels or targets. {advice}")
         self.description, self.class_lengths = dataset.description, list(dataset.class_lengths)
         self.original_data = dataset.samples
+        # The task that the setting ``targets`` names decides which of these two is read.
         self.original_labels = self.original_targets = dataset.answers
         self.original_weights, self.name_of_ = dataset.weights, dataset.name_of
         self.original_groups, self._times_, self._refit_ = dataset.groups, dataset.times, dataset.refit
@@ -57,16 +62,16 @@ class _DatasetLoader(FullBatchLoader):
 
 
 class ArrayLoader(_DatasetLoader):
-    """Serves the arrays ``x_train`` and ``y_train`` of a dict, and any that end in ``_valid`` or ``_test``.
+    """Serves the arrays ``x_train`` and ``y_train`` of a dict.
 
-    ``w_train`` has sample weights, ``groups_train`` the groups that the split keeps together, and
-    ``lengths_train`` the lengths of padded sequences. A data frame is read as a table, with the same settings
-    as in the ``"file"`` loader.
+    The dict may also have ``x_valid``, ``y_valid``, ``x_test`` and ``y_test``. ``w_train`` has sample
+    weights, ``groups_train`` the groups that the split keeps together, and ``lengths_train`` the lengths of
+    padded sequences. A data frame is read as a table, with the same settings as in the ``"file"`` loader.
     """
 
     MAPPING = "arrays"
     KEYWORDS = (*TableOptions.declared(), *MaskOptions.declared(), *SequenceOptions.declared(), IMPLIED)
-    REPEATS_SAMPLES = True
+    SAMPLES_ARE_FIXED = True
 
     def __init__(
         self,
@@ -95,7 +100,7 @@ class FileLoader(_DatasetLoader):
 
     MAPPING = "file"
     KEYWORDS = (*declared_options(), IMPLIED)
-    REPEATS_SAMPLES = True
+    SAMPLES_ARE_FIXED = True
 
     def __init__(
         self,

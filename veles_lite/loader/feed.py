@@ -30,7 +30,7 @@ from veles_lite.memory import MAX_ELEMENTS, Array, aligned_zeros
 if TYPE_CHECKING:
     import pyopencl as cl
 
-#: The share of a device's memory that a resident data set may take.
+#: The fraction of a device's memory that a resident data set may take.
 _DEVICE_SHARE = 0.25
 #: The gather kernels start with the arguments ``start`` and ``count``, which are given at each launch.
 _LAUNCH_ARGUMENTS = 2
@@ -100,7 +100,7 @@ class PrefetchRing:
 
     def __init__(self, make_slot: Callable[[], Slot], schedule: Schedule, threads: int) -> None:
         self._schedule, self._threads = schedule, threads
-        # Each thread fills a slot. One more is ready, one is in use, and one may still be uploading.
+        # Each thread fills a slot. Three more slots hold a ready batch, the batch in use, and an upload.
         self._free = deque(make_slot() for _ in range(threads + 3 if threads else 1))
         #: The position, the slot and the future result of each batch that has been ordered, oldest first.
         self._prefetching: deque[tuple[Position, Slot, Future[np.ndarray]]] = deque()
@@ -198,7 +198,10 @@ class NumpyFeed(Feed):
         self._stages = HostStages(steps)
 
     def serve(self, position: Position, start: int, count: int, peers: Peers) -> None:
-        """Write the minibatch at `position`, of which this process has `count` samples."""
+        """Write the minibatch at `position`, of which this process has `count` samples.
+
+        Only `OpenCLFeed` uses `start`.
+        """
         store, minibatch = self._store, self._minibatch
         indices = store.schedule.indices(position, peers)
         _, batch = self._ring.take(position, peers)
@@ -279,6 +282,7 @@ class OpenCLFeed(Feed):
         else:
             slot, batch = self._ring.take(position, peers)
             # The upload decides which buffer holds the batch, so the arguments up to that one are given anew.
+            # The True is the kernel's flag for a streamed batch.
             self._uploads.send(slot, batch, lambda samples: self._gather(start, count, True, samples))
         if self._clear is not None:
             self._stages(position.epoch, position.kind == TRAIN)

@@ -57,7 +57,7 @@ _MAX_VALUES_FITTED = 1 << 28
 
 
 class _FeedArguments(NamedTuple):
-    """The arguments of a `Feed`, from which one is built for training and one for evaluation."""
+    """The arguments of a `Feed`. A feed for training and a feed for evaluation are built from them."""
 
     operations: list[Operation]
     state: State
@@ -81,7 +81,7 @@ class FullBatchLoader(Loader):
 
     #: Whether a raw sample is the same each time that it is read, which lets training cache the outputs of
     #: frozen layers. A subclass that overrides ``load_data`` or a method that runs a step must set it again.
-    REPEATS_SAMPLES: ClassVar[bool] = False
+    SAMPLES_ARE_FIXED: ClassVar[bool] = False
 
     # Subclasses give these as Arrays, ndarrays or lists.
     original_data: Any
@@ -157,7 +157,7 @@ class FullBatchLoader(Loader):
 
     def numpy_run(self) -> None:
         for feed in self._feeds_[self.minibatch_class]:
-            feed.serve(self.position_, 0, self.minibatch_size, self.peers)
+            feed.serve(self.position_, start=0, count=self.minibatch_size, peers=self.peers)
         self._measure_lengths()
 
     def work(self) -> tuple[int, int]:
@@ -244,10 +244,10 @@ class FullBatchLoader(Loader):
 
     def repeats_its_samples(self) -> bool:
         """Return whether each sample is sure to reach the net with the same values in every epoch."""
-        is_declared = still_holds(type(self), "REPEATS_SAMPLES", "load_data", *RUN_METHODS)
+        is_declared = still_holds(type(self), "SAMPLES_ARE_FIXED", "load_data", *RUN_METHODS)
         return (
             is_declared
-            and self.REPEATS_SAMPLES
+            and self.SAMPLES_ARE_FIXED
             and all(each.repeats_its_results() for each in self.operations_)
         )
 
@@ -307,10 +307,11 @@ class FullBatchLoader(Loader):
     def _fit_pipeline(self, operations: list[Operation], keeps_type: bool) -> None:
         """Set `operations_` to a copy of `operations` and a last normaliser, fitted to the training set."""
         state, train = self.raw_state_, self.schedule_.members[TRAIN]
+        # In a large training set, only every n-th sample is used for fitting.
         fitted_indices = train[:: math.ceil(len(train) * state.size / _MAX_VALUES_FITTED)]
         # A column can be dropped as constant only in rows of features, and only if all rows were examined.
         drops_constants = (
-            len(state.shape) == 1 and len(fitted_indices) == len(train) and not self.reader_.form
+            len(state.shape) == 1 and len(fitted_indices) == len(train) and not self.reader_.reads_sequences
         )
         self.operations_ = complete(
             list(map(copy.copy, operations)),
@@ -322,9 +323,10 @@ class FullBatchLoader(Loader):
             drops_constants=drops_constants,
             is_padded=is_padded(self.reader_),
         )
-        if self.reader_.NAME == "table":  # A table has reported its constant columns by their names.
+        if self.reader_.NAME == "table":  # A table's constant columns are reported already, by name.
             return
         for normalizer in self._normalizers().values():
+            # A constant column has an infinite std, so that it normalises to 0.
             if constant := np.flatnonzero(np.isinf(normalizer.std)).tolist():
                 self.findings_.add_fact(
                     f"Left out, being constant in training: the columns at {listed(constant)}."
@@ -380,6 +382,7 @@ class FullBatchLoader(Loader):
         return self._split_record_
 
     def _checked_samples(self) -> Samples:
+        """Return `original_data` as `Samples`, after checking the numbers of samples and of labels."""
         data = self.original_data
         if isinstance(data, Array):
             data = data.mem
@@ -428,6 +431,7 @@ class FullBatchLoader(Loader):
         self.training_mean = mean if normalizer is None else normalizer.normalize(mean)
 
     def _fit_targets(self, targets: Targets) -> Normalize | None:
+        """Return a normaliser that is fitted to the training targets, or None to leave them unchanged."""
         name = self.target_normalization_type
         if name == "auto":
             name = self.reader_.target_normalization
@@ -473,6 +477,7 @@ class FullBatchLoader(Loader):
             evaluation_feeds = [
                 make_feed(*each._replace(operations=for_evaluation(each.operations))) for each in feeds
             ]
+        # The list is indexed by TEST, VALID and TRAIN.
         self._feeds_ = [evaluation_feeds, evaluation_feeds, [make_feed(*each) for each in feeds]]
 
     def _raw_batches(self, indices: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:

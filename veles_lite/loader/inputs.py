@@ -42,7 +42,7 @@ def named_inputs(samples: Any) -> list[Item] | None:
 class Inputs:
     """Reads and checks the inputs of one model.
 
-    `reader` is the format that read its training data. `shape` and `dtype` are those of one raw sample.
+    `reader` is the `Format` instance that read the training data. `shape` and `dtype` describe a raw sample.
     """
 
     reader: Format
@@ -120,7 +120,8 @@ class Inputs:
 
     def read(self, items: Iterable[Item], settings: Settings) -> Batch:
         """Return all of `batches` joined into one, and log the warnings."""
-        batches = list(self.batches(items, settings, findings := Findings()))
+        findings = Findings()
+        batches = list(self.batches(items, settings, findings))
         if not (names := [name for batch in batches for name in batch.names]):
             raise LoaderError("There are no samples to read.")
         findings.log_warnings()
@@ -135,7 +136,8 @@ class Inputs:
 
         `who` names the samples in errors. `lengths` are needed for sequences that are not padded with NaN.
         """
-        samples = self.reader.as_samples(samples, who, reading := Reading(self.shape, self.dtype))
+        reading = Reading(self.shape, self.dtype)
+        samples = self.reader.as_samples(samples, who, reading)
         reading.findings.log_warnings()
         if (form := self.reader.form) is not None:
             batch = sequences_for_prediction(
@@ -185,7 +187,7 @@ class Inputs:
         return Batch(list(batch.names) or [f"{who}[{n}]" for n in range(len(samples))], samples, batch.images)
 
     def _reshape_to_batch(self, samples: ArrayLike, who: str) -> np.ndarray:
-        """Return the first reading of `samples`, as a batch or as one sample, that has the raw shape."""
+        """Return `samples` as a batch of the raw shape. They may lack the batch axis or the channel axis."""
         given = checked_samples(samples, who)
         batches = (given, to_channels_last(given, "NHWC"), to_channels_last(given[None], "NHWC"), given[None])
         batch = next((each for each in batches if each.shape[1:] == self.shape), None)

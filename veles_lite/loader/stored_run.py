@@ -26,7 +26,7 @@ class StoredRun:
     #: The sizes of the test, validation and training set, after the split.
     class_lengths: list[int]
     class_names: list[str] | None
-    #: The result of `Split.sets`, and the settings that gave this split. A snapshot may lack both.
+    #: The result of `Split.set_of_each_sample`, and the settings of that split. A snapshot may lack both.
     sets: np.ndarray | None = None
     split_settings: str | None = None
     #: The short hashes of all samples that the net was trained on, and a hash of how they were read.

@@ -38,10 +38,11 @@ _GEOMETRIC = (CenterCrop, RandomHorizontalFlip, RandomResizedCrop, RandomTransla
 
 
 class Targets:
-    """The numeric targets of all samples. `state` describes the raw samples, and `operations` their pipeline.
+    """The numeric targets of all samples.
 
-    The attribute `operations` is the targets' own pipeline, which keeps them aligned with their samples. It
-    is empty for plain numbers.
+    The constructor gets the pipeline and the raw `State` of the samples. The attributes `operations` and
+    `state` are those of the targets. Their pipeline keeps them aligned with the samples, and is empty for
+    plain numbers.
     """
 
     #: The fact that a run prints if `operations` is not empty.
@@ -64,9 +65,11 @@ class Targets:
             yield stages(self._values[chunk].astype(self.state.dtype), chunk)
 
     def mean(self, indices: np.ndarray) -> np.ndarray:
+        """Return the mean target of these samples, before normalisation."""
         return np.sum([chunk.sum(0, np.float64) for chunk in self.chunks(indices)], axis=0) / len(indices)
 
     def normalized(self, normalizer: Normalize | None) -> np.ndarray:
+        """Return all targets in the type in which they are stored, scaled by `normalizer` if it is given."""
         return (normalizer.normalize(self._values) if normalizer else self._values).astype(self.state.dtype)
 
     def feed_inputs(
@@ -153,7 +156,7 @@ def make_targets(
     task: type[Task], values: np.ndarray, operations: Sequence[Operation], state: State
 ) -> Targets:
     """Wrap `values` in the kind of `Targets` that `task` needs."""
-    if task.overrides_moved():  # The task defines `moved`.
+    if task.overrides_moved():  # The task knows how its targets follow a crop, a shift or a flip.
         return CoordinateTargets(task, values, operations, state)
     return (MaskTargets if task.PER_PIXEL else Targets)(values, operations, state)
 

@@ -18,25 +18,27 @@ from veles_lite.net.running import Executable, ForwardPass
 
 
 class Intake:
-    """Runs one executable, which is the net for one batch size, on the raw samples of one preprocessing.
+    """Preprocesses raw samples and runs the net on them. `executable` is the net for one batch size.
 
     A short batch fills the first rows of the input. The other rows are computed too, but nobody reads them.
     """
 
     def __init__(self, preprocessing: Preprocessing, executable: Executable, device: Device) -> None:
         net_input = executable.inputs[0]
-        state, operations = preprocessing.raw_state(len(net_input)), preprocessing.operations()
-        result = state_after(operations, state)
-        if result.shape != net_input.shape[1:]:
+        # A pipeline's `State` is the shape and the dtype of a batch, not its values.
+        raw_state, operations = preprocessing.raw_state(len(net_input)), preprocessing.operations()
+        final_shape = state_after(operations, raw_state).shape
+        if final_shape != net_input.shape[1:]:
             raise ValueError(
-                f"the preprocessing gives {result.shape}, and the net takes {net_input.shape[1:]}"
+                f"the preprocessing gives {final_shape}, and the net takes {net_input.shape[1:]}"
             )
         if passes_integers(preprocessing, net_input):
-            state = state.replace(dtype=net_input.dtype)
+            raw_state = raw_state.replace(dtype=net_input.dtype)
         else:
-            operations = with_final_type(operations, state, net_input.dtype)
-        steps = plan(on_device(operations, state, device), state)
-        self._executable, self._raw_dtype = executable, state.dtype
+            operations = with_final_type(operations, raw_state, net_input.dtype)
+        operations = on_device(operations, raw_state, device)  # This inserts the upload, a `ToDevice`.
+        steps = plan(operations, raw_state)
+        self._executable, self._raw_dtype = executable, raw_state.dtype
         self._indices = np.arange(len(net_input), dtype=np.int32)
         self._device = device if isinstance(device, OpenCLDevice) else None
         #: The Array that the host writes the samples into.
@@ -50,20 +52,21 @@ class Intake:
             host_steps, self._staging = steps[:upload], device_stages.input
             is_replayable = all(step.operation.repeats_its_results() for step in steps[upload:])
         self._host_stages = HostStages(host_steps) if host_steps else None
-        ends = None
+        padding = None
         if net_input.lengths:  # The input is padded sequences, whose lengths are measured in each batch.
-            ends = PaddingOps(next(iter(executable.units.values())), net_input, net_input.lengths)
+            any_unit = next(iter(executable.units.values()))  # It only builds the kernels on its device.
+            padding = PaddingOps(any_unit, net_input, net_input.lengths)
 
         def prepare_input() -> None:
             if device_stages is not None:
                 device_stages(epoch=0, training=False)
-            if ends is not None:
-                ends.measure_lengths(net_input)
+            if padding is not None:
+                padding.measure_lengths(net_input)
 
         self._forward = ForwardPass(prepare_input, may_replay=is_replayable)
 
     def __call__(self, samples: np.ndarray, output: Array, results: np.ndarray) -> None:
-        """Run the net on one batch of `samples`, and copy what it writes into `output` to `results`."""
+        """Run the net on one batch of `samples`, and then copy its Array `output` to `results`."""
         device, staging, count = self._device, self._staging, len(samples)
         if self._host_stages is not None:
             own_copy = np.array(samples, self._raw_dtype, order="C")  # Operations may work in place.
@@ -76,8 +79,9 @@ class Intake:
             return
         staging.unmap()
         if device.works_in_place:
-            # The device shares the host's memory. Writing there directly saves the commands that map or copy,
-            # which matters for a small net.
+            # The device shares the host's memory. Unlike ``mem``, ``host`` reaches that memory while the
+            # Array is unmapped, which is safe once the queue is empty. That saves the commands that map or
+            # copy, which matters for a small net.
             device.queue.finish()
             staging.host[:count] = samples
             self._forward(self._executable)
@@ -98,6 +102,10 @@ class Intake:
 def passes_integers(preprocessing: Preprocessing, net_input: Array) -> bool:
     """Return whether raw samples are integers that go into the net as they are.
 
-    That is not so for sequences, even of tokens. They arrive as floats, in which NaN marks the padding.
+    Sequences never are, not even tokens. They arrive as floats, in which NaN marks the padding.
     """
-    return net_input.dtype.kind == "i" and not preprocessing.pipeline and preprocessing.reader.form is None
+    return (
+        net_input.dtype.kind == "i"
+        and not preprocessing.pipeline
+        and not preprocessing.reader.reads_sequences
+    )

@@ -51,7 +51,7 @@ class Model:
         self.members = [Predictor(snapshot, workflow, device, sizes) for snapshot, workflow in members]
         first = self.members[0]
         self.device = first.device
-        #: The first member's net. The others take and give the same.
+        #: The first member's net. The other members have outputs of the same shape.
         self.trained = first.trained
         #: An imported net with the names and layouts of its source, or None if the net was trained here.
         self.source = first.source
@@ -70,12 +70,12 @@ class Model:
 
     @property
     def class_names(self) -> list[str] | None:
-        """The class of each output, or None. With a single output, that is the second class's probability."""
+        """The name of each class, or None. A single output is the probability of the second class."""
         return self.preprocessing.class_names
 
     @property
     def threshold(self) -> float | None:
-        """The least probability that means yes, if the net has one."""
+        """The decision threshold, which is the lowest probability that means yes, or None."""
         return self.preprocessing.threshold
 
     @property
@@ -237,6 +237,7 @@ class Model:
     def _pieces(
         self, samples: Any, lengths: ArrayLike | None, settings: Settings | None, max_batches: int
     ) -> Iterator[Piece]:
+        """Read or check `samples`, and yield them in pieces of at most `max_batches` batches."""
         batches: Iterable[Batch]
         if (items := named_inputs(samples)) is None:
             batches = [Batch([], self._as_raw(samples, "The input", lengths)[0])]
@@ -268,7 +269,7 @@ class Model:
         """Return `samples` as a checked batch of raw samples, with the preprocessing that takes them."""
         default = self.preprocessings[0]
         # Sequences always get the full check, since only their format can tell whether zeros are padding.
-        if lengths is None and default.reader.form is None and _is_ready(samples, default):
+        if lengths is None and not default.reader.reads_sequences and _is_ready(samples, default):
             return samples, default
         return as_raw_samples(self.preprocessings, samples, who, lengths)
 

@@ -84,7 +84,7 @@ def concatenate_parts(parts: Iterable[np.ndarray]) -> np.ndarray:
 def frame_of(size: Size | None, preprocessing: Preprocessing) -> Frame | None:
     """Return where the net's input lies in an image of `size`, or in a raw sample if `size` is None.
 
-    The result is None if the samples are no images.
+    The result is None if the samples are not images.
     """
     if len(preprocessing.raw_shape) != 3:
         return None

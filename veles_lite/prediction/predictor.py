@@ -61,12 +61,12 @@ class Predictor:
             self._add_intakes(trained.preprocessing)
             # Images may also come at the net's input size, unless the pipeline needs them uncropped.
             with contextlib.suppress(BadFormatError):
-                sized = at_input_size(trained.preprocessing)
-                if sized.raw_shape != trained.preprocessing.raw_shape:
-                    self._add_intakes(sized)
+                without_resizing = at_input_size(trained.preprocessing)
+                if without_resizing.raw_shape != trained.preprocessing.raw_shape:
+                    self._add_intakes(without_resizing)
         #: Raw samples may come as the loader read them, or resized and cropped already.
         self.preprocessings = list(self._intakes)
-        #: The preprocessing for tensors as an imported net's source takes them, if they are no raw samples.
+        #: The preprocessing of tensors in the source model's own form, if those differ from raw samples.
         self.tensor_preprocessing = None
         if self.source is not None and not trained.is_bare:
             self.tensor_preprocessing = self.source.preprocessing

@@ -144,7 +144,8 @@ def write_files(output: Path, results: Results, inputs: Sequence[Path]) -> None:
     for file in filter(ImageFormat.claims, inputs):  # Images are checked before anything is written.
         _refuse_overwriting(output / f"{names.stem_of(str(file))}{task.SUFFIX}", task)
     for name, answer, frame in results:
-        _refuse_overwriting(path := output / f"{names.new_stem(name)}{task.SUFFIX}", task)
+        path = output / f"{names.new_stem(name)}{task.SUFFIX}"
+        _refuse_overwriting(path, task)
         _write(path, task.file(answer, frame))
 
 

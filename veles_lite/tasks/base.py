@@ -5,6 +5,8 @@ encoded, the default loss, the metrics, and how predictions are decoded and show
 
 The loader, the layers and the report all import the tasks, so a task cannot import them. It works on
 ndarrays, names its loss as ``loss_function`` does, and describes its part of the report with a `Gallery`.
+
+A task's *answers* are the net's predictions. ``Dataset.answers``, though, has the data's labels or targets.
 """
 
 from __future__ import annotations
@@ -163,7 +165,7 @@ class Task:
         self.shape, self.size = tuple(shape), math.prod(shape)
         #: The names from `encode`. A number is added to a name that several classes share.
         self.class_names = _number_duplicates(class_names or ())
-        #: The lowest probability that means yes, if the model has one.
+        #: The decision threshold, which is the lowest probability that means yes, or None.
         self.threshold = threshold
         #: The reader of the training data, if it is known.
         self.reader = reader

@@ -50,17 +50,18 @@ class Classes(Task):
 
     @classmethod
     def suits(cls, dataset: Dataset) -> bool:
-        answers = np.asarray(dataset.answers)
-        if dataset.label_names or answers.dtype.kind not in "uif":
+        """Accept labels that are text, or whole numbers that repeat."""
+        labels = np.asarray(dataset.answers)
+        if dataset.label_names or labels.dtype.kind not in "uif":
             return True
         try:
-            classes = np.unique(as_labels(answers)) if are_whole(answers) else None
+            classes = np.unique(as_labels(labels)) if are_whole(labels) else None
         except LoaderError:  # There are several numbers for each sample.
             return False
-        if classes is None or 2 * len(classes) > len(answers):  # Values that hardly repeat are amounts.
+        if classes is None or 2 * len(classes) > len(labels):  # Values that hardly repeat are amounts.
             return False
         # Any number of classes is accepted if they count up from 0 or 1, as integers or as one-hot rows.
-        is_integer_or_one_hot = answers.dtype.kind != "f" or answers[0].size > 1
+        is_integer_or_one_hot = labels.dtype.kind != "f" or labels[0].size > 1
         is_consecutive = classes[0] in (0, 1) and classes[-1] - classes[0] == len(classes) - 1
         return bool(len(classes) <= _MAX_GUESSED_CLASSES or (is_integer_or_one_hot and is_consecutive))
 
@@ -160,7 +161,7 @@ class Classes(Task):
         true, probabilities = np.floor(targets.reshape(-1) + 0.5).astype(int), _all_probabilities(answers)
         is_true_class = np.arange(probabilities.shape[1]) == true[:, None]
         best_wrong = np.where(is_true_class, -1, probabilities).max(1)
-        # The threshold is not final yet, so with one, any sample may turn out to be a mistake.
+        # A decision threshold may still change, so in a model that has one, any sample may become a mistake.
         may_be_wrong = (probabilities.argmax(1) != true) | (self.threshold is not None)
         return np.where(may_be_wrong & (true >= 0), best_wrong, -1), true, answers
 

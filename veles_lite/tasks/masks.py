@@ -211,8 +211,9 @@ def _as_png(mask: np.ndarray, legend: Legend | None) -> bytes:
     image = Image.fromarray(values.astype(np.uint8 if values.max() < 256 else np.uint16)[np.atleast_2d(mask)])
     if legend is not None and legend.palette is not None:
         image.putpalette(bytes.fromhex(legend.palette))
-    (notes := PngImagePlugin.PngInfo()).add_text(*_SOFTWARE_MARK)
-    image.save(file := io.BytesIO(), "PNG", pnginfo=notes)
+    notes, file = PngImagePlugin.PngInfo(), io.BytesIO()
+    notes.add_text(*_SOFTWARE_MARK)
+    image.save(file, "PNG", pnginfo=notes)
     return file.getvalue()
 
 
@@ -222,7 +223,8 @@ def _palette_png(mask: np.ndarray, colours: np.ndarray) -> bytes:
 
     image = Image.fromarray(np.atleast_2d(mask).astype(np.uint8, copy=False))
     image.putpalette(colours[:256].tobytes())
-    image.save(file := io.BytesIO(), "PNG", transparency=0)
+    file = io.BytesIO()
+    image.save(file, "PNG", transparency=0)
     return file.getvalue()
 
 

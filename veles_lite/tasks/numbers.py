@@ -17,32 +17,34 @@ if TYPE_CHECKING:
 
 
 class Numbers(Task):
-    """The task ``"values"``: numbers, which the loader may standardise."""
+    """Regression, which users choose with ``targets="values"``. The loader may standardise the numbers."""
 
     NAME, PRIORITY = "values", -4
     IS_NORMALIZED = True
 
     @classmethod
     def suits(cls, dataset: Dataset) -> bool:
+        """Accept any labelled data. This task is the fallback, which is tried last."""
         return True
 
     @classmethod
     def describe(cls, dataset: Dataset, findings: Findings) -> str:
-        answers = np.asarray(dataset.answers)
-        amount = "a number" if answers[:1].size == 1 else f"{' x '.join(map(str, answers.shape[1:]))} numbers"
+        """Return the end of the sentence "Predicts ...", with a hint if the targets look like classes."""
+        targets = np.asarray(dataset.answers)
+        amount = "a number" if targets[:1].size == 1 else f"{' x '.join(map(str, targets.shape[1:]))} numbers"
         words = f"{answer_source(dataset)} as {amount}"
-        if answers.dtype.kind not in "uif" or not answers.size:
+        if targets.dtype.kind not in "uif" or not targets.size:
             return words
-        if not (is_finite := np.isfinite(answers).reshape(len(answers), -1).all(1)).all():
+        if not (is_finite := np.isfinite(targets).reshape(len(targets), -1).all(1)).all():
             findings.add_warning(
                 f"The target of {dataset.name_of(int(is_finite.argmin()))} is NaN or infinite."
             )
             return words
-        words += f", from {answers.min():.6g} to {answers.max():.6g}"
-        if answers.ndim == 1 and are_whole(answers):
+        words += f", from {targets.min():.6g} to {targets.max():.6g}"
+        if targets.ndim == 1 and are_whole(targets):
             return words + remedy(". If they are classes, set {}", keyword("targets", "labels"))
-        has_pixels = answers.ndim > 2 and answers.shape[1:3] == dataset.samples.shape[1:3]
-        if has_pixels and answers.dtype.kind != "f":
+        has_pixels = targets.ndim > 2 and targets.shape[1:3] == dataset.samples.shape[1:3]
+        if has_pixels and targets.dtype.kind != "f":
             return words + remedy(". If they are masks, set {}", keyword("targets", "masks"))
         return words
 
@@ -54,4 +56,5 @@ class Numbers(Task):
         return super().encode(given)
 
     def description(self) -> dict[str, Any]:
+        """Return what the server tells a client about the model's output."""
         return super().description() | {"gives": "numbers"}

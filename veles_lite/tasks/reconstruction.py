@@ -19,6 +19,7 @@ class Reconstruction(Task):
 
     @classmethod
     def suits(cls, dataset: Dataset) -> bool:
+        """Accept any data. Only data without labels is offered to this task."""
         return True
 
     @classmethod

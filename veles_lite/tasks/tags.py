@@ -43,11 +43,12 @@ class Tags(Classes):
 
     @classmethod
     def suits(cls, dataset: Dataset) -> bool:
-        answers = np.asarray(dataset.answers)
-        if answers.ndim != 2 or answers.shape[1] < 2 or answers.dtype.kind not in "buif":
+        """Accept several columns of 0 and 1, unless they are one-hot classes."""
+        labels = np.asarray(dataset.answers)
+        if labels.ndim != 2 or labels.shape[1] < 2 or labels.dtype.kind not in "buif":
             return False
-        is_one_hot = not dataset.label_names and (answers.sum(1) == 1).all()
-        return bool(np.isin(answers, (0, 1)).all() and not is_one_hot)
+        is_one_hot = not dataset.label_names and (labels.sum(1) == 1).all()
+        return bool(np.isin(labels, (0, 1)).all() and not is_one_hot)
 
     @classmethod
     def describe(cls, dataset: Dataset, findings: Findings) -> str:

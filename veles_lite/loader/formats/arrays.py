@@ -123,7 +123,7 @@ class ArrayFormat(Format):
     @property
     def normalization(self) -> str:
         """Signals are standardised, and tokens are left unchanged."""
-        if self.form is None:
+        if not self.reads_sequences:
             return "auto"
         return "none" if self.layout == "NT" else "standard"
 

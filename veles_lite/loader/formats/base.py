@@ -38,7 +38,7 @@ class Batch(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Reading:
-    """The context in which a format reads the inputs of prediction."""
+    """The context in which a reader, which is an instance of a `Format`, reads the inputs of prediction."""
 
     #: The shape and the type of a raw sample, which is a sample as it is read, before the pipeline.
     shape: tuple[int, ...]
@@ -70,6 +70,9 @@ class Format:
     The class methods recognise and open data for training. An instance is called a *reader*: its fields
     record what opening decided, such as the image size. A snapshot stores those fields, so that the reader
     can later read the inputs of prediction as the training data was read.
+
+    Three methods decide what is read: `claims` judges one file, `recognises` all of the training data, and
+    `takes` a file that is given for prediction.
     """
 
     NAME: ClassVar[str]
@@ -100,7 +103,7 @@ class Format:
 
     @classmethod
     def recognises(cls, source: Source) -> bool:
-        """Return whether this format should open `source`. By default, it does if it claims any file."""
+        """Return whether this format should open `source` for training. It does if it `claims` any file."""
         return any(map(cls.claims, source.files))
 
     @classmethod
@@ -135,13 +138,21 @@ class Format:
         return 8 * len(upload.content)
 
     def as_samples(self, given: Any, who: str, reading: Reading) -> Any:
-        """Convert samples that a program passed, such as a data frame, to an array."""
+        """Convert samples that a program passed, such as a data frame, to an array.
+
+        `who` is what error messages call them.
+        """
         return given
 
     @property
     def form(self) -> Form | None:
         """The layout of the samples if they are sequences, or else None."""
         return None
+
+    @property
+    def reads_sequences(self) -> bool:
+        """Whether the samples are sequences: signals or tokens."""
+        return self.form is not None
 
     @property
     def n_tokens(self) -> int | None:

@@ -32,7 +32,7 @@ _CHUNK_BYTES = 1 << 22
 
 
 class Samples:
-    """Samples of one shape and type, which any thread can read by index. `shape` starts with their number."""
+    """Samples of one shape and type, which any thread can read by index. ``shape[0]`` counts them."""
 
     shape: tuple[int, ...]
     dtype: np.dtype
@@ -106,7 +106,8 @@ class Dataset:
 
     #: The samples of all three sets. A plain array is accepted too.
     samples: Samples
-    #: The label or target of each sample, or None if the data has none.
+    #: The label or target of each sample, or None if the data has none. These are the true answers, whereas
+    #: the `answers` that a `Task` scores are the net's.
     answers: np.ndarray | None
     #: The reader that will read the inputs of prediction in the same way.
     reader: Format
@@ -114,7 +115,7 @@ class Dataset:
     class_lengths: list[int] = dataclasses.field(default_factory=list)
     #: The names of the classes, if `answers` are their numbers; or the names of the yes/no columns.
     label_names: list[str] | None = None
-    #: The name of the task, if the format knows it.
+    #: The name of the task, such as "labels" or "values", if the format knows it.
     targets: str | None = None
     #: What messages call the data. By default it is the path.
     description: str = ""

@@ -276,7 +276,8 @@ def _shrink_in_strips(image: PILImage, mode: str, side: int, options: Decoding) 
     factor = max(1, min(image.size) // (_MIN_OVERSAMPLING * side))
     small, top = Image.new(mode, [ceil_div(length, factor) for length in image.size]), 0
     for strip in _strips(image, factor):
-        small.paste(strip := _convert_to_mode(strip, mode, scale).reduce(factor), (0, top))
+        strip = _convert_to_mode(strip, mode, scale).reduce(factor)
+        small.paste(strip, (0, top))
         top += strip.height
     with contextlib.suppress(Exception):
         small.getexif()[_ORIENTATION] = image.getexif().get(_ORIENTATION, 1)

@@ -29,7 +29,7 @@ class LabelledImage(NamedTuple):
 
 
 class _Location(NamedTuple):
-    """An image file, and the first two folders of its path below the data's root. A missing one is ""."""
+    """An image file, and the first two folders of its path below the data's root, or "" for each it lacks."""
 
     path: Path
     top: str
@@ -131,7 +131,8 @@ def has_labels(images: list[LabelledImage]) -> bool:
 
 
 def _locate(file: Path, root: Path) -> _Location:
-    top, inner, *_ = *file.parts[len(root.parts) : -1], "", ""
+    folders = file.parts[len(root.parts) : -1]
+    top, inner, *_ = *folders, "", ""
     return _Location(file, top, inner)
 
 
@@ -156,7 +157,7 @@ def _splits_within_classes(tree: Mapping[str, set[str]], folder: Path) -> dict[s
 def _find_splits(
     tree: Mapping[str, set[str]], folder: Path, has_classes: bool, findings: Findings
 ) -> dict[str, str]:
-    """Return the top folders that are splits, judging by their names and by their holding the same classes.
+    """Return the top folders that are splits. Those have a name such as train, or hold the same classes.
 
     `tree` maps each top folder to its subfolders. The result is empty if the top folders are the classes.
     """

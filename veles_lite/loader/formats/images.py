@@ -172,7 +172,7 @@ class ImageFormat(Format, Decoding):
                 continue
             assert self.table is not None
             for file in run:
-                yield from self._decode_batches(*self.table.images_in(file, reading), reading)
+                yield from self._decode_batches(*self.table.images_of_file(file, reading), reading)
 
     def working_bytes(self, upload: Upload) -> int:
         """Estimate the peak memory of decoding, from the bytes a pixel that each decoder needs.
@@ -194,7 +194,7 @@ class ImageFormat(Format, Decoding):
         return max(decoder_bytes * pixels, conversion_bytes * min(pixels, _MAX_PIXELS_COPIED))
 
     def as_samples(self, given: Any, who: str, reading: Reading) -> Any:
-        if self.table is None or (images := self.table.images_among(given, who, reading)) is None:
+        if self.table is None or (images := self.table.images_of_frame(given, who, reading)) is None:
             return given
         return np.concatenate([batch.samples for batch in self._decode_batches(images, images, reading)])
 

@@ -28,7 +28,7 @@ class Appearance(enum.Enum):
 
 
 def appearance_of(files: Sequence[Path]) -> Appearance:
-    """Judge a few evenly spaced files. One photograph among them decides, and otherwise one mask does."""
+    """Judge a few evenly spaced files: PHOTO if any looks like one, or else MASK if any looks like one."""
     verdict = Appearance.EITHER
     for file in files[:: len(files) // _FILES_TRIED + 1]:
         appearance = _appearance_of_file(file)

@@ -200,7 +200,8 @@ def weights_in(arrays: Mapping[str, Any], who: str) -> np.ndarray | None:
     parts = []
     for part in PARTS:
         count = length_hint(arrays.get(f"x_{part}"))
-        parts.append(given := np.asarray(arrays.get(f"w_{part}", np.ones(count))))
+        given = np.asarray(arrays.get(f"w_{part}", np.ones(count)))
+        parts.append(given)
         if given.shape != (count,) or given.dtype.kind not in "buif":
             raise LoaderError(
                 f"w_{part} of {who} must hold a number for each of {count:,} samples, not {given.shape} "

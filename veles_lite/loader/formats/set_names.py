@@ -48,7 +48,7 @@ def parse_set_name(name: str) -> SetName | None:
 def by_part(names: Iterable[str], where: object, has_suffix: bool = False) -> dict[str, str]:
     """Choose among `names` the one that means each of "train", "valid" and "test".
 
-    The name with the fewest other words wins. One such as ``seg_test`` counts only beside a ``seg_train``.
+    The name with the fewest other words wins. A name such as ``seg_test`` needs a ``seg_train`` beside it.
     `where` names the folder in errors. With `has_suffix`, the names are file names.
     """
     parsed = {

@@ -126,8 +126,9 @@ class Source:
 
     def take(self, files: Iterable[Path]) -> list[Path]:
         """Mark `files` as read, and return them as a list."""
-        self._taken.update(files := list(files))
-        return files
+        taken = list(files)
+        self._taken.update(taken)
+        return taken
 
     @property
     def only_subfolder(self) -> Path | None:

@@ -1,6 +1,7 @@
 """The format ``"series"``: the .ts and relational ARFF files of the UCR and UEA time-series archives.
 
-The archives' flat ARFF, .tsv and .txt files are read as tables whose rows are sequences.
+These archives are the usual collections of time series for classification. Their flat ARFF, .tsv and .txt
+files are read as tables whose rows are sequences.
 """
 
 from __future__ import annotations
@@ -70,11 +71,13 @@ class SeriesFormat(Format):
     def recognises(cls, source: Source) -> bool:
         if source.arrays is not None or (source.stored and source.stored.reader.NAME != "arrays"):
             return False
-        return "train" in (parts := cls._files_by_set(source)) and cls.claims(parts["train"])
+        parts = cls._files_by_set(source)
+        return "train" in parts and cls.claims(parts["train"])
 
     @classmethod
     def open(cls, source: Source) -> Dataset:
-        files.mark_set_files_read(source, parts := cls._files_by_set(source))
+        parts = cls._files_by_set(source)
+        files.mark_set_files_read(source, parts)
         layout = source.options(ArrayOptions).layout or "NTC"
         if layout not in ("NTC", "NCT"):
             raise LoaderError(f"{source} holds signals, whose layout is NTC or NCT, and not {layout}.")

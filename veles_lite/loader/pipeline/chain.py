@@ -38,7 +38,7 @@ if TYPE_CHECKING:
     from veles_lite.loader.preprocessing import Preprocessing
 
 #: A function that yields raw training samples with their indices, at most a batch at a time.
-Reader = Callable[[], Iterable[tuple[np.ndarray, np.ndarray]]]
+BatchSource = Callable[[], Iterable[tuple[np.ndarray, np.ndarray]]]
 
 
 def split_tail(operations: Sequence[Operation]) -> tuple[list[Operation], list[Operation]]:
@@ -66,7 +66,7 @@ def for_evaluation(operations: Iterable[Operation]) -> list[Operation]:
 def raw_state(
     samples: Samples, rows: int, is_normalized: bool, form: Form | None, n_tokens: int | None = None
 ) -> State:
-    """Return the state in which `samples` enter the pipeline.
+    """Return the shape and the dtype with which `samples` enter the pipeline, in batches of `rows`.
 
     Bytes stay bytes, and anything else takes the net's type. But float64 is kept where the net's type would
     round away the differences within a channel before it is normalised, or those between tokens.
@@ -92,7 +92,7 @@ def complete(
     state: State,
     normalization: str,
     parameters: Mapping[str, Any],
-    read: Reader,
+    read: BatchSource,
     keeps_type: bool = False,
     drops_constants: bool = False,
     is_padded: bool = False,
@@ -212,7 +212,7 @@ def mark_sequences(
 
 
 def at_input_size(preprocessing: Preprocessing) -> Preprocessing:
-    """Return `preprocessing` without resizing and cropping, for images that have the right size."""
+    """Return `preprocessing` without resizing and cropping, for images that have the net's input size."""
     steps = plan(preprocessing.operations(), preprocessing.raw_state(1))
     resizing = [index for index, step in enumerate(steps) if type(step.operation) in (Resize, CenterCrop)]
     shape = steps[resizing[-1]].result.shape if resizing else preprocessing.raw_shape

@@ -22,7 +22,8 @@ from veles_lite.loader.pipeline.operation import (
 )
 from veles_lite.memory import Array
 
-#: Maps each channels-first layout to its channels-last one. So a layout that is a key has its channels first.
+#: Maps each channels-first layout to its channels-last one. ``layout in CHANNELS_LAST`` is therefore true for
+#: a layout that has its channels first.
 CHANNELS_LAST = {"NCHW": "NHWC", "NCT": "NTC"}
 
 

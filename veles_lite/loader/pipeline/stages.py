@@ -26,7 +26,7 @@ class Step(NamedTuple):
 
 
 def plan(operations: Iterable[Operation], state: State) -> list[Step]:
-    """Work out the state after each operation, starting from `state`. No buffer is allocated.
+    """Work out the shape and dtype after each operation, starting from `state`. No buffer is allocated.
 
     The steps hold copies of the operations, since planning stores each one's input state in it.
     """

@@ -20,33 +20,36 @@ from veles_lite.support.text import counted
 class Split:
     """A rule for holding out some of the data's training samples. `members` applies it.
 
-    Its arrays have an entry for every sample of all three sets, except for `stored_sets`.
+    The *members* of a set are the indices of its samples. The arrays among the fields have an entry for every
+    sample of all three sets, except for `stored_sets`.
     """
 
     #: The sizes of the test, validation and training set as the data gives them.
     lengths: list[int]
     #: The classes by which a random split is stratified.
     labels: np.ndarray | None
+    #: The fraction of the training samples that is held out for validation.
     validation_ratio: float
+    #: The fraction of the remaining training samples that is trained on. The others are not used at all.
     train_ratio: float
-    #: ``(k, count)`` makes the k-th share of the training samples, counted from 1, the test set.
+    #: ``(k, count)`` cuts the training samples into `count` folds, and tests on fold k, counted from 1.
     fold: tuple[int, int] | None = None
-    #: Samples with equal keys stay on the same side of the split.
+    #: The id of each sample's group. Samples with equal keys stay on the same side of the split.
     keys: np.ndarray | None = None
     #: If these are given, the latest samples are held out instead of random ones. NaN counts as earliest.
     times: np.ndarray | None = None
-    #: If the samples are overlapping windows, those that overlap a later held-out one are not trained on.
+    #: If the samples are overlapping windows, only those that end before the held-out ones are trained on.
     windows: Windows | None = None
     #: A mask of the samples that the net was trained on before, which must not be used for validation.
     was_trained_on: np.ndarray | None = None
     #: Whether to hold samples out even though the data has a validation set.
     skips_given_validation: bool = False
-    #: The result of `sets` in a stored run. If it is given, it decides the split alone.
+    #: The result of `set_of_each_sample` in a resumed run. If it is given, it decides the split alone.
     stored_sets: np.ndarray | None = None
 
     @property
-    def original_sets(self) -> list[np.ndarray]:
-        """The sample indices of the data's own three sets."""
+    def original_members(self) -> list[np.ndarray]:
+        """The sample indices of the TEST, VALID and TRAIN sets as the data gives them, before the split."""
         return np.split(np.arange(sum(self.lengths), dtype=np.int32), np.cumsum(self.lengths)[:-1])
 
     @property
@@ -56,12 +59,14 @@ class Split:
 
     def members(self) -> list[np.ndarray]:
         """Return the sample indices of the TEST, VALID and TRAIN sets after the split."""
-        members = self.original_sets
+        members = self.original_members
         if self.stored_sets is not None:
             train = members[TRAIN]
-            for kind, is_split_off in ((TEST, self.fold), (VALID, self.needs_validation), (TRAIN, True)):
-                if is_split_off:
-                    members[kind] = train[self.stored_sets == kind]
+            if self.fold is not None:
+                members[TEST] = train[self.stored_sets == TEST]
+            if self.needs_validation:
+                members[VALID] = train[self.stored_sets == VALID]
+            members[TRAIN] = train[self.stored_sets == TRAIN]
             return members
         if self.fold is not None:
             members[TEST], members[TRAIN] = self._split_off_fold(members[TRAIN], *self.fold)
@@ -72,8 +77,8 @@ class Split:
             members[TRAIN] = train[~_hold_out(self._strata(train, None), 1 - self.train_ratio)]
         return members
 
-    def sets(self, members: list[np.ndarray]) -> np.ndarray:
-        """Return the set in `members` of each of the data's training samples, or -1 if it is in none."""
+    def set_of_each_sample(self, members: list[np.ndarray]) -> np.ndarray:
+        """Return for each original training sample where it went: TEST, VALID or TRAIN, or -1 if unused."""
         sets = np.full(sum(self.lengths), -1, np.int8)
         for kind, indices in enumerate(members):
             sets[indices] = kind
@@ -83,15 +88,16 @@ class Split:
         """Divide `samples` into those for validation and those for training."""
         keys = None if self.keys is None else self.keys[samples]
         trained_on = None if self.was_trained_on is None else self.was_trained_on[samples]
-        if keys is not None and trained_on is not None:  # One such sample rules out its whole group.
+        if keys is not None and trained_on is not None:  # A group is known if any of its samples is.
             trained_on = np.isin(keys, keys[trained_on])
         if self.times is not None:
-            shares = _quantiles(self.times[samples])
+            quantiles = _quantiles(self.times[samples])
             # The latest time is always held out, and the earliest never is.
-            held = (shares >= min(1 - self.validation_ratio, shares.max())) & (shares > 0)
+            held = (quantiles >= min(1 - self.validation_ratio, quantiles.max())) & (quantiles > 0)
             return self._remove_held_out(samples, held if trained_on is None else held & ~trained_on, samples)
         held = _hold_out(self._strata(samples, keys), self.validation_ratio, keys, trained_on)
-        if keys is not None and self.labels is not None:  # A group may hold all samples of a class.
+        if keys is not None and self.labels is not None:
+            # The held-out groups may contain all samples of a class. Those groups go back to training.
             is_untrained_class = ~np.isin(self.labels[samples], self.labels[samples[~held]])
             held &= ~np.isin(keys, keys[is_untrained_class])
         if self.fold is not None and keys is not None and not held.any():  # The fold left too few groups.
@@ -104,18 +110,19 @@ class Split:
         Groups are dealt to the folds in turn, class by class. With `times`, the rest is only what came
         earlier.
         """
-        keys = self.times if self.times is not None else self.keys
+        keys = self.times if self.times is not None else self.keys  # Samples of equal times are a group.
         _, first_indices, groups = np.unique(
             samples if keys is None else keys[samples], return_index=True, return_inverse=True
         )
         if self.times is not None:
-            unit = "different time"
+            noun = "different time"
         else:
-            unit = "different training sample" if keys is None else "different group"
-        refusal = f"There is no fold {fold} of {count} in {counted(len(first_indices), unit)}."
+            noun = "different training sample" if keys is None else "different group"
+        refusal = f"There is no fold {fold} of {count} in {counted(len(first_indices), noun)}."
         if not 1 <= fold <= count <= len(first_indices) or count < 2:
             raise ConfigError(refusal)
         if self.times is not None:
+            # There is one period more than folds, because period 0 is only ever trained on.
             periods = (_quantiles(self.times[samples]) * (count + 1)).astype(int)
             held, earlier = self._remove_held_out(samples, periods == fold, samples[periods < fold])
             if not len(held) or not len(earlier):
@@ -128,10 +135,13 @@ class Split:
         return samples[is_held], samples[~is_held]
 
     def _remove_held_out(
-        self, samples: np.ndarray, is_held: np.ndarray, rest: np.ndarray
+        self, samples: np.ndarray, is_held: np.ndarray, candidates: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Return the held-out samples, and those of `rest` that are not held out and overlap none that is."""
-        held, rest = samples[is_held], np.setdiff1d(rest, samples[is_held])
+        """Return the held-out samples, and the `candidates` that remain for training.
+
+        A window remains only if it ends before the first held-out window of its recording starts.
+        """
+        held, rest = samples[is_held], np.setdiff1d(candidates, samples[is_held])
         return held, rest if self.windows is None else rest[self.windows.end_before(rest, held)]
 
     def _strata(self, samples: np.ndarray, keys: np.ndarray | None) -> np.ndarray:
@@ -162,7 +172,8 @@ def merge_groups(one: np.ndarray | None, other: np.ndarray) -> np.ndarray:
         for groups in groupings:
             lowest = np.full(len(keys), len(keys))
             np.minimum.at(lowest, groups, keys)
-            # The sample that a key refers to gets the lower key too, so that long chains converge fast.
+            # A key is the index of a sample. That sample gets the lower key too ("hooking"), and then each
+            # key is replaced by its own sample's key ("pointer jumping"). So long chains converge fast.
             np.minimum.at(keys, keys.copy(), lowest[groups])
             keys = np.minimum(keys, lowest[groups])[keys]
         if np.array_equal(keys, previous):
@@ -175,9 +186,9 @@ def _quantiles(times: np.ndarray) -> np.ndarray:
     Equal times share their middle rank, and the earliest gets 0.
     """
     _, indices, counts = np.unique(np.nan_to_num(times, nan=-np.inf), return_inverse=True, return_counts=True)
-    shares = (np.cumsum(counts) - counts / 2) / len(times)
-    shares[0] = 0
-    return shares[indices]
+    quantiles = (np.cumsum(counts) - counts / 2) / len(times)
+    quantiles[0] = 0
+    return quantiles[indices]
 
 
 def _hold_out(
@@ -215,7 +226,7 @@ def _smallest_dispensable_group(keys: np.ndarray, labels: np.ndarray) -> np.ndar
 def _groups_within_quota(keys: np.ndarray, quota: int) -> np.ndarray:
     """Return a mask of the first groups that fit into `quota` samples.
 
-    If none fits and there are more than two groups, the first one is taken anyway.
+    If none fits, the first one is taken anyway, provided that at least two other groups remain for training.
     """
     _, first_indices, groups, sizes = np.unique(
         keys, return_index=True, return_inverse=True, return_counts=True

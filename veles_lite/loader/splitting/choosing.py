@@ -27,8 +27,8 @@ from veles_lite.support.text import counted, quoted
 #: A larger data set is not hashed, and so not searched for duplicates.
 _MAX_BYTES_EXAMINED = 1 << 32
 SPLITS = ("random", "time")
-#: Rows count as sorted by a date if it changes at least this often, with this share of the changes in one
-#: direction. The rest may be where a table of several shops or patients starts over.
+#: Rows count as sorted by a date if it changes at least this often, with this fraction of the changes in one
+#: direction. The other changes may be where a table of several shops or patients starts over.
 _MIN_CHANGES, _ORDERED_SHARE = 8, 0.9
 #: With fewer recordings than this, each is cut in time instead of being held out whole.
 _MIN_RECORDINGS = 5
@@ -102,7 +102,7 @@ class SplitChooser:
                 trained = np.union1d(trained, self._earlier["trained"])
         settings = history.settings_of(split, self._requested)
         return {
-            "sets": split.sets(members),
+            "sets": split.set_of_each_sample(members),
             "split_settings": settings,
             "trained": trained,
             "read_as": read_as,
@@ -131,7 +131,7 @@ def choose_split(
 
     `requested` is the setting ``split``, and `dates` is `Dataset.times`.
     """
-    train = split.original_sets[TRAIN]
+    train = split.original_members[TRAIN]
     if groups is not None:  # A sample without a group gets its own.
         groups = np.where(groups < 0, -1 - np.arange(len(groups)), groups)
         _warn_if_shared(split, groups, "a group", findings)
@@ -171,7 +171,7 @@ def choose_split(
 
 def _split_by_groups(split: Split, keys: np.ndarray, findings: Findings) -> Split:
     """Return a split that keeps samples with equal `keys` together, or raise if no group can be held out."""
-    split, count = dataclasses.replace(split, keys=keys), _count_distinct(keys[split.original_sets[TRAIN]])
+    split, count = dataclasses.replace(split, keys=keys), _count_distinct(keys[split.original_members[TRAIN]])
     if split.needs_validation and not len(split.members()[VALID]):
         advice = remedy("To train without validation, set {}.", keyword("validation_ratio", 0))
         raise LoaderError(
@@ -184,7 +184,7 @@ def _split_by_groups(split: Split, keys: np.ndarray, findings: Findings) -> Spli
 
 def _split_by_recordings(split: Split, windows: Windows, requested: str | None, findings: Findings) -> Split:
     """Return a split for overlapping windows: by whole recordings if there are enough, or else by time."""
-    train = split.original_sets[TRAIN]
+    train = split.original_members[TRAIN]
     by_recording = dataclasses.replace(split, keys=merge_groups(split.keys, windows.recordings))
     count = _count_distinct(windows.recordings[train])
     opening = f"The samples are overlapping windows of {counted(count, 'recording')}"
@@ -252,11 +252,11 @@ def _latest_in_group(times: np.ndarray, groups: np.ndarray | None) -> np.ndarray
 
 def _warn_if_shared(split: Split, keys: np.ndarray, what: str, findings: Findings) -> None:
     """Warn if the data's own validation or test set shares `keys` with its training set."""
-    sets = split.original_sets
+    members = split.original_members
     for kind in (TEST, VALID):
-        if shared := int(np.isin(keys[sets[kind]], keys[sets[TRAIN]]).sum()):
+        if shared := int(np.isin(keys[members[kind]], keys[members[TRAIN]]).sum()):
             findings.add_warning(
-                f"Of the {counted(len(sets[kind]), 'sample')} for {PART_TITLES[PARTS[kind]]}, "
+                f"Of the {counted(len(members[kind]), 'sample')} for {PART_TITLES[PARTS[kind]]}, "
                 f"{counted(shared, 'shares', 'share')} {what} with the training set, "
                 "which flatters the score."
             )

@@ -79,9 +79,9 @@ def known_samples(
         )
     if was_trained_on is None or not was_trained_on.any():
         return None
-    sets = split.original_sets
+    members = split.original_members
     for kind in (TEST, VALID):
-        if count := np.count_nonzero(was_trained_on[sets[kind]]):
+        if count := np.count_nonzero(was_trained_on[members[kind]]):
             findings.add_warning(
                 f"The earlier run was trained on {count:,} of the samples for {PART_TITLES[PARTS[kind]]}, "
                 "which flatters the score."
@@ -91,7 +91,7 @@ def known_samples(
             "The earlier run was trained on samples of every fold, which flatters their scores."
         )
     if split.needs_validation:
-        count = np.count_nonzero(was_trained_on[sets[TRAIN]])
+        count = np.count_nonzero(was_trained_on[members[TRAIN]])
         findings.add_fact(
             f"The samples that the earlier run was trained on ({count:,}) stay out of validation."
         )

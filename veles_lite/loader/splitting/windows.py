@@ -124,7 +124,8 @@ def _predecessors(hashes: np.ndarray, span: int) -> tuple[np.ndarray, np.ndarray
 
 def _span_hashes(hashes: np.ndarray, span: int) -> np.ndarray:
     """Return a hash of every run of `span` consecutive steps."""
-    total = np.zeros((len(hashes), width := hashes.shape[1] - span + 1), np.uint64)
+    width = hashes.shape[1] - span + 1
+    total = np.zeros((len(hashes), width), np.uint64)
     for step in range(span):
         total *= _MIX
         total += hashes[:, step : step + width]

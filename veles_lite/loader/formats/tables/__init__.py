@@ -63,7 +63,7 @@ class TableFormat(Format):
     missing_values: Mapping[str, Sequence[str]] | None = None
     #: The separator within the label's cells, if those list several tags.
     tag_separator: str | None = None
-    #: Whether rows of totals are left out. It is False only in old snapshots, whose runs trained on them.
+    #: Whether rows of totals are left out in training. It is False in old snapshots, whose runs kept them.
     skips_totals: bool = False
     #: If each row is a sequence, the reader that describes those sequences.
     sequences: ArrayFormat | None = dataclasses.field(default=None, metadata={"record": Format})
@@ -79,6 +79,7 @@ class TableFormat(Format):
 
     @classmethod
     def recognises(cls, source: Source) -> bool:
+        """Return whether the training data is a data frame, a table file, or a folder of such files."""
         if source.arrays is not None:
             return any(is_frame(x) and standard_name(name) == "x_train" for name, x in source.arrays.items())
         return bool(source.cached(cls._find_set_files))
@@ -87,29 +88,30 @@ class TableFormat(Format):
     def open(cls, source: Source) -> Dataset:
         if source.arrays is not None:
             return datasets.frames_dataset(named_arrays(source.arrays, str(source), source), source, cls)
-        files.mark_set_files_read(
-            source, parts := source.cached(cls._find_set_files) or {"train": source.path}
-        )
-        options = source.options(TableOptions)
-        given = files.set_files(parts, options, source.findings)
-        return datasets.table_dataset(given, source, options, expected(source.targets), cls)
+        # With format="table", a file of any name is the training table.
+        paths = source.cached(cls._find_set_files) or {"train": source.path}
+        files.mark_set_files_read(source, paths)
+        options, target_kind = source.options(TableOptions), expected(source.targets)
+        given = files.set_files(paths, options, source.findings)
+        return datasets.table_dataset(given, source, options, target_kind, cls)
 
     @classmethod
     def _find_set_files(cls, source: Source) -> dict[str, Path]:
         """Return the files for "train", "valid" and "test", or nothing if the data is not a table."""
         if not source.is_folder:
             return {"train": source.path} if cls.claims(source.path) else {}
-        stored, suffixes = datasets.stored_table(source, cls), cls.SUFFIXES
-        if source.stored is not None and stored is None and source.images:
+        # A resumed run must choose the same files as it did before.
+        is_resumed, stored_reader = source.stored is not None, datasets.stored_table(source, cls)
+        if is_resumed and stored_reader is None and source.images:  # It learnt from images without a table.
             return {}
-        if stored is not None and stored.dialect.get("delimiter", ","):
-            suffixes = files.TEXT_SUFFIXES  # The stored run read text files, so workbooks are ignored.
+        suffixes = files.TEXT_SUFFIXES if stored_reader and stored_reader.was_text else cls.SUFFIXES
         parts = files.find_set_files(source, suffixes)
-        # Several folders of images are classes, unless the table names those images.
-        if parts and (stored is not None or len({image.parent for image in source.images}) < 2):
+        if parts and (stored_reader or len({image.parent for image in source.images}) < 2):
             return parts
         if not parts and _has_classes_to_train_on(source):
             return {}
+        # What remains is a table beside several folders of images, which may be classes, or a table that is
+        # not named for training. Either is the data only if it lists the images.
         tables = (
             [parts["train"]]
             if parts
@@ -121,7 +123,10 @@ class TableFormat(Format):
 
     @classmethod
     def for_model_of(cls, reader: Format, reading: Reading) -> Self | None:
-        """Return a reader that takes columns by position, for a model of vectors or one-channel signals."""
+        """Return a reader of tables for a model that was trained on vectors or on one-channel signals.
+
+        `reader` read that model's training data, which had no column names, so columns go by position.
+        """
         form, size = reader.form, int(np.prod(reading.shape))
         if not (len(reading.shape) == 1 or (form is not None and form.steps_of(reading.shape) == size)):
             return None
@@ -143,7 +148,7 @@ class TableFormat(Format):
 
     def encode(self, table: Table, reading: Reading) -> np.ndarray:
         """Turn the rows of a table into raw samples for prediction."""
-        reading.admit(len(table))
+        reading.admit(len(table))  # This raises if the rows are more than a server's request may have.
         options = reading.options(TableOptions)
         table, names = match_columns(table, self, options)
         if self.sequences is not None:
@@ -153,6 +158,7 @@ class TableFormat(Format):
         else:
             parsed = schema.parse(table, self.columns, names, options.date_format, reading.findings)
             samples = schema.encode(self.columns, parsed, len(table), table.who)
+        # A net that learnt from arrays of bytes takes tables too. Its range of values is checked later.
         with np.errstate(over="ignore"):
             too_large = np.isinf(samples.astype(float if reading.dtype == np.uint8 else reading.dtype))
         if too_large.any():
@@ -165,15 +171,20 @@ class TableFormat(Format):
         columns = [Column(x.name, x.kind, unit=x.unit) if x.is_read else x for x in self.columns]
         return dataclasses.replace(self, columns=columns)
 
-    def images_in(self, file: Path, reading: Reading) -> tuple[list[str], list[str]]:
+    def images_of_file(self, file: Path, reading: Reading) -> tuple[list[str], list[str]]:
         """Return a name for each row of a table file, and the path of the image that the row lists."""
         table = self._read_file(file, reading)
         return [f"{file}:{row}" for row in table.rows.tolist()], self._image_files(table, reading)
 
-    def images_among(self, given: Any, who: str, reading: Reading) -> list[str] | None:
+    def images_of_frame(self, given: Any, who: str, reading: Reading) -> list[str] | None:
         """Return the image paths that a data frame lists, or None if `given` is not a table."""
         table = _as_table(given, who)
         return None if table is None else self._image_files(table, reading)
+
+    @property
+    def was_text(self) -> bool:
+        """Whether the training table was delimited text. Snapshots without a `dialect` count as text."""
+        return bool(self.dialect.get("delimiter", ","))
 
     @property
     def form(self) -> Form | None:
@@ -214,7 +225,7 @@ class TableFormat(Format):
             kind = f"{column.kind}, with missing values" if has_gaps else column.kind
             rows.append((name, kind, str(column.width), values))
         more = len(self.all_columns) - _MAX_COLUMNS_SHOWN
-        return as_text(rows, "<<><") + (f"\nand {more:,} more" if more > 0 else "")
+        return as_text(rows, align="<<><") + (f"\nand {more:,} more" if more > 0 else "")
 
     def metadata(self) -> dict[str, Any]:
         entries: dict[str, Any] = {"label_column": self.label_column} if self.label_column else {}

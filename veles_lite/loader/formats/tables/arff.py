@@ -39,7 +39,8 @@ def read(file: File, request: Request) -> Table:
     attributes, row_iterator = parse(lines, file)
     if relations := [quoted(each.name) for each in attributes if each.kind == "relational"]:
         raise LoaderError(f"{file} is not a table: each cell of {relations[0]} holds several series.")
-    refuse_duplicate_names(names := [normalise_text(each.name) for each in attributes], file)
+    names = [normalise_text(each.name) for each in attributes]
+    refuse_duplicate_names(names, file)
     if not (rows := list(row_iterator)):
         raise LoaderError(f"{file} has no rows below its line @data.")
     request.findings.add_fact(f"{file.name} declares {counted(len(names), 'column')}.")

@@ -80,7 +80,7 @@ def _is_row_of_totals(table: Table, columns: Sequence[np.ndarray], row: int, oth
     if most_match and (stands_out or sums > 1):
         return True
     texts = [table.texts(name) for name in table.names[:_COLUMNS_SUMMED]]
-    # These are the columns in which the row has a text that is no number and occurs in no other row.
+    # These are the columns in which the row has a text that is not a number and occurs in no other row.
     unique_words = [
         each for each in texts if each[row] not in each[others] and not cells.is_number(each[row])
     ]
@@ -95,7 +95,7 @@ def _is_row_of_totals(table: Table, columns: Sequence[np.ndarray], row: int, oth
 def find_sentinels(table: Table, names: Sequence[str], findings: Findings) -> dict[str, list[str]]:
     """Find numbers such as -200 or 9999 that stand for missing values, warn, and return them by column."""
     # For each outlying value, this counts its cells in each column. A value that proves to be a sentinel in
-    # one column is taken for one in all the columns where it is outlying.
+    # any column is treated as missing in all the columns where it is an outlier.
     outliers: dict[float, dict[str, int]] = {}
     sentinels = set()
     for name in (name for name in names if table.cell_type(name) == "number"):
@@ -159,7 +159,7 @@ def leaks_label_by_order(values: np.ndarray, label: np.ndarray, is_time: bool) -
         return False
     order = np.argsort(values, kind="stable")
     steps, label = np.diff(values[order]), label[order]
-    # A column that mostly repeats its values is no counter, and a shuffled counter has no repeats at all.
+    # A column that mostly repeats its values is not a counter. A shuffled counter has no repeats at all.
     if 2 * np.count_nonzero(steps) < len(steps) or not (is_in_order or steps.all()):
         return False
     if label.dtype.kind == "i":

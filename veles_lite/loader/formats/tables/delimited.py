@@ -25,8 +25,8 @@ from veles_lite.loader.formats.tables.sheet import (
 )
 from veles_lite.loader.formats.tables.table import Table
 
-#: The delimiters, and what messages call them. In a tie the earlier one wins, since the later ones also occur
-#: within cells.
+#: The delimiters, and what messages call them. In a tie the first is chosen, since commas and spaces also
+#: occur within cells.
 _DELIMITERS = {"\t": "tabs", ";": "semicolons", ",": "commas", "|": "bars", " ": "spaces"}
 #: Matches the start of a cell that begins like a number.
 _NUMBER_START = re.compile("[-+−]?[.,]?[0-9]")

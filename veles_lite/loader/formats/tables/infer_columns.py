@@ -236,7 +236,8 @@ def _date_column(
 
 def _text_column(table: Table, name: str, findings: Findings) -> Column | LeftOut:
     """Return a text column as categories, unless it is constant, an ID or free text."""
-    counts = category_counts(factors := table.factorize(name), set())
+    factors = table.factorize(name)
+    counts = category_counts(factors, declared=set())
     if len(counts) == 1:
         return LeftOut(name, "empty" if "" in counts else "constant")
     distinct, filled = len(counts.keys() - {""}), len(table) - counts[""]

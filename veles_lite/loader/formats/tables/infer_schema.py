@@ -75,7 +75,8 @@ def infer_schema(
     layout = None if images else requested_layout(source) or _inferred_layout(table, names, source)
     if options.missing_values is None and layout is None:
         measured = [name for name in (predicted if images else names + predicted) if name not in categorical]
-        table = table.with_missing(missing_values := cleaning.find_sentinels(table, measured, findings))
+        missing_values = cleaning.find_sentinels(table, measured, findings)
+        table = table.with_missing(missing_values)
     separator = None
     if len(predicted) == 1 and predicted[0] not in categorical:
         separator = labels.tag_separator(table, predicted[0], takes, findings)

@@ -1,4 +1,7 @@
-"""Chooses the columns of a table that are predicted, and reads them as classes, tags or numbers."""
+"""Chooses the columns of a table that are predicted, and reads them as classes, tags or numbers.
+
+Among the parsed values of a column, NaN marks a missing cell, and infinity a cell that did not parse.
+"""
 
 from __future__ import annotations
 
@@ -267,7 +270,8 @@ def groups_of(tables: Sequence[Table], name: str) -> np.ndarray:
         if not table.has(name):
             parts.append(np.full(len(table), -1))
             continue
-        table.require(found := table.find(name))
+        found = table.find(name)
+        table.require(found)
         texts, codes = table.factorize(found)
         known = [-1 if text in cells.MISSING else numbers.setdefault(text, len(numbers)) for text in texts]
         parts.append(np.array(known)[codes])

@@ -44,9 +44,8 @@ def read_like_training(
     """
     names = [column.name for column in reader.columns if column.is_read and reader.has_header]
     decimal = reader.decimal or reader.dialect.get("decimal")
-    warnings_only = Findings(
-        warnings=findings.warnings
-    )  # Only warnings are kept: the facts would just repeat.
+    # Only warnings are kept, since the facts would repeat those about the training table.
+    warnings_only = Findings(warnings=findings.warnings)
     has_sequences = reader.sequences is not None
     return read_table(
         file, Request(options, warnings_only, names, reader.encoding, decimal, has_sequences, admit)

@@ -95,7 +95,7 @@ def columns_to_stored(columns: Sequence[Column]) -> dict[str, Any]:
 def columns_from_stored(reader: Mapping[str, Any]) -> list[Column]:
     """Restore the columns of a stored reader.
 
-    One without the entry ``"schema"`` has only numbers and categories.
+    The reader of an old snapshot has no entry ``"schema"``. Its columns are all numbers or categories.
     """
     names, categories = reader["columns"], reader["categories"]
     schema = reader.get("schema") or [
@@ -187,8 +187,8 @@ def _parse_values(
         values = table.numbers(name, column.unit)
     else:
         values, _ = read_dates(table, name, date_format or column.unit)
-    if np.isinf(values).any():
-        refuse_cell(table, name, int(np.isinf(values).argmax()), column)
+    if (is_invalid := np.isinf(values)).any():  # Infinity marks a cell that did not parse.
+        refuse_cell(table, name, int(is_invalid.argmax()), column)
     if not column.flagged and (gaps := np.isnan(values)).any():
         where = table.where(int(gaps.argmax()), name)
         if column.fill is None:
@@ -220,7 +220,8 @@ def _check_range(
 def _with_cycles_and_flag(column: Column, values: np.ndarray) -> Iterator[np.ndarray]:
     """Yield the inputs of a numeric column: its filled values, any sines and cosines, and any flag."""
     gaps = np.isnan(values)
-    yield (values := np.where(gaps, column.fill or 0, values))
+    values = np.where(gaps, column.fill or 0, values)
+    yield values
     for days in _CYCLES.get(column.kind, {}).values():
         angles = values % days * (2 * math.pi / days)
         yield from (np.sin(angles), np.cos(angles))

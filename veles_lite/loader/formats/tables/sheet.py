@@ -117,7 +117,8 @@ class _Body:
             joined = SEPARATOR.join(blocks)
             name = title or f"column {index + 1 - len(blank)}"
             if not title and not joined.strip(WHITESPACE + SEPARATOR):
-                blank.add(name := f"empty column {index + 1}")
+                name = f"empty column {index + 1}"
+                blank.add(name)
             if not title:
                 untitled.add(name)
             if (row := self._first_row_of_width.get(index)) is not None:
@@ -140,7 +141,7 @@ class _Body:
         )
 
     def _column_titles(self, header: list[str], head: list[Row]) -> list[str]:
-        """Return a name for each column. R writes none above its row names, so that one is empty."""
+        """Return a name for each column. R writes no name above its row names, so they get an empty one."""
         header = self._without_doubled_tabs(header)
         span = commonest_width([filled_width(cells) for _, cells in head])
         if len(header) >= span:
@@ -233,7 +234,7 @@ def _find_header(head: Rows, has_header: bool | None, names: Collection[str]) ->
         aligned = [""] * (span - len(above)) + above
         if max(2, span - 1) <= filled_width(above) <= width and _is_header(aligned, head[start:]):
             return start, above
-    # A header would contain some of the names.
+    # A header would contain some of the known column names, so a row without any is a sample.
     if verdict is None and names and not set(names) & set(head[start]):
         verdict = False
     if verdict or has_header or (verdict is None and len(head) == 1):
@@ -314,7 +315,7 @@ def _vote(cell: str, column: list[str], is_counting: bool) -> float:
         return 0.25 if 4 * max(1, singletons) <= len(column) else 0
     if not is_number(cell):
         return -1
-    # The decimal mark is not known yet. A number that is invalid with one mark is infinite, and so loses.
+    # The decimal mark is not known yet, so both are tried. The smaller wins, as invalid means infinite.
     value, *values = (min(number(text, "."), number(text, ","), key=abs) for text in (cell, *column))
     values = [other for other in values if np.isfinite(other)] or [value]
     low, high = min(values), max(values)

@@ -73,7 +73,7 @@ class Table:
     untitled: frozenset[str] = frozenset()
     #: The columns that the source declares categorical.
     categorical: frozenset[str] = frozenset()
-    #: The columns that cannot be used. Each is an error only if it is needed.
+    #: The columns that cannot be used, with the reason. Each is an error only if it is needed.
     faults: dict[str, ColumnFault] = dataclasses.field(default_factory=dict)
     #: The names of the classes 0, 1, ..., if the file gives them.
     label_names: list[str] | None = None
@@ -132,7 +132,7 @@ class Table:
         return dataclasses.replace(self, columns=columns, rows=rows, faults=faults, parsed=numbers)
 
     def with_missing(self, marks: Mapping[str, Sequence[str]]) -> Table:
-        """Return the table with the cells emptied that hold one of their column's `marks`, such as -999.
+        """Return the table with some cells emptied. `marks` has each column's values to remove, such as -999.
 
         A mark matches as text, and also as a number, so that -999.0 is found too.
         """
