@@ -123,7 +123,7 @@ class ArrayFormat(Format):
     @property
     def normalization(self) -> str:
         """Signals are standardised, and tokens are left unchanged."""
-        if self.form is None:
+        if not self.reads_sequences:
             return "auto"
         return "none" if self.layout == "NT" else "standard"
 
@@ -135,7 +135,7 @@ def dataset_of_arrays(
     given: Mapping[str, Any], who: str, source: Source, layout: str | None = None
 ) -> Dataset:
     """Make a data set of ``x_train``, ``y_train`` and so on. `layout` applies unless the user set one."""
-    arrays, takes = named_arrays(given, who), expected(source.targets)
+    arrays, takes = named_arrays(given, who, source), expected(source.targets)
     layout = source.options(ArrayOptions).layout or layout
     if layout in LAYOUTS:
         dataset = sequences.sequence_dataset(arrays, who, ArrayFormat(layout), source)

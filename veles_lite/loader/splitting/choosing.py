@@ -27,8 +27,8 @@ from veles_lite.support.text import counted, quoted
 #: A larger data set is not hashed, and so not searched for duplicates.
 _MAX_BYTES_EXAMINED = 1 << 32
 SPLITS = ("random", "time")
-#: Rows count as sorted by a date if it changes at least this often, with this share of the changes in one
-#: direction. The rest may be where a table of several shops or patients starts over.
+#: Rows count as sorted by a date if it changes at least this often, with this fraction of the changes in one
+#: direction. The other changes may be where a table of several shops or patients starts over.
 _MIN_CHANGES, _ORDERED_SHARE = 8, 0.9
 #: With fewer recordings than this, each is cut in time instead of being held out whole.
 _MIN_RECORDINGS = 5
@@ -102,7 +102,7 @@ class SplitChooser:
                 trained = np.union1d(trained, self._earlier["trained"])
         settings = history.settings_of(split, self._requested)
         return {
-            "sets": split.sets(members),
+            "sets": split.set_of_each_sample(members),
             "split_settings": settings,
             "trained": trained,
             "read_as": read_as,
@@ -131,7 +131,7 @@ def choose_split(
 
     `requested` is the setting ``split``, and `dates` is `Dataset.times`.
     """
-    train = split.original_sets[TRAIN]
+    train = split.original_members[TRAIN]
     if groups is not None:  # A sample without a group gets its own.
         groups = np.where(groups < 0, -1 - np.arange(len(groups)), groups)
         _warn_if_shared(split, groups, "a group", findings)
@@ -145,14 +145,23 @@ def choose_split(
         times = np.arange(sum(split.lengths), dtype=float) if name is None else dates[name]
         column = "their order in the data" if name is None else quoted(name)
         if requested:
-            findings.add_fact(f"Samples are split by {column}: {_explain_time_split(split)}")
+            whole = "" if groups is None else "Each group stays whole, and has the time of its latest sample."
+            findings.add_fact(f"Samples are split by {column}: {_explain_time_split(split)} {whole}")
         else:
             advice = remedy("To hold out random ones, set {}.", keyword("split", "random"))
             findings.add_fact(f"The rows are in the order of {column}: {_explain_time_split(split)} {advice}")
         if name is None and windows is not None:
             times = windows.progress() if _count_distinct(windows.recordings[train]) == 1 else times
-        return dataclasses.replace(split, times=_latest_in_group(times, groups), windows=windows)
+        split = dataclasses.replace(split, times=_latest_in_group(times, groups), windows=windows)
+        _warn_if_times_tie(split, "samples have" if groups is None else "groups end at", findings)
+        return split
     if groups is not None:
+        if requested is None and sorted_by is not None:
+            advice = remedy("To hold out the latest groups, set {}.", keyword("split", "time"))
+            findings.add_fact(
+                f"The rows are in the order of {quoted(sorted_by)}, but groups are held out at random. "
+                + advice
+            )
         linked = groups if windows is None else merge_groups(windows.recordings, groups)
         keys = merge_groups(split.keys, linked)
         # If duplicates or overlaps link all groups into one, only the user's groups can be kept apart.
@@ -162,7 +171,7 @@ def choose_split(
 
 def _split_by_groups(split: Split, keys: np.ndarray, findings: Findings) -> Split:
     """Return a split that keeps samples with equal `keys` together, or raise if no group can be held out."""
-    split, count = dataclasses.replace(split, keys=keys), _count_distinct(keys[split.original_sets[TRAIN]])
+    split, count = dataclasses.replace(split, keys=keys), _count_distinct(keys[split.original_members[TRAIN]])
     if split.needs_validation and not len(split.members()[VALID]):
         advice = remedy("To train without validation, set {}.", keyword("validation_ratio", 0))
         raise LoaderError(
@@ -175,7 +184,7 @@ def _split_by_groups(split: Split, keys: np.ndarray, findings: Findings) -> Spli
 
 def _split_by_recordings(split: Split, windows: Windows, requested: str | None, findings: Findings) -> Split:
     """Return a split for overlapping windows: by whole recordings if there are enough, or else by time."""
-    train = split.original_sets[TRAIN]
+    train = split.original_members[TRAIN]
     by_recording = dataclasses.replace(split, keys=merge_groups(split.keys, windows.recordings))
     count = _count_distinct(windows.recordings[train])
     opening = f"The samples are overlapping windows of {counted(count, 'recording')}"
@@ -203,6 +212,21 @@ def _split_by_recordings(split: Split, windows: Windows, requested: str | None, 
     return dataclasses.replace(split, times=windows.progress(), windows=windows)
 
 
+def _warn_if_times_tie(split: Split, subject: str, findings: Findings) -> None:
+    """Warn if equal times make a split by time hold out nothing, or most of the samples."""
+    if split.fold:
+        return
+    held, count = len(split.members()[VALID]), split.lengths[TRAIN]
+    advice = remedy("To ignore the times, set {}.", keyword("split", "random"))
+    if count > 1 and not held:
+        findings.add_warning(f"All {subject} the same time, so none is held out for validation. {advice}")
+    elif held > max(count / 2, 2 * split.validation_ratio * count):
+        findings.add_warning(
+            f"Most {subject} the same time, so {held:,} of the {count:,} samples are held out for "
+            f"validation. {advice}"
+        )
+
+
 def _explain_time_split(split: Split) -> str:
     """Return the words that explain a split by time."""
     if split.fold:
@@ -228,11 +252,11 @@ def _latest_in_group(times: np.ndarray, groups: np.ndarray | None) -> np.ndarray
 
 def _warn_if_shared(split: Split, keys: np.ndarray, what: str, findings: Findings) -> None:
     """Warn if the data's own validation or test set shares `keys` with its training set."""
-    sets = split.original_sets
+    members = split.original_members
     for kind in (TEST, VALID):
-        if shared := int(np.isin(keys[sets[kind]], keys[sets[TRAIN]]).sum()):
+        if shared := int(np.isin(keys[members[kind]], keys[members[TRAIN]]).sum()):
             findings.add_warning(
-                f"Of the {counted(len(sets[kind]), 'sample')} for {PART_TITLES[PARTS[kind]]}, "
+                f"Of the {counted(len(members[kind]), 'sample')} for {PART_TITLES[PARTS[kind]]}, "
                 f"{counted(shared, 'shares', 'share')} {what} with the training set, "
                 "which flatters the score."
             )
