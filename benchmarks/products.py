@@ -12,7 +12,7 @@ from veles_lite.memory import Array
 from veles_lite.znicz.compute.product import passes
 from veles_lite.znicz.compute.product.direct import Product, Stack
 from veles_lite.znicz.compute.product.geometry import Axis, Geometry
-from veles_lite.znicz.compute.product.task import Task
+from veles_lite.znicz.compute.product.spec import PassSpec
 
 _TARGET = 0.85
 _FLOAT = np.dtype(np.float32)
@@ -48,7 +48,7 @@ def rows(device: OpenCLDevice) -> Iterator[Row]:
 
 
 def _convolution(unit: AcceleratedUnit, g: Geometry, kind: str) -> Work:
-    task = Task(unit, kind, g, _FLOAT)
+    task = PassSpec(unit, kind, g, _FLOAT)
     run = passes.build(task, passes.choose(task, "direct"))
     shapes = {
         "forward": (g.input_shape, g.weights_shape, g.output_shape),

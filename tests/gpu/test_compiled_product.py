@@ -9,7 +9,7 @@ from tests.gpu import compilers, readout
 from veles_lite.opencl import sources
 from veles_lite.znicz.compute.product import index_maps, product_gpu
 from veles_lite.znicz.compute.product.geometry import Axis, Geometry
-from veles_lite.znicz.compute.product.task import Choice
+from veles_lite.znicz.compute.product.spec import Choice
 
 LAYER = Geometry(8, 128, 128, Axis(16, 3, 1, 1, 1, 1), Axis(16, 3, 1, 1, 1, 1))
 MOST_REGISTERS = 128

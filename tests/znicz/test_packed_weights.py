@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import assert_close, device_for
 from veles_lite.memory import Array
-from veles_lite.znicz.compute.product.task import packed_bytes
+from veles_lite.znicz.compute.product.stages import packed_bytes
 from veles_lite.znicz.conv import Conv
 
 pytestmark = pytest.mark.kernels

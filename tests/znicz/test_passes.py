@@ -11,15 +11,15 @@ from veles_lite.config import root
 from veles_lite.memory import Array
 from veles_lite.znicz.compute.product import candidates, passes, product_cpu, winograd
 from veles_lite.znicz.compute.product.geometry import Axis, Geometry
-from veles_lite.znicz.compute.product.task import Choice, Task
+from veles_lite.znicz.compute.product.spec import Choice, PassSpec
 
 
 def check_pass(device, kind, g, choice=None, keeps_filters=False):
     """Compare a pass with NumPy. It runs twice, since the second run may use what the first has packed."""
     rng, unit = np.random.default_rng(0), Layer("activation_relu", device, np.ones((1, 4), "f4")).forward
-    task = Task(unit, kind, g, np.dtype("f4"), keeps_filters=keeps_filters)
-    choice = choice or passes.choose(task, "direct")
-    run = passes.build(task, choice)
+    spec = PassSpec(unit, kind, g, np.dtype("f4"), keeps_filters=keeps_filters)
+    choice = choice or passes.choose(spec, "direct")
+    run = passes.build(spec, choice)
     first = g.output_shape if kind == "transposed" else g.input_shape
     second = Array(rng.standard_normal(g.output_shape if kind == "gradient" else g.weights_shape, "f4"))
     for _ in range(2):
@@ -31,7 +31,7 @@ def check_pass(device, kind, g, choice=None, keeps_filters=False):
         else:
             bias, addend = (rng.standard_normal(s, "f4") for s in (expected.shape[-1], expected.shape))
             expected = expected + bias + addend
-            assert passes.takes_addend(task, choice.algorithm)
+            assert passes.takes_addend(spec, choice.algorithm)
             run(source, second, Array(bias), result, Array(addend))
         assert_close(result, expected)
 
@@ -80,13 +80,13 @@ def test_every_tile_of_a_gpu(kind, g):
 
 
 def test_a_recorded_split_is_kept_on_a_card_of_another_size():
-    g, tasks = Geometry(32, 512, 512, Axis(4, 3, 1, 1, 1, 1), Axis(4, 3, 1, 1, 1, 1)), []
+    g, specs = Geometry(32, 512, 512, Axis(4, 3, 1, 1, 1, 1), Axis(4, 3, 1, 1, 1, 1)), []
     for cores in (132, 8):
         unit = Layer("activation_relu", device_for("gpu", cores=cores), np.ones((1, 4), "f4")).forward
-        tasks.append(Task(unit, "forward", g, np.dtype("f4")))
-    large, small = map(passes.choose, tasks)
+        specs.append(PassSpec(unit, "forward", g, np.dtype("f4")))
+    large, small = map(passes.choose, specs)
     assert large.splits > small.splits
-    assert passes.choose(tasks[1], recorded=dataclasses.asdict(large)).splits == large.splits
+    assert passes.choose(specs[1], recorded=dataclasses.asdict(large)).splits == large.splits
 
 
 @pytest.mark.parametrize("cores", [1, 3, 7])

@@ -27,7 +27,8 @@ from veles_lite.net.value import Value
 from veles_lite.settings import DEMANDED, boolean, one_of, setting
 from veles_lite.znicz.bases.filters import PassRunner
 from veles_lite.znicz.compute.product.geometry import Axis, Geometry
-from veles_lite.znicz.compute.product.task import Task, parts_adder
+from veles_lite.znicz.compute.product.spec import PassSpec
+from veles_lite.znicz.compute.product.split_sums import parts_adder
 from veles_lite.znicz.compute.recurrence import (
     GRU_CELL,
     LSTM_CELL,
@@ -95,12 +96,12 @@ class _RecurrentUnit(PassRunner):
         lengths = given.clip(0, x.shape[1]) if table is None else table[given]
         return x, np.where(np.arange(len(x)) < self.current_batch_size, lengths, 0)
 
-    def _product_task(self, kind: str, of_state: bool = False) -> Task:
+    def _product_task(self, kind: str, of_state: bool = False) -> PassSpec:
         """Return a pass of the dense layer from all steps of the input, or of the state, to the gates."""
         (batch, steps, channels), first = Value.of(self.input).sequence_shape(self), self.directions_[0]
         depth, outputs = first.units if of_state else channels, first.cell.gates * first.units
         geometry = Geometry(batch, depth, outputs, x=Axis(steps))
-        return Task(self, kind, geometry, self.input.dtype, role="recurrent " if of_state else "")
+        return PassSpec(self, kind, geometry, self.input.dtype, role="recurrent " if of_state else "")
 
 
 class Recurrent(Join, _RecurrentUnit):
@@ -262,7 +263,7 @@ class Recurrent(Join, _RecurrentUnit):
             allocate("gates", self.CELL.gates * units), allocate("memory", units), allocate("earlier", units)
         )
 
-    def pass_tasks(self) -> list[Task]:
+    def pass_tasks(self) -> list[PassSpec]:
         return [self._product_task("forward")]
 
 
@@ -366,7 +367,7 @@ class GDRecurrent(GDJoin, _RecurrentUnit):
         products = [self._product_task("forward", of_state=True), *self.pass_tasks()]
         return len(self.directions_) * sum(task.geometry.flops for task in products), super().work()[1]
 
-    def pass_tasks(self) -> list[Task]:
+    def pass_tasks(self) -> list[PassSpec]:
         tasks = []
         if self.need_gradient_weights:
             tasks += [self._product_task("gradient"), self._product_task("gradient", of_state=True)]

@@ -1,8 +1,8 @@
 """``veles-lite tune``, which times rival kernels for a workflow's layers, and caches the fastest.
 
 A *pass* is one matrix product of a convolutional, dense or recurrent layer: the forward pass, the gradient
-for the input ("transposed"), or the gradient for the weights ("gradient"). A `Task` describes one pass, and
-`passes.tune` does the timing. The cache keeps one winner for each kind and shape of pass on each device.
+for the input ("transposed"), or the gradient for the weights ("gradient"). A `PassSpec` describes one pass,
+and `passes.tune` does the timing. The cache keeps one winner for each kind and shape of pass on each device.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from veles_lite.support.files import cache_folder
 if TYPE_CHECKING:
     from veles_lite.runs.job import Job
     from veles_lite.znicz.bases.filters import PassRunner
-    from veles_lite.znicz.compute.product.task import Task
+    from veles_lite.znicz.compute.product.spec import PassSpec
 
 HELP = "Find the fastest kernels for a workflow's layers on this device, and keep them for later runs."
 
@@ -56,11 +56,11 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _passes_by_shape(job: Job) -> list[list[tuple[PassRunner, Task]]]:
+def _passes_by_shape(job: Job) -> list[list[tuple[PassRunner, PassSpec]]]:
     """Return the workflow's passes with their units, in groups that share one entry of the cache."""
     from veles_lite.znicz.bases.filters import PassRunner
 
-    groups: dict[object, list[tuple[PassRunner, Task]]] = {}
+    groups: dict[object, list[tuple[PassRunner, PassSpec]]] = {}
     for unit in job.workflow.walk():
         if isinstance(unit, PassRunner) and unit.device is job.device:  # A unit may be kept on NumPy.
             for task in unit.pass_tasks():
@@ -68,7 +68,7 @@ def _passes_by_shape(job: Job) -> list[list[tuple[PassRunner, Task]]]:
     return list(groups.values())
 
 
-def _tune_shape(group: list[tuple[PassRunner, Task]], candidates: int) -> None:
+def _tune_shape(group: list[tuple[PassRunner, PassSpec]], candidates: int) -> None:
     """Find, cache and print the winner for a group of passes of one kind and shape."""
     from veles_lite.znicz.compute.product import passes
 

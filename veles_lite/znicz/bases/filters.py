@@ -31,7 +31,7 @@ from veles_lite.znicz.compute.formula.producers import Producer, batch_argument
 from veles_lite.znicz.compute.product import depthwise, passes
 from veles_lite.znicz.compute.product.deltas import Deltas, ErrorScale, fused_deltas, rounded_errors
 from veles_lite.znicz.compute.product.geometry import Geometry
-from veles_lite.znicz.compute.product.task import Choice, Task
+from veles_lite.znicz.compute.product.spec import Choice, PassSpec
 from veles_lite.znicz.gradient_base import GradientDescentBase
 
 __all__ = ["FilterGradient", "FilterLayer"]
@@ -52,7 +52,7 @@ class PassRunner(AcceleratedUnit):
     #: The kernel profile that the choices were made for.
     _profile_: str | None = None
 
-    def pass_tasks(self) -> list[Task]:
+    def pass_tasks(self) -> list[PassSpec]:
         """Return the passes that the unit runs."""
         raise NotImplementedError
 
@@ -87,7 +87,7 @@ class PassRunner(AcceleratedUnit):
     def _required_algorithm(self) -> str:
         return self.algorithm
 
-    def _build(self, chosen: list[tuple[Task, Choice]]) -> None:
+    def _build(self, chosen: list[tuple[PassSpec, Choice]]) -> None:
         self._passes_ = {task.key: passes.build(task, choice) for task, choice in chosen}
 
 
@@ -132,10 +132,10 @@ class _FilterUnit(PassRunner, Fusible):
         # A fused layer must use the line kernels, whatever a snapshot or the tuning cache says.
         return "depthwise" if self.fusion_ and self._can_use_line_kernels(self.fusion_) else self.algorithm
 
-    def _task(self, kind: str, activation: Activation | None = None) -> Task:
+    def _task(self, kind: str, activation: Activation | None = None) -> PassSpec:
         """Return the description of the pass `kind`, from which its kernels are chosen and built."""
         is_float16, activation = self.input_precision == "float16", activation or Activation()
-        return Task(
+        return PassSpec(
             self, kind, self.geometry_, self.input.dtype, is_float16, activation, weights=self.weights
         )
 
@@ -206,7 +206,7 @@ class FilterLayer(Activated, _FilterUnit):
     def work(self) -> tuple[int, int]:
         return self.geometry_.flops, self.input.nbytes + self.weights.nbytes + self.output.nbytes
 
-    def pass_tasks(self) -> list[Task]:
+    def pass_tasks(self) -> list[PassSpec]:
         residual = self.fusion_ and self.fusion_.residual
         task = self._task(self._kind, residual.activation if residual else self.activation)
         # Only a layer that never trains may keep its packed filters between runs. In a workflow that trains,
@@ -338,7 +338,7 @@ class FilterGradient(GradientDescentBase, _FilterUnit):
         nbytes = self.input.nbytes + self.weights.nbytes + self.err_output.nbytes
         return count * self.geometry_.flops, count * nbytes
 
-    def pass_tasks(self) -> list[Task]:
+    def pass_tasks(self) -> list[PassSpec]:
         return [self._task(kind) for kind in self._needed_passes()]
 
     def sums_of(self, array: Array, fusion: Fusion) -> ChannelSums | None:
@@ -371,7 +371,7 @@ class FilterGradient(GradientDescentBase, _FilterUnit):
             self.gradient_weights if kind == "gradient" else self.err_input for kind in self._needed_passes()
         ]
 
-    def _build(self, chosen: list[tuple[Task, Choice]]) -> None:
+    def _build(self, chosen: list[tuple[PassSpec, Choice]]) -> None:
         fusion, task = self.fusion_ or UNFUSED, self._task("gradient", self.activation)
         self._lines_: depthwise.LinesBackward | None = None
         is_depthwise = all(choice.algorithm == "depthwise" for _, choice in chosen)

@@ -16,7 +16,8 @@ import numpy as np
 from veles_lite.memory import Array
 from veles_lite.support.arithmetic import ceil_div, round_up
 from veles_lite.znicz.compute.product.candidates import register_blocks
-from veles_lite.znicz.compute.product.task import Task, packed_copy
+from veles_lite.znicz.compute.product.spec import PassSpec
+from veles_lite.znicz.compute.product.stages import packed_copy
 
 #: What a layer can return, in the order of the kernels' ``ALL_STEPS``, ``LAST_HIDDEN`` and ``LAST_CELL``.
 RETURNS = ("all", "last", "cell")
@@ -237,24 +238,24 @@ class Direction(NamedTuple):
 class DirectionKernel:
     """Takes a batch through all steps of one direction, forward or backward, in a single launch.
 
-    `task` is the layer's product with its input, which gives the device and the sizes.
+    `spec` is the layer's product with its input, which gives the device and the sizes.
     """
 
-    def __init__(self, task: Task, direction: Direction, is_backward: bool) -> None:
-        device, batch = task.device, task.geometry.batch
+    def __init__(self, spec: PassSpec, direction: Direction, is_backward: bool) -> None:
+        device, batch = spec.device, spec.geometry.batch
         units, gates, is_gpu = direction.units, direction.cell.gates, device.profile == "gpu"
         # Each step multiplies a row of `depth` values for each sample by a matrix with `columns` columns.
         depth, columns = (gates * units, units) if is_backward else (units, gates * units)
-        width, group_samples = device.lanes(task.dtype, units), _samples_per_group(task)
+        width, group_samples = device.lanes(spec.dtype, units), _samples_per_group(spec)
         rows, vectors = (
-            (group_samples, 1) if is_gpu else _register_block(task, group_samples, ceil_div(columns, width))
+            (group_samples, 1) if is_gpu else _register_block(spec, group_samples, ceil_div(columns, width))
         )
-        program = task.unit.build_program(
+        program = spec.unit.build_program(
             {"WIDTH": width, "ROWS": rows, "COLUMNS": vectors, "GATES": gates, "BACKWARD": is_backward}
-            | task.hot_defines,
-            dtype=task.dtype,
+            | spec.hot_defines,
+            dtype=spec.dtype,
             sources=["recurrence"],
-            sizes={"BATCH": batch, "STEPS": task.geometry.x.size, "UNITS": units, "SHARE": group_samples},
+            sizes={"BATCH": batch, "STEPS": spec.geometry.x.size, "UNITS": units, "SHARE": group_samples},
         )
         panel = vectors * width
         padded_columns, groups = round_up(columns, panel), ceil_div(batch, group_samples)
@@ -262,9 +263,9 @@ class DirectionKernel:
         step_stride, column_stride = (units, 1) if is_backward else (1, units)
         pack.bind_last(depth, columns, step_stride, column_stride)
         # All layers that share the recurrent weights share their packed copy too.
-        recurrent_task = dataclasses.replace(task, weights=direction.arrays_of(task.unit).recurrent_weights)
+        recurrent_spec = dataclasses.replace(spec, weights=direction.arrays_of(spec.unit).recurrent_weights)
         layout = ("recurrent", is_backward, panel, device.profile)
-        self._packed = packed_copy(recurrent_task, layout, (depth, padded_columns), task.dtype).stage(pack)
+        self._packed = packed_copy(recurrent_spec, layout, (depth, padded_columns), spec.dtype).stage(pack)
 
         # The kernels' SLOTS: two for the state, and going backward also the sums for the biases.
         slots = (2 + gates + 1 if is_backward else 2) * round_up(units, width)
@@ -273,10 +274,10 @@ class DirectionKernel:
         scratch_size = round_up(product_size + group_samples * slots, _SCRATCH_ALIGNMENT)
         self._kernel = program.kernel("walk_backward" if is_backward else "walk_forward")
         self._kernel.in_groups(
-            groups, padded_columns // panel if is_gpu else group_samples * depth * task.geometry.pixels
+            groups, padded_columns // panel if is_gpu else group_samples * depth * spec.geometry.pixels
         )
         self._kernel.bind_last(
-            task.shared_scratch("recurrence", groups, scratch_size),
+            spec.shared_scratch("recurrence", groups, scratch_size),
             scratch_size,
             RETURNS.index(direction.returns),
             int(direction.reverses),
@@ -291,16 +292,16 @@ class DirectionKernel:
         self._kernel(*arrays, samples, *lengths, self._packed(weights))
 
 
-def _samples_per_group(task: Task) -> int:
+def _samples_per_group(spec: PassSpec) -> int:
     """Return how many samples go through the steps together."""
-    batch, device = task.geometry.batch, task.device
+    batch, device = spec.geometry.batch, spec.device
     if device.profile == "gpu":
         return max(1, min(_MOST_GPU_SAMPLES, batch // device.group_slots))
     groups = round_up(ceil_div(batch, _MOST_CPU_SAMPLES), device.cores)
     return ceil_div(batch, groups)
 
 
-def _register_block(task: Task, samples: int, vectors: int) -> tuple[int, int]:
+def _register_block(spec: PassSpec, samples: int, vectors: int) -> tuple[int, int]:
     """Return the rows and vectors of the register block that covers one step's product most cheaply."""
 
     def cost(block: tuple[int, int]) -> float:
@@ -309,4 +310,4 @@ def _register_block(task: Task, samples: int, vectors: int) -> tuple[int, int]:
         blocks = ceil_div(samples, rows) * ceil_div(vectors, columns)
         return blocks * (max(_SUMS_IN_FLIGHT, rows * columns) + loads)
 
-    return min(register_blocks(task), key=cost)
+    return min(register_blocks(spec), key=cost)

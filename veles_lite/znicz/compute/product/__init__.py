@@ -7,7 +7,8 @@ gradient. A dense layer is a 1x1 convolution, and a transposed convolution swaps
 `Geometry`, and a *tap* is one position in a filter's window.
 
 - `geometry` describes the shapes, and defines the passes in NumPy.
-- `task` describes one pass that a unit needs, and holds the packed copies of weights.
+- `spec` describes one pass that a unit needs, and one way to compute it.
+- `stages` converts operands for the kernels, and `split_sums` adds up results that come in parts.
 - `candidates` ranks the ways to compute a pass. `passes` chooses one of them and builds it.
 - `direct`, `winograd` and `depthwise` are the algorithms.
 - `direct` writes a pass as tables of offsets (`index_maps`), which `product_cpu` or `product_gpu` runs.

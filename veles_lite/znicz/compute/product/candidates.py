@@ -4,7 +4,7 @@
 and the bare factors in their formulas were fitted to timings. They only have to rank the candidates, and
 ``veles-lite tune`` replaces the ranking with measurements.
 
-`task.Choice` describes the settings of a candidate, and `index_maps` explains the words *row* and *step*.
+`spec.Choice` describes the settings of a candidate, and `index_maps` explains the words *row* and *step*.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from typing import NamedTuple
 from veles_lite.support.arithmetic import ceil_div, round_up
 from veles_lite.znicz.compute.product import index_maps, winograd
 from veles_lite.znicz.compute.product.geometry import Axis, Geometry
-from veles_lite.znicz.compute.product.task import Choice, Task, panel_edges
+from veles_lite.znicz.compute.product.spec import Choice, PassSpec, panel_edges
 
 #: Pairs of an estimated cost and a choice.
 _Rated = Iterator[tuple[float, Choice]]
@@ -116,47 +116,47 @@ class _ProductShape(NamedTuple):
     steps: float
 
 
-def candidates(task: Task) -> list[Choice]:
+def candidates(spec: PassSpec) -> list[Choice]:
     """Return every algorithm that applies, each with several settings, the cheapest first."""
-    is_cpu = task.device.profile == "cpu"
-    rated = [*_rate_depthwise(task), *(_rate_cpu_products(task) if is_cpu else _rate_gpu_products(task))]
-    if winograd.applies(task):
-        rated += _rate_winograd(task)
+    is_cpu = spec.device.profile == "cpu"
+    rated = [*_rate_depthwise(spec), *(_rate_cpu_products(spec) if is_cpu else _rate_gpu_products(spec))]
+    if winograd.applies(spec):
+        rated += _rate_winograd(spec)
     return list(dict.fromkeys(choice for _, choice in sorted(rated, key=lambda pair: pair[0])))
 
 
-def register_blocks(task: Task) -> tuple[tuple[int, int], ...]:
+def register_blocks(spec: PassSpec) -> tuple[tuple[int, int], ...]:
     """Return the blocks of (rows, vectors) that a direct product can keep in the processor's registers."""
-    return _DIRECT_BLOCKS[_register_count(task)]
+    return _DIRECT_BLOCKS[_register_count(spec)]
 
 
-def _register_count(task: Task) -> int:
-    has_avx512 = task.device.vector_width(task.dtype) * task.dtype.itemsize == 64
+def _register_count(spec: PassSpec) -> int:
+    has_avx512 = spec.device.vector_width(spec.dtype) * spec.dtype.itemsize == 64
     return 32 if has_avx512 or platform.machine().lower() in ("aarch64", "arm64") else 16
 
 
-def _rate_depthwise(task: Task) -> _Rated:
+def _rate_depthwise(spec: PassSpec) -> _Rated:
     """Rate the depthwise kernels, which always rank first where they apply."""
-    g, splits = task.geometry, 1
+    g, splits = spec.geometry, 1
     if not g.is_depthwise:
         return
-    if task.kind == "gradient":
-        lines, part_pixels = g.batch * g.y.outputs, _DEPTHWISE_PART_PIXELS[task.device.profile]
+    if spec.kind == "gradient":
+        lines, part_pixels = g.batch * g.y.outputs, _DEPTHWISE_PART_PIXELS[spec.device.profile]
         splits = max(1, min(lines, g.pixels // part_pixels, _MOST_DEPTHWISE_PARTS))
-    yield 0, Choice("depthwise", task.device.lanes(task.dtype, g.channels), splits=splits)
+    yield 0, Choice("depthwise", spec.device.lanes(spec.dtype, g.channels), splits=splits)
 
 
-def _product_shapes(task: Task) -> Iterator[_ProductShape]:
+def _product_shapes(spec: PassSpec) -> Iterator[_ProductShape]:
     """Yield the ways to write the pass as matrix products. Taps in the padding are not counted.
 
     The gradient has two ways. The columns of ``"direct"`` are the channels, so its vectors stay part empty
     on images with few channels, such as RGB. ``"thin"`` is for those, and its columns are the filters.
     """
-    g = task.geometry
+    g = spec.geometry
     inside = _share_inside(g.y) * _share_inside(g.x)
-    if task.kind == "forward":
+    if spec.kind == "forward":
         yield _ProductShape("direct", g.groups, g.pixels, g.group_filters, g.depth * inside)
-    elif task.kind == "transposed":
+    elif spec.kind == "transposed":
         pixels = math.prod(g.input_shape[:3])
         steps = g.pixels * g.taps * g.group_filters * inside / pixels
         yield _ProductShape("direct", g.groups, pixels, g.group_channels, steps)
@@ -174,18 +174,18 @@ def _share_inside(axis: Axis) -> float:
     return inside / (axis.outputs * axis.taps)
 
 
-def _rate_cpu_products(task: Task) -> _Rated:
+def _rate_cpu_products(spec: PassSpec) -> _Rated:
     """Rate the direct product on a CPU, with each register block and each size of a chunk."""
-    g, cores = task.geometry, task.device.cores
+    g, cores = spec.geometry, spec.device.cores
     splits, chunks = 1, _CHUNKS
-    if task.kind == "gradient":
+    if spec.kind == "gradient":
         # Where the filters are small beside the images, each core sums over its own share of the images.
         # The partial gradients are then cheap to add.
         if 3 * cores * g.filters * g.depth < g.pixels * min(g.depth, g.filters):
             splits = max(1, min(cores, g.pixels // _LEAST_SPLIT_STEPS))
         chunks = _SPLIT_GRADIENT_CHUNKS if splits > 1 else _GRADIENT_CHUNKS
-    for algorithm, blocks, rows, columns, steps in _product_shapes(task):
-        for index, (step_cost, choice) in enumerate(_rate_direct_blocks(task, rows, columns)):
+    for algorithm, blocks, rows, columns, steps in _product_shapes(spec):
+        for index, (step_cost, choice) in enumerate(_rate_direct_blocks(spec, rows, columns)):
             cost = blocks * step_cost * (steps + _BLOCK_OVERHEAD_STEPS)
             if index > 0:  # The first block is the default.
                 cost = _TIE_BREAK * cost + _BUILD_COST
@@ -196,13 +196,13 @@ def _rate_cpu_products(task: Task) -> _Rated:
                 yield cost * _TIE_BREAK**rank, choice.changed(algorithm=algorithm, chunk=chunk, splits=splits)
 
 
-def _rate_direct_blocks(task: Task, rows: int, columns: int) -> _Rated:
+def _rate_direct_blocks(spec: PassSpec, rows: int, columns: int) -> _Rated:
     """Rate the direct product's register blocks, by the cost of one step over `rows` by `columns` sums."""
-    native_width = task.device.vector_width(task.dtype)
-    widest = task.device.vector_width(task.dtype, columns)
+    native_width = spec.device.vector_width(spec.dtype)
+    widest = spec.device.vector_width(spec.dtype, columns)
     # Where the columns do not fill whole vectors, vectors of half the width may waste fewer lanes.
     widths = (widest, widest // 2) if widest == native_width > 1 and columns % widest else (widest,)
-    for width, (block_rows, block_vectors) in itertools.product(widths, register_blocks(task)):
+    for width, (block_rows, block_vectors) in itertools.product(widths, register_blocks(spec)):
         if widest < native_width:  # There are so few columns that two narrow vectors cover them.
             block_vectors = 2
         edges = panel_edges(columns, width, block_vectors)
@@ -218,14 +218,14 @@ def _rate_direct_blocks(task: Task, rows: int, columns: int) -> _Rated:
 
 
 def _rate_winograd_blocks(
-    task: Task, rows: int, columns: int, narrowest: int, may_halve: bool = True
+    spec: PassSpec, rows: int, columns: int, narrowest: int, may_halve: bool = True
 ) -> _Rated:
     """Rate Winograd's register blocks, by the cost of one step. A vector must fit into `narrowest` values."""
-    native_width = task.device.vector_width(task.dtype)
-    widest = task.device.vector_width(task.dtype, narrowest)
+    native_width = spec.device.vector_width(spec.dtype)
+    widest = spec.device.vector_width(spec.dtype, narrowest)
     # Half the width wastes fewer lanes, which pays where a processor splits its widest vectors anyway.
     widths = (widest, widest // 2) if may_halve and widest == native_width and columns % widest else (widest,)
-    for width, (block_rows, vectors) in itertools.product(widths, _WINOGRAD_BLOCKS[_register_count(task)]):
+    for width, (block_rows, vectors) in itertools.product(widths, _WINOGRAD_BLOCKS[_register_count(spec)]):
         if vectors == 1 and columns % width:  # The overlapping last vector needs a neighbour in its panel.
             continue
         block_rows = min(block_rows, 1 << (rows - 1).bit_length())  # Few rows round up to a power of two.
@@ -234,24 +234,24 @@ def _rate_winograd_blocks(
         yield cost, Choice("direct", width, rows=block_rows, columns=vectors)
 
 
-def _rate_winograd(task: Task) -> _Rated:
+def _rate_winograd(spec: PassSpec) -> _Rated:
     """Rate Winograd's method with each size of tile, and for the transposed pass ``"overlap"`` too."""
-    g = winograd.flipped(task.geometry) if task.kind == "transposed" else task.geometry
+    g = winograd.flipped(spec.geometry) if spec.kind == "transposed" else spec.geometry
     for points in (p for p in winograd.POINTS if g.y.taps < p <= g.y.taps + _MOST_EXTRA_POINTS):
-        rate = _rate_winograd_gradient if task.kind == "gradient" else _rate_winograd_images
-        for cost, choice in rate(task, g, points):
+        rate = _rate_winograd_gradient if spec.kind == "gradient" else _rate_winograd_images
+        for cost, choice in rate(spec, g, points):
             yield cost * points**2, choice.changed(algorithm="winograd", points=points)
-        if task.kind == "transposed" and task.activation.is_linear:
+        if spec.kind == "transposed" and spec.activation.is_linear:
             # Each core takes whole images, so some cores may idle.
-            imbalance = round_up(g.batch, task.device.cores) / g.batch
-            output_tiles = g._replace(y=task.geometry.y, x=task.geometry.x)
-            for cost, choice in _rate_winograd_images(task, output_tiles, points):
+            imbalance = round_up(g.batch, spec.device.cores) / g.batch
+            output_tiles = g._replace(y=spec.geometry.y, x=spec.geometry.x)
+            for cost, choice in _rate_winograd_images(spec, output_tiles, points):
                 if not choice.band:
                     cost = _OVERLAP_FACTOR * imbalance * cost * points**2
                     yield cost, choice.changed(algorithm="overlap", points=points)
 
 
-def _rate_winograd_images(task: Task, g: Geometry, points: int) -> _Rated:
+def _rate_winograd_images(spec: PassSpec, g: Geometry, points: int) -> _Rated:
     """Rate the forward or the transposed pass, by the cost for one of the ``points**2`` cells of a tile.
 
     The cost has three terms: the products, the transforms of the tiles, and fetching the filters. The terms
@@ -259,10 +259,10 @@ def _rate_winograd_images(task: Task, g: Geometry, points: int) -> _Rated:
     `cache_penalty` is the factor by which the transforms slow down.
     """
     tiles = winograd.tile_count(g, points)
-    for step_cost, choice in _rate_winograd_blocks(task, tiles, g.filters, min(g.channels, g.filters)):
+    for step_cost, choice in _rate_winograd_blocks(spec, tiles, g.filters, min(g.channels, g.filters)):
         inputs, outputs = ceil_div(g.channels, choice.width), ceil_div(g.filters, choice.width)
         transforms = _TRANSFORM_COST * tiles * (inputs + _OUTPUT_TRANSFORM_SHARE * outputs)
-        plane_bytes, panel = points**2 * task.dtype.itemsize, choice.width * choice.columns
+        plane_bytes, panel = points**2 * spec.dtype.itemsize, choice.width * choice.columns
         filter_bytes = plane_bytes * g.channels * g.filters
         for chunk in sorted({round_up(size, choice.rows) for size in (8, 16, 24, 32, 48)}):
             tile_bytes = plane_bytes * chunk * (g.channels + panel)
@@ -282,18 +282,18 @@ def _rate_winograd_images(task: Task, g: Geometry, points: int) -> _Rated:
             yield products + 2 * transforms + filters, choice.changed(chunk=chunk, band=_WINOGRAD_BAND)
 
 
-def _rate_winograd_gradient(task: Task, g: Geometry, points: int) -> _Rated:
+def _rate_winograd_gradient(spec: PassSpec, g: Geometry, points: int) -> _Rated:
     """Rate the filters' gradient, by the cost for one cell of a tile.
 
     The cost has three terms: the products, the transforms, and storing the result of each split.
     """
-    tiles, cores = winograd.tile_count(g, points), task.device.cores
-    width = task.device.vector_width(task.dtype, min(g.channels, g.filters))
+    tiles, cores = winograd.tile_count(g, points), spec.device.cores
+    width = spec.device.vector_width(spec.dtype, min(g.channels, g.filters))
     band_vectors = {min(vectors, ceil_div(g.filters, width)) for vectors in (2, 4, 8)}
     for vectors, chunk in itertools.product(band_vectors, (16, 32, 64)):
         edges = panel_edges(g.filters, width, vectors)
         bands, rows = len(edges) - 1, max(end - first for first, end in itertools.pairwise(edges))
-        for step_cost, choice in _rate_winograd_blocks(task, rows, g.channels, width, may_halve=False):
+        for step_cost, choice in _rate_winograd_blocks(spec, rows, g.channels, width, may_halve=False):
             panels = len(panel_edges(g.channels, width, choice.columns)) - 1
             # With few bands and panels, the tiles are split too, so that the cores get equal shares.
             splits = 1
@@ -302,7 +302,7 @@ def _rate_winograd_gradient(task: Task, g: Geometry, points: int) -> _Rated:
             # For each cell, a core works on the sums of one band and panel, and on a chunk of both operands.
             working_set = (vectors * width * choice.columns + chunk * (vectors + choice.columns)) * width
             cache_penalty = (
-                1 + 0.5 * min(2, points**2 * working_set * task.dtype.itemsize / _CACHE_BYTES) ** 2
+                1 + 0.5 * min(2, points**2 * working_set * spec.dtype.itemsize / _CACHE_BYTES) ** 2
             )
             transformed_vectors = choice.columns + _OUTPUT_TRANSFORM_SHARE * vectors
             transforms = _TRANSFORM_COST * tiles * bands * panels * transformed_vectors
@@ -312,20 +312,20 @@ def _rate_winograd_gradient(task: Task, g: Geometry, points: int) -> _Rated:
             yield cost, choice.changed(chunk=chunk, splits=splits, band=vectors * width)
 
 
-def _rate_gpu_products(task: Task) -> _Rated:
+def _rate_gpu_products(spec: PassSpec) -> _Rated:
     """Rate the tiles and splits of a GPU's product, so that the cheapest keeps all compute units busy."""
-    itemsize = task.dtype.itemsize
-    for shape in _product_shapes(task):
+    itemsize = spec.dtype.itemsize
+    for shape in _product_shapes(spec):
         work = shape.blocks * shape.rows * shape.columns * shape.steps
         is_small = min(shape.rows, shape.columns) < _NARROW or work < _LITTLE_WORK
-        classes = [(shape.rows, shape.steps)] if task.kind == "gradient" else _pixel_classes(task)
+        classes = [(shape.rows, shape.steps)] if spec.kind == "gradient" else _pixel_classes(spec)
         for tile in (*_GPU_TILES, _SMALL_GPU_TILE) if is_small else _GPU_TILES:
             if tile.rows * tile.columns * itemsize <= _GPU_BLOCK_BYTES:
-                yield from _rate_gpu_tile(task, shape, classes, tile)
+                yield from _rate_gpu_tile(spec, shape, classes, tile)
 
 
 def _rate_gpu_tile(
-    task: Task, shape: _ProductShape, classes: list[tuple[int, float]], tile: _GpuTile
+    spec: PassSpec, shape: _ProductShape, classes: list[tuple[int, float]], tile: _GpuTile
 ) -> _Rated:
     """Rate one tile with each split of the sums and each depth of a slice; see ``product_gpu.cl``.
 
@@ -333,7 +333,7 @@ def _rate_gpu_tile(
     device runs at once.
     """
     side, rows, columns = tile
-    wave_size, result_size = task.device.group_slots, math.prod(task.result_shape)
+    wave_size, result_size = spec.device.group_slots, math.prod(spec.result_shape)
     tiles_across = shape.blocks * ceil_div(shape.columns, side * columns)
     counts = [tiles_across * ceil_div(class_rows, side * rows) for class_rows, _ in classes]
     tiles = sum(counts)
@@ -347,7 +347,7 @@ def _rate_gpu_tile(
     best_depth = 8 if rows * columns > 32 else 16
     for splits, depth in itertools.product(sorted(split_counts), (8, 16)):
         # Local memory holds two slices of both operands, each with 4 values of padding in a row.
-        if 2 * depth * (side * (rows + columns) + 8) * task.dtype.itemsize > _GPU_LOCAL_BYTES:
+        if 2 * depth * (side * (rows + columns) + 8) * spec.dtype.itemsize > _GPU_LOCAL_BYTES:
             continue
         waves = ceil_div(tiles * splits, wave_size) + _HALF_BUSY_ITEMS / side**2
         cost = waves * step_cost * (mean_steps / splits + _TILE_OVERHEAD_STEPS)
@@ -360,8 +360,8 @@ def _rate_gpu_tile(
         yield cost, Choice(shape.algorithm, rows=rows, columns=columns, chunk=depth, splits=splits, side=side)
 
 
-def _pixel_classes(task: Task) -> list[tuple[int, float]]:
+def _pixel_classes(spec: PassSpec) -> list[tuple[int, float]]:
     """Return the rows and the steps of each class of pixels (see `index_maps`). A tile lies in one class."""
-    g, is_transposed = task.geometry, task.kind == "transposed"
+    g, is_transposed = spec.geometry, spec.kind == "transposed"
     channels = g.group_filters if is_transposed else g.group_channels
     return [(pixels, taps * channels) for pixels, taps in index_maps.class_sizes(g, is_transposed)]

@@ -20,7 +20,8 @@ from veles_lite.kernels import Kernel
 from veles_lite.memory import Array
 from veles_lite.net.fusion import ChannelSums
 from veles_lite.support.arithmetic import ceil_div
-from veles_lite.znicz.compute.product.task import SplitSum, Task, parts_adder
+from veles_lite.znicz.compute.product.spec import PassSpec
+from veles_lite.znicz.compute.product.split_sums import SplitSum, parts_adder
 
 #: The rows are summed in parts. A CPU's part stays in the cache. A GPU gets enough parts to keep it busy.
 _CPU_PART_ELEMENTS, _LEAST_CPU_PART_ROWS = 4096, 64
@@ -37,20 +38,20 @@ _PEAK_RUNS = {"cpu": 4096, "gpu": 64}
 class Deltas:
     """Computes the deltas and the bias's gradient from errors of `shape`, in one pass; see ``deltas.cl``."""
 
-    def __init__(self, task: Task, shape: tuple[int, ...]) -> None:
+    def __init__(self, spec: PassSpec, shape: tuple[int, ...]) -> None:
         rows, channels = math.prod(shape[:-1]), shape[-1]
-        if task.device.profile == "cpu":
+        if spec.device.profile == "cpu":
             part_rows = min(rows, max(_LEAST_CPU_PART_ROWS, _CPU_PART_ELEMENTS // channels))
         else:
             part_rows = min(rows, max(_LEAST_GPU_PART_ROWS, rows // _MOST_GPU_PARTS))
-        parts, width = ceil_div(rows, part_rows), task.device.lanes(task.dtype, channels)
-        self._kernel = task.kernel("layer_deltas", {"WIDTH": width} | task.activation.defines, "deltas")
+        parts, width = ceil_div(rows, part_rows), spec.device.lanes(spec.dtype, channels)
+        self._kernel = spec.kernel("layer_deltas", {"WIDTH": width} | spec.activation.defines, "deltas")
         self._kernel.spread(parts * (channels // width), part_rows * width)
         self._kernel.bind_last(rows, part_rows, channels)
         self._batch, self._sample_rows = shape[0], rows // shape[0]
-        self._is_linear = task.activation.is_linear
-        self._scratch, self._shape = task.shared_scratch("deltas", *shape), shape
-        self._bias = SplitSum(task, parts, channels)
+        self._is_linear = spec.activation.is_linear
+        self._scratch, self._shape = spec.shared_scratch("deltas", *shape), shape
+        self._bias = SplitSum(spec, parts, channels)
 
     @functools.cached_property
     def _deltas(self) -> Array:
@@ -71,13 +72,13 @@ class Deltas:
         return errors if deltas is None else deltas
 
 
-def fused_deltas(task: Task, sums: ChannelSums) -> Callable[..., Array]:
+def fused_deltas(spec: PassSpec, sums: ChannelSums) -> Callable[..., Array]:
     """Return a stand-in for `Deltas`, for errors whose producer has turned them into deltas already.
 
     That producer also takes their partial `sums`, so only the bias's gradient remains to be added up.
     """
     count, _, channels = sums.parts.shape
-    add_parts = parts_adder(task, count, channels)
+    add_parts = parts_adder(spec, count, channels)
 
     def launch(errors: Array, outputs: Array, batch_size: int, bias_gradient: Array | None) -> Array:
         if bias_gradient is not None:
@@ -101,21 +102,21 @@ class ErrorScale:
     The scale never leaves the device; see ``error_scale.cl``.
     """
 
-    def __init__(self, task: Task, shape: tuple[int, ...], results: Sequence[Array]) -> None:
-        run, size = _PEAK_RUNS[task.device.profile], math.prod(shape)
+    def __init__(self, spec: PassSpec, shape: tuple[int, ...], results: Sequence[Array]) -> None:
+        run, size = _PEAK_RUNS[spec.device.profile], math.prod(shape)
         defines = {"RUN": run, "TOP_EXPONENT": _TOP_EXPONENT, "MOST_SHIFT": _MOST_SHIFT}
-        self._scaled = task.shared_scratch("scaled errors", size)
+        self._scaled = spec.shared_scratch("scaled errors", size)
         # Each search keeps the largest magnitude, or peak, of every run of values, until only one remains.
         self._searches: list[tuple[Kernel, Array]] = []
         remaining = size
         while remaining > 1 or not self._searches:
-            peaks = task.scratch((ceil_div(remaining, run),), np.uint32)
-            search = task.kernel("find_peaks", defines, "error_scale").spread(peaks.size, run)
+            peaks = spec.scratch((ceil_div(remaining, run),), np.uint32)
+            search = spec.kernel("find_peaks", defines, "error_scale").spread(peaks.size, run)
             self._searches.append((search.bind_last(peaks, remaining), peaks))
             remaining = peaks.size
 
         def rescale_kernel(direction: int, size: int) -> Kernel:
-            kernel = task.kernel("rescale", defines, "error_scale")
+            kernel = spec.kernel("rescale", defines, "error_scale")
             return kernel.spread(size).bind_last(peaks, direction, size)
 
         self._apply = rescale_kernel(direction=1, size=size)

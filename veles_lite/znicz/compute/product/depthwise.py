@@ -25,7 +25,9 @@ from veles_lite.support.arithmetic import ceil_div, round_up
 from veles_lite.znicz.compute.formula import terms
 from veles_lite.znicz.compute.formula.producers import Argument, Producer, arguments_of
 from veles_lite.znicz.compute.product.geometry import Axis, Geometry
-from veles_lite.znicz.compute.product.task import Choice, Launcher, SplitSum, Task, packed_filters, staged
+from veles_lite.znicz.compute.product.spec import Choice, Launcher, PassSpec
+from veles_lite.znicz.compute.product.split_sums import SplitSum
+from veles_lite.znicz.compute.product.stages import packed_filters, staged
 
 #: A *run* is the neighbouring sums that a work-item keeps in registers. This is its length in the general
 #: kernels, by kernel profile.
@@ -50,22 +52,22 @@ _MOMENT_SUMS = 2
 _Placeholders = Mapping[str, Mapping[str, Producer]]
 
 
-def build(task: Task, choice: Choice) -> Launcher:
+def build(spec: PassSpec, choice: Choice) -> Launcher:
     """Build the forward or the transposed pass."""
-    g = task.geometry
-    if task.kind == "forward" and has_line_kernels(task):
-        return _LinesForward(task)
+    g = spec.geometry
+    if spec.kind == "forward" and has_line_kernels(spec):
+        return _LinesForward(spec)
     source_shape, result_shape = g.input_shape, g.output_shape
-    if task.kind == "transposed":
+    if spec.kind == "transposed":
         source_shape, result_shape = result_shape, source_shape
     batch, height, length, _ = result_shape
-    run = _RUN_LENGTHS[task.device.profile]
+    run = _RUN_LENGTHS[spec.device.profile]
     runs = batch * height * ceil_div(length, run)
-    kernel = _general_kernel(task, choice, "depthwise_images")
+    kernel = _general_kernel(spec, choice, "depthwise_images")
     kernel.spread(runs * (g.channels // choice.width), choice.width * g.taps * run)
-    stage = staged(task, source_shape)
+    stage = staged(spec, source_shape)
     # One panel with all filters as its columns gives the layout (taps, channels).
-    filters = packed_filters(task, np.arange(g.filters)[None], lanes=1)
+    filters = packed_filters(spec, np.arange(g.filters)[None], lanes=1)
 
     def launch(images: Array, weights: Array, bias: Array | None, output: Array) -> None:
         kernel(stage(images), filters(weights), bias, output)
@@ -73,14 +75,14 @@ def build(task: Task, choice: Choice) -> Launcher:
     return launch
 
 
-def build_gradient(task: Task, choice: Choice) -> Launcher:
+def build_gradient(spec: PassSpec, choice: Choice) -> Launcher:
     """Build the filters' gradient."""
-    g = task.geometry
-    kernel = _general_kernel(task, choice, "depthwise_filters")
-    runs = choice.splits * g.y.taps * ceil_div(g.x.taps, _RUN_LENGTHS[task.device.profile])
+    g = spec.geometry
+    kernel = _general_kernel(spec, choice, "depthwise_filters")
+    runs = choice.splits * g.y.taps * ceil_div(g.x.taps, _RUN_LENGTHS[spec.device.profile])
     kernel.spread(runs * (g.channels // choice.width), choice.width * g.pixels * g.taps // runs)
-    stage_images, stage_errors = staged(task, g.input_shape), staged(task, g.output_shape)
-    total = SplitSum(task, choice.splits, g.taps * g.channels, g.channels)
+    stage_images, stage_errors = staged(spec, g.input_shape), staged(spec, g.output_shape)
+    total = SplitSum(spec, choice.splits, g.taps * g.channels, g.channels)
 
     def launch(images: Array, errors: Array, result: Array) -> None:
         kernel(stage_images(images), stage_errors(errors), total.target(result), choice.splits)
@@ -89,13 +91,13 @@ def build_gradient(task: Task, choice: Choice) -> Launcher:
     return launch
 
 
-def _general_kernel(task: Task, choice: Choice, name: str) -> Kernel:
-    g, y, x = task.geometry, task.geometry.y, task.geometry.x
+def _general_kernel(spec: PassSpec, choice: Choice, name: str) -> Kernel:
+    g, y, x = spec.geometry, spec.geometry.y, spec.geometry.x
     sizes = _image_sizes(g) | {"KY": y.taps, "KX": x.taps, "SLIDE_Y": y.stride, "SLIDE_X": x.stride}
     sizes |= {"DILATION_Y": y.dilation, "DILATION_X": x.dilation, "TOP": y.before, "LEFT": x.before}
-    defines = {"WIDTH": choice.width, "RUN": _RUN_LENGTHS[task.device.profile]}
-    defines |= {"TRANSPOSED": task.kind == "transposed"} | task.activation.defines | task.hot_defines
-    return task.kernel(name, defines, "depthwise", sizes=sizes, elements=g.pixels * g.channels)
+    defines = {"WIDTH": choice.width, "RUN": _RUN_LENGTHS[spec.device.profile]}
+    defines |= {"TRANSPOSED": spec.kind == "transposed"} | spec.activation.defines | spec.hot_defines
+    return spec.kernel(name, defines, "depthwise", sizes=sizes, elements=g.pixels * g.channels)
 
 
 def _image_sizes(g: Geometry) -> dict[str, int]:
@@ -103,18 +105,18 @@ def _image_sizes(g: Geometry) -> dict[str, int]:
     return sizes | {"OUT_HEIGHT": g.y.outputs, "OUT_LENGTH": g.x.outputs}
 
 
-def has_line_kernels(task: Task) -> bool:
-    """Whether the line kernels can compute the layer of `task`.
+def has_line_kernels(spec: PassSpec) -> bool:
+    """Whether the line kernels can compute the layer of `spec`.
 
     The planner asks this before any kernel is built, so it reads only the device's description.
     """
-    g = task.geometry
-    is_deconvolution = getattr(task.unit, "is_transposed", False)
-    if task.device.profile != "cpu" or task.rounds_to_float16 or is_deconvolution:
+    g = spec.geometry
+    is_deconvolution = getattr(spec.unit, "is_transposed", False)
+    if spec.device.profile != "cpu" or spec.rounds_to_float16 or is_deconvolution:
         return False
     # The narrowest band needs two rings in local memory: its own, and one for an overlapping last vector.
     ring_vectors = g.y.taps * (g.x.padded + _MOST_SPARE_PIXELS) + g.taps + _EXTRA_SUMS
-    fits = 2 * ring_vectors * _vector_width(task) * task.dtype.itemsize <= task.device.local_memory
+    fits = 2 * ring_vectors * _vector_width(spec) * spec.dtype.itemsize <= spec.device.local_memory
     return g.is_depthwise and fits and _suits_line_kernels(g.y) and _suits_line_kernels(g.x)
 
 
@@ -141,20 +143,20 @@ class _Ring(NamedTuple):
 class _LineKernel:
     """The base of both line kernels. The unit's ``fusion_``, which the planner sets, says what to fuse."""
 
-    def __init__(self, task: Task) -> None:
-        self._task = task
-        self._fusion: Fusion = getattr(task.unit, "fusion_", None) or UNFUSED
+    def __init__(self, spec: PassSpec) -> None:
+        self._spec = spec
+        self._fusion: Fusion = getattr(spec.unit, "fusion_", None) or UNFUSED
         #: The Arrays of the present launch, by the names of the unit's attributes.
         self._operands: dict[str, Array] = {}
-        channels, width = task.geometry.channels, _vector_width(task)
+        channels, width = spec.geometry.channels, _vector_width(spec)
         # Each vector of channels is a panel. The last one starts early, so that it ends with the channels.
         starts = np.minimum(np.arange(0, channels, width), channels - width)
-        self._filters = packed_filters(task, starts[:, None] + np.arange(width), width)
+        self._filters = packed_filters(spec, starts[:, None] + np.arange(width), width)
 
     def _operand(self, name: str, shape: tuple[int, ...]) -> Producer:
         """Return the formula for the unit's Array `name`: a fused neighbour's, or else a plain load."""
         load = Argument(functools.partial(self._operands.get, name), shape)
-        inlined = self._fusion.inlined.get(getattr(self._task.unit, name, None))  # type: ignore[arg-type]
+        inlined = self._fusion.inlined.get(getattr(self._spec.unit, name, None))  # type: ignore[arg-type]
         return inlined or Producer(terms.name(name), {name: load}, shape)
 
     def _build(
@@ -168,7 +170,7 @@ class _LineKernel:
         """Build the kernel `name`, divide its work, and allocate the sums that it takes for a neighbour."""
         import pyopencl as cl
 
-        task, g, width = self._task, self._task.geometry, _vector_width(self._task)
+        spec, g, width = self._spec, self._spec.geometry, _vector_width(self._spec)
         self._arguments = arguments_of(
             formula for formulas in placeholders.values() for formula in formulas.values()
         )
@@ -176,7 +178,7 @@ class _LineKernel:
         lines = batch * height
         part_lines = _part_lines(lines, length)
         self._parts = ceil_div(lines, part_lines)
-        ring_bytes = (ring.lines * ring.length + ring.sums) * width * task.dtype.itemsize
+        ring_bytes = (ring.lines * ring.length + ring.sums) * width * spec.dtype.itemsize
         bands = self._band_count(ring_bytes)
 
         sizes = _image_sizes(g) | {"TOP": g.y.before, "RING_LENGTH": ring.length}
@@ -184,24 +186,24 @@ class _LineKernel:
         macros = _formula_macros(placeholders, self._arguments, g.channels)
         macros |= {"KY": g.y.taps, "KX": g.x.taps, "SLIDE_Y": g.y.stride, "SLIDE_X": g.x.stride}
         macros |= {"LEFT": g.x.before, "WIDTH": width, "RING_LINES": ring.lines, "SUMS": ring.sums}
-        self._kernel = task.kernel(
-            name, {**macros, **defines, **task.hot_defines}, "depthwise_lines", sizes=sizes
+        self._kernel = spec.kernel(
+            name, {**macros, **defines, **spec.hot_defines}, "depthwise_lines", sizes=sizes
         )
         items = bands * self._parts
         self._kernel.spread(items, g.pixels * g.channels * g.y.taps // items)
         # A band has one more ring, for the overlapping vector at the end of the channels.
         self._kernel.bind_last(cl.LocalMemory((ceil_div(g.channels // width, bands) + 1) * ring_bytes))
         if (sums := self._fusion.sums_written) is not None:
-            sums.parts = task.scratch((self._parts, len(sums.factors) or _MOMENT_SUMS, g.channels))
+            sums.parts = spec.scratch((self._parts, len(sums.factors) or _MOMENT_SUMS, g.channels))
             sums.part_rows = part_lines * length
 
     def _band_count(self, ring_bytes: int) -> int:
         """Return the number of bands of channels, such that a band fits the cache and no core idles."""
-        device, channels = self._task.device, self._task.geometry.channels
+        device, channels = self._spec.device, self._spec.geometry.channels
         vectors_that_fit = max(1, min(_RING_BYTES, device.local_memory) // ring_bytes - 1)
-        for_cache = ceil_div(channels // _vector_width(self._task), vectors_that_fit)
+        for_cache = ceil_div(channels // _vector_width(self._spec), vectors_that_fit)
         for_cores = ceil_div(_ITEMS_PER_CORE * device.cores, self._parts)
-        return max(for_cache, min(for_cores, channels * self._task.dtype.itemsize // _LEAST_BAND_BYTES))
+        return max(for_cache, min(for_cores, channels * self._spec.dtype.itemsize // _LEAST_BAND_BYTES))
 
     def _launch(self, *arguments: Any) -> None:
         self._kernel(*(argument.get() for argument in self._arguments.values()), *arguments)
@@ -215,9 +217,9 @@ class _LineKernel:
 class _LinesForward(_LineKernel):
     """The forward pass. It can also take the moments that a following batch normalisation needs."""
 
-    def __init__(self, task: Task) -> None:
-        super().__init__(task)
-        g, x = task.geometry, task.geometry.x
+    def __init__(self, spec: PassSpec) -> None:
+        super().__init__(spec)
+        g, x = spec.geometry, spec.geometry.x
         self._images, run = self._operand("input", g.input_shape), _run_length(x.outputs)
         # A line of the ring holds the padded pixels, and all that the last run of outputs reads.
         length = max(x.before + x.size, (round_up(x.outputs, run) - 1) * x.stride + x.taps)
@@ -226,28 +228,28 @@ class _LinesForward(_LineKernel):
             placeholders={"STAGE": {"const vec staged": self._images}},
             result_shape=g.output_shape,
             ring=_Ring(lines=g.y.taps, length=length, sums=_MOMENT_SUMS),
-            defines={"BACKWARD": False, "RUN": run} | task.activation.defines,
+            defines={"BACKWARD": False, "RUN": run} | spec.activation.defines,
         )
 
     def __call__(self, images: Array, weights: Array, bias: Array | None, output: Array) -> None:
         self._operands["input"] = images
         moments = self._wanted_sums()
         # The moments must leave out the spare rows of a short batch.
-        samples = self._images.samples if moments is None else self._task.unit.current_batch_size  # type: ignore[attr-defined]
+        samples = self._images.samples if moments is None else self._spec.unit.current_batch_size  # type: ignore[attr-defined]
         self._launch(self._filters(weights), bias, output, moments, samples)
 
 
 class LinesBackward(_LineKernel):
     """Computes the gradients of a depthwise layer's input, filters and bias in one pass.
 
-    It takes the errors at the layer's output, and multiplies them by the slope of the task's activation.
+    It takes the errors at the layer's output, and multiplies them by the slope of the layer's activation.
     """
 
-    def __init__(self, task: Task) -> None:
-        super().__init__(task)
-        g, y, x = task.geometry, task.geometry.y, task.geometry.x
+    def __init__(self, spec: PassSpec) -> None:
+        super().__init__(spec)
+        g, y, x = spec.geometry, spec.geometry.y, spec.geometry.x
         errors, outputs = (self._operand(name, g.output_shape) for name in ("err_output", "output"))
-        deltas = errors.times(outputs.slope(task.activation, outputs))
+        deltas = errors.times(outputs.slope(spec.activation, outputs))
         # The layer before may want the sums of this kernel's result times some factors; see `ChannelSums`.
         sums = self._fusion.sums_written
         factors: Sequence[Producer] = sums.factors if sums else ()
@@ -264,8 +266,8 @@ class LinesBackward(_LineKernel):
             ring=_Ring(lines=ceil_div(y.taps, y.stride), length=length, sums=g.taps + _EXTRA_SUMS),
             defines={"BACKWARD": True, "RUN": run, "PADDING": padding, "FACTORS": len(factors)},
         )
-        self._weights_sum = SplitSum(task, self._parts, g.taps * g.channels, g.channels)
-        self._bias_sum = SplitSum(task, self._parts, g.channels, purpose="parts of a bias")
+        self._weights_sum = SplitSum(spec, self._parts, g.taps * g.channels, g.channels)
+        self._bias_sum = SplitSum(spec, self._parts, g.channels, purpose="parts of a bias")
 
     def __call__(
         self,
@@ -324,8 +326,8 @@ def _suits_line_kernels(axis: Axis) -> bool:
     return is_small and meets_image and axis.stride <= min(_MOST_STRIDE, axis.taps)
 
 
-def _vector_width(task: Task) -> int:
-    return task.device.vector_width(task.dtype, task.geometry.channels)
+def _vector_width(spec: PassSpec) -> int:
+    return spec.device.vector_width(spec.dtype, spec.geometry.channels)
 
 
 def _run_length(length: int, stride: int = 1) -> int:

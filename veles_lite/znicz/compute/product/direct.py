@@ -19,26 +19,20 @@ from veles_lite.znicz.compute.product import index_maps, product_cpu, product_gp
 from veles_lite.znicz.compute.product.candidates import candidates
 from veles_lite.znicz.compute.product.geometry import Geometry
 from veles_lite.znicz.compute.product.index_maps import Block, IndexMap
-from veles_lite.znicz.compute.product.task import (
-    Choice,
-    Launcher,
-    SplitSum,
-    Task,
-    staged,
-    staged_weights,
-    staged_with_padding,
-)
+from veles_lite.znicz.compute.product.spec import Choice, Launcher, PassSpec
+from veles_lite.znicz.compute.product.split_sums import SplitSum
+from veles_lite.znicz.compute.product.stages import staged, staged_weights, staged_with_padding
 
 
-def build(task: Task, choice: Choice) -> Launcher:
+def build(spec: PassSpec, choice: Choice) -> Launcher:
     """Build the forward or the transposed pass."""
-    g, is_forward = task.geometry, task.kind == "forward"
-    stage, filters = staged(task, g.input_shape if is_forward else g.output_shape), staged_weights(task)
+    g, is_forward = spec.geometry, spec.kind == "forward"
+    stage, filters = staged(spec, g.input_shape if is_forward else g.output_shape), staged_weights(spec)
     index_map = index_maps.forward(g) if is_forward else index_maps.transposed(g)
     if choice.splits == 1:
-        product = _build_product(task, index_map, choice)
+        product = _build_product(spec, index_map, choice)
     else:
-        product = _build_split_product(task, index_map, choice)
+        product = _build_split_product(spec, index_map, choice)
 
     def launch(
         source: Array, weights: Array, bias: Array | None, result: Array, addend: Array | None = None
@@ -48,18 +42,18 @@ def build(task: Task, choice: Choice) -> Launcher:
     return launch
 
 
-def build_gradient(task: Task, choice: Choice) -> Launcher:
+def build_gradient(spec: PassSpec, choice: Choice) -> Launcher:
     """Build the filters' gradient.
 
     The algorithm ``"thin"``, for images with few channels, swaps the operands and so computes the
     gradient's transpose. The kernel that adds up the parts transposes it back.
     """
-    g, is_thin = task.geometry, choice.algorithm == "thin"
+    g, is_thin = spec.geometry, choice.algorithm == "thin"
     index_map = index_maps.thin_gradient(g.with_padding_included()) if is_thin else index_maps.gradient(g)
-    product = _build_product(task, index_map, choice)
-    stage_images = staged_with_padding(task) if is_thin else staged(task, g.input_shape)
-    stage_errors = staged(task, g.output_shape)
-    total = SplitSum(task, choice.splits, g.filters * g.depth, g.filters if is_thin else 1)
+    product = _build_product(spec, index_map, choice)
+    stage_images = staged_with_padding(spec) if is_thin else staged(spec, g.input_shape)
+    stage_errors = staged(spec, g.output_shape)
+    total = SplitSum(spec, choice.splits, g.filters * g.depth, g.filters if is_thin else 1)
 
     def launch(images: Array, errors: Array, result: Array) -> None:
         images, errors = stage_images(images), stage_errors(errors)
@@ -70,16 +64,16 @@ def build_gradient(task: Task, choice: Choice) -> Launcher:
     return launch
 
 
-def _build_product(task: Task, index_map: IndexMap, choice: Choice) -> Launcher:
+def _build_product(spec: PassSpec, index_map: IndexMap, choice: Choice) -> Launcher:
     """Return a function of A, B, the bias or None, the addend or None, and C. C has a part for each split."""
-    return (product_cpu if task.device.profile == "cpu" else product_gpu).build(task, index_map, choice)
+    return (product_cpu if spec.device.profile == "cpu" else product_gpu).build(spec, index_map, choice)
 
 
-def _build_split_product(task: Task, index_map: IndexMap, choice: Choice) -> Launcher:
+def _build_split_product(spec: PassSpec, index_map: IndexMap, choice: Choice) -> Launcher:
     """Like `_build_product`, but a second launch adds the parts, the bias and the addend into a single C."""
-    product = _build_product(dataclasses.replace(task, activation=Activation()), index_map, choice)
-    *_, channels = task.result_shape
-    total = SplitSum(task, choice.splits, math.prod(task.result_shape), channels, activation=task.activation)
+    product = _build_product(dataclasses.replace(spec, activation=Activation()), index_map, choice)
+    *_, channels = spec.result_shape
+    total = SplitSum(spec, choice.splits, math.prod(spec.result_shape), channels, activation=spec.activation)
 
     def launch(a: Array, b: Array, bias: Array | None, addend: Array | None, result: Array) -> None:
         product(a, b, None, None, total.target(result))
@@ -136,10 +130,10 @@ class Product(NamedTuple):
         # The costs are those of a dense layer with a group for each matrix on the right.
         count, (rows, columns) = math.prod(self.right.shape[:-2]), self.shape[-2:]
         geometry = Geometry(rows, count * self.right.rows, count * columns, groups=count)
-        task = Task(unit, "forward", geometry, dtype)
+        spec = PassSpec(unit, "forward", geometry, dtype)
         # Without splits the sums run in one order on any device, so a snapshot need not record the choice.
-        choice = next(each for each in candidates(task) if each.algorithm == "direct" and each.splits == 1)
-        product = _build_product(task, self._index_map(), choice)
+        choice = next(each for each in candidates(spec) if each.algorithm == "direct" and each.splits == 1)
+        product = _build_product(spec, self._index_map(), choice)
         return lambda left, right, result: product(left, right, None, None, result)
 
     @property

@@ -21,7 +21,7 @@ from veles_lite.memory import Array
 from veles_lite.support.files import cache_folder, replacing
 from veles_lite.znicz.compute.product import depthwise, direct, winograd
 from veles_lite.znicz.compute.product.candidates import MOST_GPU_SPLITS, candidates
-from veles_lite.znicz.compute.product.task import Choice, Launcher, Task
+from veles_lite.znicz.compute.product.spec import Choice, Launcher, PassSpec
 
 #: The module that implements each algorithm.
 ALGORITHMS = {
@@ -55,46 +55,46 @@ _PANEL_COLUMNS: WeakKeyDictionary[Array, int] = WeakKeyDictionary()
 _LEAST_SHARED_BYTES = 256 * 1024
 
 
-def build(task: Task, choice: Choice) -> Launcher:
+def build(spec: PassSpec, choice: Choice) -> Launcher:
     """Build the kernels of a pass, and return the function that launches them.
 
     For the filters' gradient, the function takes (images, errors, result). For the other two passes it takes
     (source, weights, bias or None, result), and then an addend if `takes_addend` says so.
     """
     module = ALGORITHMS[choice.algorithm]
-    return module.build_gradient(task, choice) if task.kind == "gradient" else module.build(task, choice)
+    return module.build_gradient(spec, choice) if spec.kind == "gradient" else module.build(spec, choice)
 
 
-def takes_addend(task: Task, algorithm: str) -> bool:
+def takes_addend(spec: PassSpec, algorithm: str) -> bool:
     """Whether the pass can add another Array, such as a residual connection, to its result.
 
     With ``"auto"``, a snapshot or tuning may bring any algorithm that applies, so all of them must be able.
     """
     if algorithm != "auto":
-        return _algorithm_for(task.kind, algorithm) in ("direct", "winograd")
-    may_overlap = task.kind == "transposed" and winograd.applies(task)
-    return not (task.geometry.is_depthwise or may_overlap)
+        return _algorithm_for(spec.kind, algorithm) in ("direct", "winograd")
+    may_overlap = spec.kind == "transposed" and winograd.applies(spec)
+    return not (spec.geometry.is_depthwise or may_overlap)
 
 
-def choose(task: Task, algorithm: str = "auto", recorded: Mapping[str, Any] | None = None) -> Choice:
+def choose(spec: PassSpec, algorithm: str = "auto", recorded: Mapping[str, Any] | None = None) -> Choice:
     """Return the choice that a snapshot `recorded`, or else the tuned one, or else the best estimate."""
-    allowed = allowed_choices(task, algorithm)
+    allowed = allowed_choices(spec, algorithm)
     return (
-        _stored_choice(task, allowed, recorded)
-        or _stored_choice(task, allowed, _read_tuning_record(task))
-        or _estimated_choice(task, allowed)
+        _stored_choice(spec, allowed, recorded)
+        or _stored_choice(spec, allowed, _read_tuning_record(spec))
+        or _estimated_choice(spec, allowed)
     )
 
 
-def _estimated_choice(task: Task, allowed: list[Choice]) -> Choice:
+def _estimated_choice(spec: PassSpec, allowed: list[Choice]) -> Choice:
     """Return the cheapest choice, or one with another register block if that spares a packed copy.
 
     Passes of several batch sizes share a packed copy of their weights if their panels are equally wide. So
     the first pass over some weights sets that width for the later ones. The register block does not change
     the order of any sum, so the results do not depend on which pass came first.
     """
-    best, weights = allowed[0], task.weights
-    if weights is None or not task.keeps_filters or best.side or weights.nbytes < _LEAST_SHARED_BYTES:
+    best, weights = allowed[0], spec.weights
+    if weights is None or not spec.keeps_filters or best.side or weights.nbytes < _LEAST_SHARED_BYTES:
         return best
     columns = _PANEL_COLUMNS.setdefault(weights, best.columns)
     # Winograd's chunk counts tiles, in whole register blocks. The direct product's chunk orders its sums.
@@ -107,15 +107,15 @@ def _estimated_choice(task: Task, allowed: list[Choice]) -> Choice:
     return next(sharing, best)
 
 
-def allowed_choices(task: Task, algorithm: str) -> list[Choice]:
+def allowed_choices(spec: PassSpec, algorithm: str) -> list[Choice]:
     """Return the candidates that a layer's setting `algorithm` allows, the cheapest first."""
-    possible_choices, algorithm = candidates(task), _algorithm_for(task.kind, algorithm)
+    possible_choices, algorithm = candidates(spec), _algorithm_for(spec.kind, algorithm)
     allowed = [choice for choice in possible_choices if algorithm in ("auto", choice.algorithm)]
     if not allowed:
         possible = ", ".join(sorted({repr(choice.algorithm) for choice in possible_choices}))
         raise ConfigError(
-            f"{task.unit} cannot use the algorithm {algorithm!r} with these settings and the "
-            f"{task.device.profile} kernels, only {possible}."
+            f"{spec.unit} cannot use the algorithm {algorithm!r} with these settings and the "
+            f"{spec.device.profile} kernels, only {possible}."
         )
     return allowed
 
@@ -126,7 +126,7 @@ def _algorithm_for(kind: str, algorithm: str) -> str:
     return algorithm if variant is None or variant.kind == kind else variant.fallback
 
 
-def _stored_choice(task: Task, allowed: list[Choice], fields: Any) -> Choice | None:
+def _stored_choice(spec: PassSpec, allowed: list[Choice], fields: Any) -> Choice | None:
     """Return the allowed choice that the stored `fields` describe, if there is one.
 
     The fields come from a file, and reach kernels as text and as sizes, so they count only if they name a
@@ -140,17 +140,17 @@ def _stored_choice(task: Task, allowed: list[Choice], fields: Any) -> Choice | N
         # In a gradient other than Winograd's, and in any product on a GPU, the splits alone fix the order
         # of the sums. So any candidate of the same algorithm gives the stored choice's results.
         same_algorithm = (c for c in allowed if c.algorithm == fields.get("algorithm") and not c.points)
-        choice = next((c for c in same_algorithm if task.kind == "gradient" or c.side), None)
+        choice = next((c for c in same_algorithm if spec.kind == "gradient" or c.side), None)
     if choice is None:
         return None
-    return choice.changed(splits=splits) if 1 <= splits <= _most_splits(task, choice) else choice
+    return choice.changed(splits=splits) if 1 <= splits <= _most_splits(spec, choice) else choice
 
 
-def _most_splits(task: Task, choice: Choice) -> int:
+def _most_splits(spec: PassSpec, choice: Choice) -> int:
     """Return the largest number of partial sums that the kernels of `choice` can take."""
-    if task.kind != "gradient":
+    if spec.kind != "gradient":
         return MOST_GPU_SPLITS if choice.side else 1
-    return winograd.tile_count(task.geometry, choice.points) if choice.points else task.geometry.pixels
+    return winograd.tile_count(spec.geometry, choice.points) if choice.points else spec.geometry.pixels
 
 
 class Outcome(NamedTuple):
@@ -162,28 +162,28 @@ class Outcome(NamedTuple):
     rejected: list[Choice]
 
 
-def shortlist(task: Task, algorithm: str, count: int) -> list[Choice]:
+def shortlist(spec: PassSpec, algorithm: str, count: int) -> list[Choice]:
     """Return up to `count` choices that are worth timing, the default first.
 
     The cheapest candidates often differ only in details. So they are grouped into families of similar ones,
     and the list takes the best of each family, then the second best of each, and so on.
     """
     families = defaultdict(list)
-    for choice in allowed_choices(task, algorithm):
+    for choice in allowed_choices(spec, algorithm):
         gpu_settings = (choice.chunk, choice.splits > 1) if choice.side else ()
         families[choice.algorithm, choice.points, choice.width, gpu_settings].append(choice)
     interleaved = itertools.chain(*itertools.zip_longest(*families.values()))
     return [choice for choice in interleaved if choice is not None][:count]
 
 
-def tune(task: Task, choices: list[Choice]) -> Outcome:
+def tune(spec: PassSpec, choices: list[Choice]) -> Outcome:
     """Check `choices` against NumPy, time the correct ones in alternating rounds, and remember the best."""
-    operands = _random_operands(task)
-    expected = task.geometry.numpy_pass(task.kind, *(operand.astype(float) for operand in operands))
-    expected = task.activation.value(expected)
-    first, second = (Array(operand.astype(task.dtype)) for operand in operands)
-    result = Array(np.empty(expected.shape, task.dtype))
-    arguments = (first, second, result) if task.kind == "gradient" else (first, second, None, result)
+    operands = _random_operands(spec)
+    expected = spec.geometry.numpy_pass(spec.kind, *(operand.astype(float) for operand in operands))
+    expected = spec.activation.value(expected)
+    first, second = (Array(operand.astype(spec.dtype)) for operand in operands)
+    result = Array(np.empty(expected.shape, spec.dtype))
+    arguments = (first, second, result) if spec.kind == "gradient" else (first, second, None, result)
 
     def seconds(launch: Launcher, repeats: int) -> float:
         started = time.perf_counter()
@@ -191,16 +191,16 @@ def tune(task: Task, choices: list[Choice]) -> Outcome:
             first.unmap()  # This marks the operands as changed, as they are in every training step.
             second.unmap()
             launch(*arguments)
-        task.device.sync()
+        spec.device.sync()
         return (time.perf_counter() - started) / repeats
 
     # Each correct choice has its launcher, and the number of launches that fill a round.
     correct = {}
     for choice in choices:
-        launch = build(task, choice)
+        launch = build(spec, choice)
         result.assign(np.nan)
         seconds(launch, 1)  # The first launch may compile, so its time is not used.
-        if np.abs(result.mem - expected).max() <= _TOLERANCE[task.dtype.name] * np.abs(expected).max():
+        if np.abs(result.mem - expected).max() <= _TOLERANCE[spec.dtype.name] * np.abs(expected).max():
             correct[choice] = launch, max(1, round(_ROUND_SECONDS / seconds(launch, 1)))
     rejected = [choice for choice in choices if choice not in correct]
     if not correct:
@@ -210,36 +210,36 @@ def tune(task: Task, choices: list[Choice]) -> Outcome:
     ]
     times = dict(zip(correct, np.median(rounds, axis=0).tolist(), strict=True))
     winner = min(times, key=lambda c: times[c] * (_DEFAULT_ADVANTAGE if c == choices[0] else 1))
-    remember(task, winner)
+    remember(spec, winner)
     return Outcome(winner, times[winner], times.get(choices[0]), rejected)
 
 
-def remember(task: Task, choice: Choice) -> None:
+def remember(spec: PassSpec, choice: Choice) -> None:
     """Make `choice` the default for this pass on this device, in later processes too."""
-    with replacing(_record_path(task)) as temporary:
+    with replacing(_record_path(spec)) as temporary:
         temporary.write_text(json.dumps(dataclasses.asdict(choice)), encoding="utf-8")
 
 
-def _random_operands(task: Task) -> list[np.ndarray]:
+def _random_operands(spec: PassSpec) -> list[np.ndarray]:
     """Return the two operands of a pass. Weights are scaled so that the results are of order 1."""
-    g, rng = task.geometry, np.random.default_rng(0)
-    first = rng.standard_normal(g.output_shape if task.kind == "transposed" else g.input_shape)
-    if task.kind == "gradient":
+    g, rng = spec.geometry, np.random.default_rng(0)
+    first = rng.standard_normal(g.output_shape if spec.kind == "transposed" else g.input_shape)
+    if spec.kind == "gradient":
         second = rng.standard_normal(g.output_shape)
     else:
         second = rng.standard_normal(g.weights_shape) * g.depth**-0.5
-    return [first.astype(task.operand), second.astype(task.operand)]
+    return [first.astype(spec.operand), second.astype(spec.operand)]
 
 
-def _read_tuning_record(task: Task) -> Any:
+def _read_tuning_record(spec: PassSpec) -> Any:
     """Return the contents of the pass's tuning record, or None if there is none that can be read."""
     with contextlib.suppress(OSError, ValueError):
-        return json.loads(_record_path(task).read_text(encoding="utf-8"))
+        return json.loads(_record_path(spec).read_text(encoding="utf-8"))
     return None
 
 
-def _record_path(task: Task) -> Path:
-    device = task.device
-    hardware = device.name, device.runtime, device.profile, device.cores, device.vector_width(task.dtype)
-    key = repr((hardware, task.kind, tuple(task.geometry), task.operand.name))
+def _record_path(spec: PassSpec) -> Path:
+    device = spec.device
+    hardware = device.name, device.runtime, device.profile, device.cores, device.vector_width(spec.dtype)
+    key = repr((hardware, spec.kind, tuple(spec.geometry), spec.operand.name))
     return cache_folder() / "tuning" / f"{hashlib.sha256(key.encode()).hexdigest()[:24]}.json"

@@ -21,7 +21,8 @@ from veles_lite.kernels import Kernel
 from veles_lite.memory import Array
 from veles_lite.support.arithmetic import ceil_div, round_up
 from veles_lite.znicz.compute.product.index_maps import Block, IndexMap, clip_runs, merge_runs
-from veles_lite.znicz.compute.product.task import Choice, Launcher, Task, packed_copy, panel_edges
+from veles_lite.znicz.compute.product.spec import Choice, Launcher, PassSpec, panel_edges
+from veles_lite.znicz.compute.product.stages import packed_copy
 
 #: The rows of a band, which are multiplied by each panel of a tile in turn.
 _BAND = 48
@@ -119,27 +120,27 @@ class _Sheet(NamedTuple):
         return [x for i in range(turns) for x in self.with_rows(i / turns, (i + 1) / turns, multiple).blocks]
 
 
-def build(task: Task, product: IndexMap, choice: Choice) -> Launcher:
+def build(spec: PassSpec, product: IndexMap, choice: Choice) -> Launcher:
     """Return a function of A, B, the bias, the addend and C that launches the product."""
-    schedule = _Schedule(task, product, choice)
-    defines = choice.block_defines | task.activation.defines | task.hot_defines | {"BAND": schedule.band}
-    program = task.program("product_cpu", defines)
-    rows, steps = task.table(product.rows.array()), task.table(product.steps.array())
-    runs, edges = task.table(schedule.runs), task.table(schedule.edges)
+    schedule = _Schedule(spec, product, choice)
+    defines = choice.block_defines | spec.activation.defines | spec.hot_defines | {"BAND": schedule.band}
+    program = spec.program("product_cpu", defines)
+    rows, steps = spec.table(product.rows.array()), spec.table(product.steps.array())
+    runs, edges = spec.table(schedule.runs), spec.table(schedule.edges)
     strides = product.column_stride, schedule.adjacent_steps, schedule.packed_rows
 
     def kernel_for(jobs: list[_Job], ends: list[int], workspace: Array, packs_b: bool) -> Kernel:
-        tables = rows, steps, task.table(jobs), task.table(ends), runs, edges
+        tables = rows, steps, spec.table(jobs), spec.table(ends), runs, edges
         kernel = program.kernel("product_cpu").over([len(ends) - 1], [1])
         return kernel.bind_last(*tables, workspace, *strides, packs_b)
 
-    if not task.keeps_filters:
-        workspace = task.shared_scratch("tiles", schedule.workspace_size)
+    if not spec.keeps_filters:
+        workspace = spec.shared_scratch("tiles", schedule.workspace_size)
         return kernel_for(schedule.jobs, schedule.ends, workspace, packs_b=True)
 
     # The workspace is a packed copy of the weights, in which cores share tiles. A launch of its own fills
     # it, so that no core reads a tile while another writes it.
-    copy = packed_copy(task, schedule.kept_layout(), (schedule.workspace_size,), task.dtype)
+    copy = packed_copy(spec, schedule.kept_layout(), (schedule.workspace_size,), spec.dtype)
     pack = kernel_for(*schedule.packing_jobs(), copy.array, packs_b=True)
     multiply = kernel_for(schedule.jobs, schedule.ends, copy.array, packs_b=False)
     # Packing needs only B, so A, the bias, the addend and C are None.
@@ -155,8 +156,8 @@ def build(task: Task, product: IndexMap, choice: Choice) -> Launcher:
 class _Schedule:
     """The tables that drive the kernel. Each core gets one list of jobs, with an even share of the work."""
 
-    def __init__(self, task: Task, product: IndexMap, choice: Choice) -> None:
-        self._task, self._product, self._choice = task, product, choice
+    def __init__(self, spec: PassSpec, product: IndexMap, choice: Choice) -> None:
+        self._spec, self._product, self._choice = spec, product, choice
         self.band = _BAND // choice.rows * choice.rows
         self.edges = panel_edges(product.columns, choice.width, choice.columns)
         rows = len(product.blocks[0].rows)
@@ -165,8 +166,8 @@ class _Schedule:
         self.adjacent_steps = 0 if rows_are_adjacent else product.steps.adjacent_count()
         first_steps = product.steps.array()[:2, 0]
         most_stride = _MOST_A_STRIDE_FOR_FEW if len(self.edges) - 1 < _FEW_PANELS else _MOST_A_STRIDE
-        has_large_stride = np.ptp(first_steps) * task.dtype.itemsize > most_stride
-        packs_a = rows_are_adjacent and has_large_stride and rows >= _SLOT and not task.rounds_to_float16
+        has_large_stride = np.ptp(first_steps) * spec.dtype.itemsize > most_stride
+        packs_a = rows_are_adjacent and has_large_stride and rows >= _SLOT and not spec.rounds_to_float16
         #: The number of rows of A if the kernel packs them, and otherwise 0.
         self.packed_rows = rows if packs_a else 0
         self.jobs: list[_Job] = []
@@ -179,18 +180,18 @@ class _Schedule:
         sheets = list(self._sheets())
         if self.packed_rows:  # A packed band of A needs steps of its own in the table.
             self._band_steps = product.steps.add(np.arange(self._depth) * _SLOT, np.zeros(self._depth))
-        self._kept_chunks = self._lay_out_kept_chunks(sheets) if task.keeps_filters else {}
+        self._kept_chunks = self._lay_out_kept_chunks(sheets) if spec.keeps_filters else {}
         for share in self._share_among_cores(sheets):
             self._add_core(share)
 
     def kept_layout(self) -> Hashable:
         """Return a key that is equal for schedules that can share one packed copy of the weights."""
-        task, panels = self._task, (tuple(self.edges), self._choice.width)
+        spec, panels = self._spec, (tuple(self.edges), self._choice.width)
         return (
             "tiles",
-            task.kind,
-            task.geometry.taps,
-            task.rounds_to_float16,
+            spec.kind,
+            spec.geometry.taps,
+            spec.rounds_to_float16,
             panels,
             tuple(self._kept_chunks),
         )
@@ -221,28 +222,28 @@ class _Schedule:
 
     def _tile_shape(self) -> tuple[int, list[int]]:
         """Return the most steps that a tile has, and the panels at which the tiles begin and end."""
-        task, product, choice = self._task, self._product, self._choice
+        spec, product, choice = self._spec, self._product, self._choice
         panels, panel = len(self.edges) - 1, choice.columns * choice.width
         steps = ceil_div(product.steps.length, choice.splits)
         # A chunk may grow to twice its size if all of B then makes a single tile.
         is_one_tile = (
-            steps <= 2 * choice.chunk and steps * product.columns * task.dtype.itemsize <= _TILE_BYTES
+            steps <= 2 * choice.chunk and steps * product.columns * spec.dtype.itemsize <= _TILE_BYTES
         )
         most = steps if is_one_tile else min(steps, choice.chunk)
         depth = ceil_div(steps, ceil_div(steps, most))
         rows = sum(len(block.rows) for block in product.blocks if block.b_base == product.blocks[0].b_base)
-        columns = _TILE_BYTES // task.dtype.itemsize // depth
-        if rows * steps * task.dtype.itemsize <= _CACHED_A_BYTES and not product.sums_over_pixels:
+        columns = _TILE_BYTES // spec.dtype.itemsize // depth
+        if rows * steps * spec.dtype.itemsize <= _CACHED_A_BYTES and not product.sums_over_pixels:
             columns = min(columns, max(_LEAST_TILE_COLUMNS, rows))
         count = ceil_div(panels, max(1, columns // panel))
         # Cores that share a tile each pack it. With few rows it is cheaper for them to divide the columns.
         if rows < product.columns and product.repeats * choice.splits == 1:
-            count = min(panels, round_up(count, task.device.cores))
+            count = min(panels, round_up(count, spec.device.cores))
         return most, [panels * index // count for index in range(count + 1)]
 
     def _sheets(self) -> Iterator[_Sheet]:
         """Yield a sheet for each partial sum, each repeat, each B and each tile's worth of panels."""
-        product, g = self._product, self._task.geometry
+        product, g = self._product, self._spec.geometry
         blocks_by_b = defaultdict(list)
         for block in sorted(product.blocks, key=lambda block: len(block.rows)):
             blocks_by_b[block.b_base].append(block)
@@ -283,7 +284,7 @@ class _Schedule:
     def _share_among_cores(self, sheets: list[_Sheet]) -> list[list[_Sheet]]:
         """Return each core's sheets, at even cost. A sheet that two cores share is cut between its rows."""
         costs = list(map(self._cost, sheets))
-        count = max(1, min(self._task.device.cores, sum(costs) // _LEAST_CORE_COST))
+        count = max(1, min(self._spec.device.cores, sum(costs) // _LEAST_CORE_COST))
         shares: list[list[_Sheet]] = [[] for _ in range(count)]
         # The sheets' costs are laid end to end, and each core takes an equal length. `first` and `last` are
         # the cores that a sheet falls to, and `cuts` are the fractions of it at which the core changes.
@@ -310,7 +311,7 @@ class _Schedule:
         for jobs in tiles:
             job = jobs[0]
             depth = job.end_step - job.first_step
-            if self._task.keeps_filters:
+            if self._spec.keeps_filters:
                 chunk_offset = self._kept_chunks[job.b_base, job.first_step, job.end_step] if depth else 0
                 offset = chunk_offset + self.edges[job.first_panel] * depth
             else:

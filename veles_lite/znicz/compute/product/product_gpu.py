@@ -15,7 +15,7 @@ import numpy as np
 from veles_lite.kernels import Kernel
 from veles_lite.support.arithmetic import ceil_div, round_up
 from veles_lite.znicz.compute.product.index_maps import IndexMap
-from veles_lite.znicz.compute.product.task import Choice, Launcher, Task
+from veles_lite.znicz.compute.product.spec import Choice, Launcher, PassSpec
 
 #: The number of values in a GPU's vector load.
 _QUAD = 4
@@ -40,10 +40,10 @@ class _Job(NamedTuple):
     slices: int
 
 
-def build(task: Task, product: IndexMap, choice: Choice) -> Launcher:
+def build(spec: PassSpec, product: IndexMap, choice: Choice) -> Launcher:
     """Return a function of A, B, the bias, the addend and C that launches the product."""
-    kernel, choice = _build_kernel(task, product, choice)
-    tiles = list(_tiles(task, product, choice))
+    kernel, choice = _build_kernel(spec, product, choice)
+    tiles = list(_tiles(spec, product, choice))
     job_counts = list(map(len, tiles)) * product.repeats
     kernel.over([len(job_counts) * choice.side**2], [choice.side**2])
     # Each repeat has a copy of all jobs, in which only the three bases have moved on.
@@ -51,7 +51,7 @@ def build(task: Task, product: IndexMap, choice: Choice) -> Launcher:
     shifts = np.outer(range(product.repeats), [strides.get(field, 0) for field in _Job._fields])
     jobs = np.array([job for tile in tiles for job in tile]) + shifts[:, None]
     tables = product.rows.array(), product.steps.array(), jobs, np.cumsum([0, *job_counts])
-    return kernel.bind_last(*map(task.table, tables), product.column_stride)
+    return kernel.bind_last(*map(spec.table, tables), product.column_stride)
 
 
 def defines(product: IndexMap, choice: Choice) -> dict[str, Any]:
@@ -96,14 +96,14 @@ def _access_width(along: list[np.ndarray], across: list[np.ndarray]) -> int:
     return _QUAD if all((q == q[:, :1] // _QUAD * _QUAD + range(_QUAD)).all() for q in quads) else 1
 
 
-def _build_kernel(task: Task, product: IndexMap, choice: Choice) -> tuple[Kernel, Choice]:
+def _build_kernel(spec: PassSpec, product: IndexMap, choice: Choice) -> tuple[Kernel, Choice]:
     """Build the kernel, with a smaller work-group if the chosen one is too large for it.
 
     A kernel's own limit is known only once it is built. A smaller tile does not change the order of sums.
     """
     while True:
-        if choice.side**2 <= task.device.max_group_size:
-            kernel = task.kernel("product_gpu", defines(product, choice) | task.activation.defines)
+        if choice.side**2 <= spec.device.max_group_size:
+            kernel = spec.kernel("product_gpu", defines(product, choice) | spec.activation.defines)
             if choice.side**2 <= kernel.max_group_size:
                 return kernel, choice
         side = choice.side // 2
@@ -120,7 +120,7 @@ def _split_runs(runs: list[range], count: int) -> Iterator[list[range]]:
         yield list(filter(None, pieces))
 
 
-def _tiles(task: Task, product: IndexMap, choice: Choice) -> Iterator[list[_Job]]:
+def _tiles(spec: PassSpec, product: IndexMap, choice: Choice) -> Iterator[list[_Job]]:
     """Yield the jobs of each tile of C, for each partial sum in turn."""
     rows, columns = choice.side * choice.rows, choice.side * choice.columns
     split_runs = [list(_split_runs(block.steps, choice.splits)) for block in product.blocks]
@@ -140,7 +140,7 @@ def _tiles(task: Task, product: IndexMap, choice: Choice) -> Iterator[list[_Job]
                     end_column=min(column + columns, product.columns),
                     a_base=block.a_base,
                     b_base=block.b_base,
-                    c_base=block.c_base + split * math.prod(task.result_shape),
+                    c_base=block.c_base + split * math.prod(spec.result_shape),
                     bias_base=block.group * product.columns,
                     slices=slices,
                 )

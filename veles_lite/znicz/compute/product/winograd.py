@@ -20,18 +20,9 @@ from veles_lite.kernels import Kernel
 from veles_lite.memory import Array
 from veles_lite.support.arithmetic import ceil_div, round_up
 from veles_lite.znicz.compute.product.geometry import Axis, Geometry
-from veles_lite.znicz.compute.product.task import (
-    Choice,
-    Launcher,
-    SplitSum,
-    Stage,
-    Task,
-    packed_filters,
-    packed_weights,
-    panel_edges,
-    staged_weights,
-    vector_starts,
-)
+from veles_lite.znicz.compute.product.spec import Choice, Launcher, PassSpec, panel_edges, vector_starts
+from veles_lite.znicz.compute.product.split_sums import SplitSum
+from veles_lite.znicz.compute.product.stages import Stage, packed_filters, packed_weights, staged_weights
 
 #: The positive interpolation points for each side of a tile. Points near 1 keep rounding errors small.
 POINTS = {4: (1.0,), 6: (math.sqrt(0.5), math.sqrt(2)), 8: (0.5, 1.0, 2.0)}
@@ -39,10 +30,10 @@ POINTS = {4: (1.0,), 6: (math.sqrt(0.5), math.sqrt(2)), 8: (0.5, 1.0, 2.0)}
 _KEPT_ERROR_BYTES = 4 << 20
 
 
-def applies(task: Task) -> bool:
+def applies(spec: PassSpec) -> bool:
     """Whether Winograd's method can compute the pass."""
-    g = task.geometry
-    if task.device.profile != "cpu" or task.rounds_to_float16:
+    g = spec.geometry
+    if spec.device.profile != "cpu" or spec.rounds_to_float16:
         return False
     is_plain = g.groups == g.y.stride == g.x.stride == g.y.dilation == g.x.dilation == 1
     return is_plain and g.y.taps == g.x.taps and 2 <= g.y.taps < max(POINTS)
@@ -68,14 +59,14 @@ def tile_count(g: Geometry, points: int) -> int:
     return g.batch * ceil_div(g.y.outputs, side) * ceil_div(g.x.outputs, side)
 
 
-def build(task: Task, choice: Choice) -> Launcher:
+def build(spec: PassSpec, choice: Choice) -> Launcher:
     """Build the forward or the transposed pass."""
     if choice.algorithm == "overlap":
-        return _build_overlap(task, choice)
-    g = task.geometry if task.kind == "forward" else flipped(task.geometry)
+        return _build_overlap(spec, choice)
+    g = spec.geometry if spec.kind == "forward" else flipped(spec.geometry)
     edges = panel_edges(g.filters, choice.width, choice.columns)
-    panels, panel, cores = len(edges) - 1, choice.columns * choice.width, task.device.cores
-    filters, layout = _filter_stage(task, g, choice, edges)
+    panels, panel, cores = len(edges) - 1, choice.columns * choice.width, spec.device.cores
+    filters, layout = _filter_stage(spec, g, choice, edges)
 
     blocks = ceil_div(tile_count(g, choice.points), choice.rows)
     # Cores that divide the panels all transform the same tiles, so they do that only where tiles are few.
@@ -88,9 +79,9 @@ def build(task: Task, choice: Choice) -> Launcher:
         choice.chunk * panel
     )
     values_per_cell += _plane_stride(depth * panel) if choice.band else 0
-    kernel = _build_kernel(task, g, choice, "winograd", task.activation.defines).over([workers], [1])
-    scratch = task.shared_scratch("tiles", workers, choice.points**2, values_per_cell)
-    kernel.bind_last(scratch, task.table(edges), cores_per_tile, *layout)
+    kernel = _build_kernel(spec, g, choice, "winograd", spec.activation.defines).over([workers], [1])
+    scratch = spec.shared_scratch("tiles", workers, choice.points**2, values_per_cell)
+    kernel.bind_last(scratch, spec.table(edges), cores_per_tile, *layout)
 
     def launch(
         images: Array, weights: Array, bias: Array | None, output: Array, addend: Array | None = None
@@ -100,15 +91,15 @@ def build(task: Task, choice: Choice) -> Launcher:
     return launch
 
 
-def _build_overlap(task: Task, choice: Choice) -> Launcher:
+def _build_overlap(spec: PassSpec, choice: Choice) -> Launcher:
     """Build the transposed pass that tiles the errors, and adds up overlapping tiles of the result."""
-    g, panel = task.geometry, choice.columns * choice.width
+    g, panel = spec.geometry, choice.columns * choice.width
     edges = panel_edges(g.channels, choice.width, choice.columns)
-    (filters, _), workers = _filter_stage(task, flipped(g), choice, edges), min(task.device.cores, g.batch)
+    (filters, _), workers = _filter_stage(spec, flipped(g), choice, edges), min(spec.device.cores, g.batch)
     values_per_cell = _plane_stride(choice.chunk * g.filters) + _plane_stride(choice.chunk * panel)
-    scratch = task.shared_scratch("tiles", workers, choice.points**2, values_per_cell)
-    kernel = _build_kernel(task, g, choice, "winograd_overlap", {}).over([workers], [1])
-    kernel.bind_last(scratch, task.table(edges), len(edges) - 1)
+    scratch = spec.shared_scratch("tiles", workers, choice.points**2, values_per_cell)
+    kernel = _build_kernel(spec, g, choice, "winograd_overlap", {}).over([workers], [1])
+    kernel.bind_last(scratch, spec.table(edges), len(edges) - 1)
 
     def launch(errors: Array, weights: Array, bias: Array | None, images: Array) -> None:
         kernel(errors, filters(weights), bias, images)
@@ -116,30 +107,30 @@ def _build_overlap(task: Task, choice: Choice) -> Launcher:
     return launch
 
 
-def build_gradient(task: Task, choice: Choice) -> Launcher:
+def build_gradient(spec: PassSpec, choice: Choice) -> Launcher:
     """Build the filters' gradient."""
-    g, panel = task.geometry, choice.columns * choice.width
+    g, panel = spec.geometry, choice.columns * choice.width
     bands = panel_edges(g.filters, choice.width, choice.band // choice.width)
     panels = panel_edges(g.channels, choice.width, choice.columns)
     counts = len(bands) - 1, len(panels) - 1, choice.splits
-    workers = min(task.device.cores, math.prod(counts))
+    workers = min(spec.device.cores, math.prod(counts))
     chunks = ceil_div(tile_count(g, choice.points), choice.splits * choice.chunk)
     error_plane = _plane_stride(choice.chunk * choice.band + choice.rows)
     # Transformed errors can be used again only by a core that computes several panels of one band.
     is_reused = len(panels) > 2 and math.prod(counts) > workers
-    error_bytes = chunks * error_plane * choice.points**2 * task.dtype.itemsize
+    error_bytes = chunks * error_plane * choice.points**2 * spec.dtype.itemsize
     keeps_errors = is_reused and error_bytes <= _KEPT_ERROR_BYTES
     # A core's scratch memory holds the transformed images, the transformed errors, and the sums.
     values_per_cell = _plane_stride(choice.chunk * panel) + error_plane * (chunks if keeps_errors else 1)
     values_per_cell += _plane_stride(round_up(choice.band, choice.rows) * panel)
-    kernel = _build_kernel(task, g, choice, "winograd_gradient", {}).over([workers], [1])
+    kernel = _build_kernel(spec, g, choice, "winograd_gradient", {}).over([workers], [1])
     kernel.bind_last(
-        task.shared_scratch("tiles", workers, choice.points**2, values_per_cell),
-        *map(task.table, (bands, panels)),
+        spec.shared_scratch("tiles", workers, choice.points**2, values_per_cell),
+        *map(spec.table, (bands, panels)),
         *counts,
         keeps_errors,
     )
-    total = SplitSum(task, choice.splits, g.filters * g.depth)
+    total = SplitSum(spec, choice.splits, g.filters * g.depth)
 
     def launch(images: Array, errors: Array, result: Array) -> None:
         kernel(images, errors, total.target(result))
@@ -149,33 +140,33 @@ def build_gradient(task: Task, choice: Choice) -> Launcher:
 
 
 def _filter_stage(
-    task: Task, g: Geometry, choice: Choice, edges: list[int]
+    spec: PassSpec, g: Geometry, choice: Choice, edges: list[int]
 ) -> tuple[Stage, tuple[Array | int, ...]]:
     """Return the stage that gives the filters as the kernel reads them, and the arguments ``LAYOUT``.
 
     Those arguments say where each filter's taps lie before the transform.
     """
     panels, panel = len(edges) - 1, choice.columns * choice.width
-    if task.kind == "forward":
+    if spec.kind == "forward":
         # Without a band, the packed filters are only a step towards the transformed ones, and are not kept.
-        packing = task if choice.band else dataclasses.replace(task, keeps_filters=False)
+        packing = spec if choice.band else dataclasses.replace(spec, keeps_filters=False)
         columns = vector_starts(edges, choice)[..., None] + np.arange(choice.width)
         pack = packed_filters(packing, columns.reshape(panels, -1), choice.width)
         origins = np.arange(panels)[:, None] * g.depth * panel + np.arange(0, panel, choice.width)
         strides = g.channels * panel, panel
     else:  # The columns of this pass are the layer's channels, which lie side by side in the weights.
-        pack, origins, tap_stride = staged_weights(task), vector_starts(edges, choice), g.filters
+        pack, origins, tap_stride = staged_weights(spec), vector_starts(edges, choice), g.filters
         if choice.algorithm != "overlap":  # The filters are flipped by reading their taps backwards.
             origins, tap_stride = origins + (g.taps - 1) * g.filters, -g.filters
         strides = tap_stride, g.taps * g.filters
-    layout = task.table(origins), panels, *strides
+    layout = spec.table(origins), panels, *strides
     if choice.band:
         return pack, layout
-    kernel = _build_kernel(task, g, choice, "winograd_filters", task.activation.defines, source="winograd")
+    kernel = _build_kernel(spec, g, choice, "winograd_filters", spec.activation.defines, source="winograd")
     kernel.spread(panels * g.channels, choice.points**2 * panel).bind_last(*layout)
     shape = panels, choice.points**2, _plane_stride(g.channels * panel)
-    order = task.kind, g.taps, tuple(edges), choice.width, strides
-    return packed_weights(task, "transformed filters", order, kernel, shape, pack), layout
+    order = spec.kind, g.taps, tuple(edges), choice.width, strides
+    return packed_weights(spec, "transformed filters", order, kernel, shape, pack), layout
 
 
 def _plane_stride(values: int) -> int:
@@ -187,14 +178,14 @@ def _plane_stride(values: int) -> int:
 
 
 def _build_kernel(
-    task: Task, g: Geometry, choice: Choice, name: str, defines: dict[str, Any], source: str | None = None
+    spec: PassSpec, g: Geometry, choice: Choice, name: str, defines: dict[str, Any], source: str | None = None
 ) -> Kernel:
     sizes = {"BATCH": g.batch, "HEIGHT": g.y.size, "LENGTH": g.x.size, "CHANNELS": g.channels}
     sizes |= {"OUT_HEIGHT": g.y.outputs, "OUT_LENGTH": g.x.outputs, "FILTERS": g.filters}
     sizes |= {"TOP": g.y.before, "LEFT": g.x.before, "CHUNK": choice.chunk}
-    defines = defines | choice.block_defines | task.hot_defines
+    defines = defines | choice.block_defines | spec.hot_defines
     defines |= {"TAPS": g.y.taps, "BAND": choice.band} | _constants(choice.points)
-    return task.kernel(name, defines, source, sizes=sizes, elements=g.pixels * g.filters)
+    return spec.kernel(name, defines, source, sizes=sizes, elements=g.pixels * g.filters)
 
 
 def _constants(points: int) -> dict[str, Any]:
