@@ -9,9 +9,11 @@ import pytest
 from tests.support import Layer, assert_close, device_for
 from veles_lite.config import root
 from veles_lite.memory import Array
+from veles_lite.znicz.activation_functions import Activation
 from veles_lite.znicz.compute.product import candidates, passes, product_cpu, winograd
 from veles_lite.znicz.compute.product.geometry import Axis, Geometry
-from veles_lite.znicz.compute.product.spec import Choice, PassSpec
+from veles_lite.znicz.compute.product.spec import Choice, PassSpec, panel_edges
+from veles_lite.znicz.compute.product.split_sums import output_adder
 
 
 def check_pass(device, kind, g, choice=None, keeps_filters=False):
@@ -77,6 +79,25 @@ def test_every_tile_of_a_gpu(kind, g):
         (*candidates._GPU_TILES, candidates._SMALL_GPU_TILE), (8, 16)
     ):
         check_pass(device_for("gpu"), kind, g, Choice("direct", 1, rows, columns, depth, 2, side=side))
+
+
+@pytest.mark.parametrize(("count", "filters"), [(1, 1), (3, 8)])
+def test_added_parts_get_the_bias_the_addend_and_the_activation(ocl_device, rng, count, filters):
+    unit = Layer("activation_relu", ocl_device, np.ones((1, 4), "f4")).forward
+    spec = PassSpec(unit, "forward", Geometry(5, 2, filters), np.dtype("f4"), activation=Activation("tanh"))
+    parts = rng.standard_normal((count, 5, filters), "f4")
+    bias, addend = rng.standard_normal(filters, "f4"), rng.standard_normal((5, filters), "f4")
+    expected = spec.activation.value(parts.sum(0) + bias + addend)
+    result = Array(np.full((5, filters), np.nan, "f4"))
+    output_adder(spec, count)(Array(parts), result, Array(bias), Array(addend))
+    assert_close(result, expected)
+
+
+def test_the_last_panel_is_one_of_the_widest():
+    assert panel_edges(38, 4, 3) == [0, 8, 20, 28, 38]
+    for length, most_vectors in itertools.product(range(4, 100), (2, 3, 4)):
+        vectors = np.ceil(np.diff(panel_edges(length, 4, most_vectors)) / 4)
+        assert vectors[-1] == vectors.max() <= most_vectors
 
 
 def test_a_recorded_split_is_kept_on_a_card_of_another_size():

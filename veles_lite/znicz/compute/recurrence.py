@@ -265,9 +265,10 @@ class DirectionKernel:
         # All layers that share the recurrent weights share their packed copy too.
         recurrent_spec = dataclasses.replace(spec, weights=direction.arrays_of(spec.unit).recurrent_weights)
         layout = ("recurrent", is_backward, panel, device.profile)
-        self._packed = packed_copy(recurrent_spec, layout, (depth, padded_columns), spec.dtype).stage(pack)
+        self._packed = packed_copy(recurrent_spec, layout, (depth, padded_columns), spec.dtype).as_stage(pack)
 
-        # The kernels' SLOTS: two for the state, and going backward also the sums for the biases.
+        # Each sample has SLOTS rows of scratch memory. Two hold its state, and in the backward pass the
+        # others hold its sums for the biases.
         slots = (2 + gates + 1 if is_backward else 2) * round_up(units, width)
         # A group's scratch memory holds the result and the left operand of its product, and the slots.
         product_size = round_up(group_samples, rows) * (padded_columns + depth)

@@ -55,8 +55,8 @@ _WINOGRAD_BAND = 32
 #: A Winograd tile is at most this much wider than the filter. Wider ones round more coarsely, and this limit
 #: keeps the error within about 1e-5 of the largest value.
 _MOST_EXTRA_POINTS = 4
-#: An output tile is smaller than an input tile, and its transform costs this share of the input's.
-_OUTPUT_TRANSFORM_SHARE = 0.7
+#: An output tile is smaller than an input tile, and its transform costs this fraction of the input's.
+_OUTPUT_TRANSFORM_FRACTION = 0.7
 #: The algorithm ``"overlap"`` adds its tiles to the result, which costs this much more than storing them.
 _OVERLAP_FACTOR = 1.15
 #: A depthwise gradient is summed in parts. A part has at least this many pixels, by kernel profile, so that
@@ -153,7 +153,7 @@ def _product_shapes(spec: PassSpec) -> Iterator[_ProductShape]:
     on images with few channels, such as RGB. ``"thin"`` is for those, and its columns are the filters.
     """
     g = spec.geometry
-    inside = _share_inside(g.y) * _share_inside(g.x)
+    inside = _fraction_inside(g.y) * _fraction_inside(g.x)
     if spec.kind == "forward":
         yield _ProductShape("direct", g.groups, g.pixels, g.group_filters, g.depth * inside)
     elif spec.kind == "transposed":
@@ -167,8 +167,8 @@ def _product_shapes(spec: PassSpec) -> Iterator[_ProductShape]:
         yield _ProductShape("thin", g.groups, g.depth, g.group_filters, g.pixels)
 
 
-def _share_inside(axis: Axis) -> float:
-    """Return the share of all windows' taps that fall inside the image."""
+def _fraction_inside(axis: Axis) -> float:
+    """Return the fraction of all windows' taps that fall inside the image."""
     starts = range(-axis.before, axis.outputs * axis.stride - axis.before, axis.stride)
     inside = sum(0 <= start + tap * axis.dilation < axis.size for start in starts for tap in range(axis.taps))
     return inside / (axis.outputs * axis.taps)
@@ -246,7 +246,7 @@ def _rate_winograd(spec: PassSpec) -> _Rated:
             imbalance = round_up(g.batch, spec.device.cores) / g.batch
             output_tiles = g._replace(y=spec.geometry.y, x=spec.geometry.x)
             for cost, choice in _rate_winograd_images(spec, output_tiles, points):
-                if not choice.band:
+                if not choice.band:  # The kernel of "overlap" cannot transform filters as it goes.
                     cost = _OVERLAP_FACTOR * imbalance * cost * points**2
                     yield cost, choice.changed(algorithm="overlap", points=points)
 
@@ -255,17 +255,17 @@ def _rate_winograd_images(spec: PassSpec, g: Geometry, points: int) -> _Rated:
     """Rate the forward or the transposed pass, by the cost for one of the ``points**2`` cells of a tile.
 
     The cost has three terms: the products, the transforms of the tiles, and fetching the filters. The terms
-    grow as the working set outgrows the cache: `spilled` is the share of it that no longer fits, and
+    grow as the working set outgrows the cache: `spilled` is the fraction of it that no longer fits, and
     `cache_penalty` is the factor by which the transforms slow down.
     """
     tiles = winograd.tile_count(g, points)
     for step_cost, choice in _rate_winograd_blocks(spec, tiles, g.filters, min(g.channels, g.filters)):
         inputs, outputs = ceil_div(g.channels, choice.width), ceil_div(g.filters, choice.width)
-        transforms = _TRANSFORM_COST * tiles * (inputs + _OUTPUT_TRANSFORM_SHARE * outputs)
-        plane_bytes, panel = points**2 * spec.dtype.itemsize, choice.width * choice.columns
+        transforms = _TRANSFORM_COST * tiles * (inputs + _OUTPUT_TRANSFORM_FRACTION * outputs)
+        plane_bytes, panel_width = points**2 * spec.dtype.itemsize, choice.panel_width
         filter_bytes = plane_bytes * g.channels * g.filters
         for chunk in sorted({round_up(size, choice.rows) for size in (8, 16, 24, 32, 48)}):
-            tile_bytes = plane_bytes * chunk * (g.channels + panel)
+            tile_bytes = plane_bytes * chunk * (g.channels + panel_width)
             # Filters that do not fit the cache are fetched again for each chunk of tiles.
             spilled = min(1, max(0, (filter_bytes + tile_bytes) / _CACHE_BYTES - 1))
             filters = g.channels * outputs * (2 * _MEMORY_COST + (0.2 + 2 * spilled) * ceil_div(tiles, chunk))
@@ -276,7 +276,9 @@ def _rate_winograd_images(spec: PassSpec, g: Geometry, points: int) -> _Rated:
             continue
         # Large filters may instead be transformed a band of channels at a time, again for each chunk.
         for chunk in sorted({round_up(min(size, tiles), choice.rows) for size in (32, 64)}):
-            spilled = min(1, max(0, plane_bytes * (chunk + _WINOGRAD_BAND) * panel / _CACHE_BYTES - 0.6))
+            spilled = min(
+                1, max(0, plane_bytes * (chunk + _WINOGRAD_BAND) * panel_width / _CACHE_BYTES - 0.6)
+            )
             filters = g.channels * outputs * (_MEMORY_COST / 2 + 4 * ceil_div(tiles, chunk))
             products = step_cost * g.channels * (1 + (1 + 4 * spilled) / _WINOGRAD_BAND)
             yield products + 2 * transforms + filters, choice.changed(chunk=chunk, band=_WINOGRAD_BAND)
@@ -304,7 +306,7 @@ def _rate_winograd_gradient(spec: PassSpec, g: Geometry, points: int) -> _Rated:
             cache_penalty = (
                 1 + 0.5 * min(2, points**2 * working_set * spec.dtype.itemsize / _CACHE_BYTES) ** 2
             )
-            transformed_vectors = choice.columns + _OUTPUT_TRANSFORM_SHARE * vectors
+            transformed_vectors = choice.columns + _OUTPUT_TRANSFORM_FRACTION * vectors
             transforms = _TRANSFORM_COST * tiles * bands * panels * transformed_vectors
             products = bands * step_cost * tiles * (1 + 2 * cache_penalty / min(chunk, tiles))
             stores = splits * g.filters * ceil_div(g.channels, width) * _MEMORY_COST

@@ -36,7 +36,7 @@ _PEAK_RUNS = {"cpu": 4096, "gpu": 64}
 
 
 class Deltas:
-    """Computes the deltas and the bias's gradient from errors of `shape`, in one pass; see ``deltas.cl``."""
+    """Computes the deltas and the bias's gradient from errors of `shape`; see ``deltas.cl``."""
 
     def __init__(self, spec: PassSpec, shape: tuple[int, ...]) -> None:
         rows, channels = math.prod(shape[:-1]), shape[-1]
@@ -73,9 +73,9 @@ class Deltas:
 
 
 def fused_deltas(spec: PassSpec, sums: ChannelSums) -> Callable[..., Array]:
-    """Return a stand-in for `Deltas`, for errors whose producer has turned them into deltas already.
+    """Return a stand-in for `Deltas`, for errors that a fused kernel has already turned into deltas.
 
-    That producer also takes their partial `sums`, so only the bias's gradient remains to be added up.
+    That kernel also computes their partial `sums`, so only the bias's gradient remains to be added up.
     """
     count, _, channels = sums.parts.shape
     add_parts = parts_adder(spec, count, channels)

@@ -5,7 +5,7 @@ There are two sets of kernels. The *general kernels* of ``depthwise.cl`` serve a
 
 A line kernel goes through the images one line of pixels at a time, and keeps the last few lines in a ring
 buffer. A work-item takes a *band* of the channels over a *part* of the lines. The backward kernel computes
-all gradients in one pass. Both kernels can be fused with neighbouring layers: they can compute an operand
+all gradients in one launch. Both kernels can be fused with neighbouring layers: they can compute an operand
 from its formula, a `Producer`, instead of loading it, and can sum their result for a batch normalisation.
 """
 
@@ -27,7 +27,7 @@ from veles_lite.znicz.compute.formula.producers import Argument, Producer, argum
 from veles_lite.znicz.compute.product.geometry import Axis, Geometry
 from veles_lite.znicz.compute.product.spec import Choice, Launcher, PassSpec
 from veles_lite.znicz.compute.product.split_sums import SplitSum
-from veles_lite.znicz.compute.product.stages import packed_filters, staged
+from veles_lite.znicz.compute.product.stages import filter_panels_stage, float16_stage
 
 #: A *run* is the neighbouring sums that a work-item keeps in registers. This is its length in the general
 #: kernels, by kernel profile.
@@ -39,7 +39,7 @@ _MOST_TAPS, _MOST_STRIDE = 7, 2
 _RING_BYTES = 192 * 1024
 #: The channels are cut into bands until each core has this many work-items, which evens out the cores' load.
 _ITEMS_PER_CORE = 4
-#: But no band is made narrower than this for that purpose, so that it still reads several cache lines.
+#: A band is not made narrower than this to even out the load, so that it still reads several cache lines.
 _LEAST_BAND_BYTES = 512
 #: A line of the ring is rounded up to whole runs of pixels, which adds at most this many.
 _MOST_SPARE_PIXELS = 16
@@ -65,12 +65,12 @@ def build(spec: PassSpec, choice: Choice) -> Launcher:
     runs = batch * height * ceil_div(length, run)
     kernel = _general_kernel(spec, choice, "depthwise_images")
     kernel.spread(runs * (g.channels // choice.width), choice.width * g.taps * run)
-    stage = staged(spec, source_shape)
+    stage_source = float16_stage(spec, source_shape)
     # One panel with all filters as its columns gives the layout (taps, channels).
-    filters = packed_filters(spec, np.arange(g.filters)[None], lanes=1)
+    stage_weights = filter_panels_stage(spec, np.arange(g.filters)[None], most_lanes=1)
 
     def launch(images: Array, weights: Array, bias: Array | None, output: Array) -> None:
-        kernel(stage(images), filters(weights), bias, output)
+        kernel(stage_source(images), stage_weights(weights), bias, output)
 
     return launch
 
@@ -81,8 +81,8 @@ def build_gradient(spec: PassSpec, choice: Choice) -> Launcher:
     kernel = _general_kernel(spec, choice, "depthwise_filters")
     runs = choice.splits * g.y.taps * ceil_div(g.x.taps, _RUN_LENGTHS[spec.device.profile])
     kernel.spread(runs * (g.channels // choice.width), choice.width * g.pixels * g.taps // runs)
-    stage_images, stage_errors = staged(spec, g.input_shape), staged(spec, g.output_shape)
-    total = SplitSum(spec, choice.splits, g.taps * g.channels, g.channels)
+    stage_images, stage_errors = float16_stage(spec, g.input_shape), float16_stage(spec, g.output_shape)
+    total = SplitSum(spec, choice.splits, g.taps * g.channels, transposed_columns=g.channels)
 
     def launch(images: Array, errors: Array, result: Array) -> None:
         kernel(stage_images(images), stage_errors(errors), total.target(result), choice.splits)
@@ -149,9 +149,9 @@ class _LineKernel:
         #: The Arrays of the present launch, by the names of the unit's attributes.
         self._operands: dict[str, Array] = {}
         channels, width = spec.geometry.channels, _vector_width(spec)
-        # Each vector of channels is a panel. The last one starts early, so that it ends with the channels.
+        # Each vector of channels is a panel. The last one is moved back to end at the last channel.
         starts = np.minimum(np.arange(0, channels, width), channels - width)
-        self._filters = packed_filters(spec, starts[:, None] + np.arange(width), width)
+        self._stage_weights = filter_panels_stage(spec, starts[:, None] + np.arange(width), width)
 
     def _operand(self, name: str, shape: tuple[int, ...]) -> Producer:
         """Return the formula for the unit's Array `name`: a fused neighbour's, or else a plain load."""
@@ -167,7 +167,7 @@ class _LineKernel:
         ring: _Ring,
         defines: Mapping[str, Any],
     ) -> None:
-        """Build the kernel `name`, divide its work, and allocate the sums that it takes for a neighbour."""
+        """Build the kernel `name`, divide its work, and allocate the sums that a neighbour needs from it."""
         import pyopencl as cl
 
         spec, g, width = self._spec, self._spec.geometry, _vector_width(self._spec)
@@ -215,7 +215,7 @@ class _LineKernel:
 
 
 class _LinesForward(_LineKernel):
-    """The forward pass. It can also take the moments that a following batch normalisation needs."""
+    """The forward pass. It can also compute the moments that a following batch normalisation needs."""
 
     def __init__(self, spec: PassSpec) -> None:
         super().__init__(spec)
@@ -236,11 +236,11 @@ class _LinesForward(_LineKernel):
         moments = self._wanted_sums()
         # The moments must leave out the spare rows of a short batch.
         samples = self._images.samples if moments is None else self._spec.unit.current_batch_size  # type: ignore[attr-defined]
-        self._launch(self._filters(weights), bias, output, moments, samples)
+        self._launch(self._stage_weights(weights), bias, output, moments, samples)
 
 
 class LinesBackward(_LineKernel):
-    """Computes the gradients of a depthwise layer's input, filters and bias in one pass.
+    """Computes the gradients of a depthwise layer's input, filters and bias in one launch.
 
     It takes the errors at the layer's output, and multiplies them by the slope of the layer's activation.
     """
@@ -266,7 +266,7 @@ class LinesBackward(_LineKernel):
             ring=_Ring(lines=ceil_div(y.taps, y.stride), length=length, sums=g.taps + _EXTRA_SUMS),
             defines={"BACKWARD": True, "RUN": run, "PADDING": padding, "FACTORS": len(factors)},
         )
-        self._weights_sum = SplitSum(spec, self._parts, g.taps * g.channels, g.channels)
+        self._weights_sum = SplitSum(spec, self._parts, g.taps * g.channels, transposed_columns=g.channels)
         self._bias_sum = SplitSum(spec, self._parts, g.channels, purpose="parts of a bias")
 
     def __call__(
@@ -280,7 +280,7 @@ class LinesBackward(_LineKernel):
         """Launch on the unit's Arrays, given by name. A result that is None is not computed."""
         self._operands.update(operands)
         sums = [(self._weights_sum, gradient_weights), (self._bias_sum, gradient_bias)]
-        filters = self._filters(operands["weights"]) if err_input else None
+        filters = self._stage_weights(operands["weights"]) if err_input else None
         targets = (result and total.target(result) for total, result in sums)
         self._launch(filters, err_input, *targets, self._wanted_sums(), samples)
         for total, result in sums:
@@ -339,7 +339,9 @@ def _run_length(length: int, stride: int = 1) -> int:
 
 
 def _part_lines(lines: int, length: int) -> int:
-    """Return the lines in one part. They depend on the shape alone, so any number of cores sums alike.
+    """Return the number of lines in one part.
+
+    It depends only on the shape, so the sums have the same order on any number of cores.
 
     The number of parts is a power of two near an eighth of the square root of the pixels. So the sums
     within a part and the sum across the parts both stay short, which limits their rounding errors.

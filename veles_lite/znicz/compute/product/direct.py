@@ -20,14 +20,15 @@ from veles_lite.znicz.compute.product.candidates import candidates
 from veles_lite.znicz.compute.product.geometry import Geometry
 from veles_lite.znicz.compute.product.index_maps import Block, IndexMap
 from veles_lite.znicz.compute.product.spec import Choice, Launcher, PassSpec
-from veles_lite.znicz.compute.product.split_sums import SplitSum
-from veles_lite.znicz.compute.product.stages import staged, staged_weights, staged_with_padding
+from veles_lite.znicz.compute.product.split_sums import SplitSum, output_adder
+from veles_lite.znicz.compute.product.stages import float16_stage, float16_weights_stage, padding_stage
 
 
 def build(spec: PassSpec, choice: Choice) -> Launcher:
     """Build the forward or the transposed pass."""
     g, is_forward = spec.geometry, spec.kind == "forward"
-    stage, filters = staged(spec, g.input_shape if is_forward else g.output_shape), staged_weights(spec)
+    stage_source = float16_stage(spec, g.input_shape if is_forward else g.output_shape)
+    stage_weights = float16_weights_stage(spec)
     index_map = index_maps.forward(g) if is_forward else index_maps.transposed(g)
     if choice.splits == 1:
         product = _build_product(spec, index_map, choice)
@@ -37,7 +38,7 @@ def build(spec: PassSpec, choice: Choice) -> Launcher:
     def launch(
         source: Array, weights: Array, bias: Array | None, result: Array, addend: Array | None = None
     ) -> None:
-        product(stage(source), filters(weights), bias, addend, result)
+        product(stage_source(source), stage_weights(weights), bias, addend, result)
 
     return launch
 
@@ -51,9 +52,9 @@ def build_gradient(spec: PassSpec, choice: Choice) -> Launcher:
     g, is_thin = spec.geometry, choice.algorithm == "thin"
     index_map = index_maps.thin_gradient(g.with_padding_included()) if is_thin else index_maps.gradient(g)
     product = _build_product(spec, index_map, choice)
-    stage_images = staged_with_padding(spec) if is_thin else staged(spec, g.input_shape)
-    stage_errors = staged(spec, g.output_shape)
-    total = SplitSum(spec, choice.splits, g.filters * g.depth, g.filters if is_thin else 1)
+    stage_images = padding_stage(spec) if is_thin else float16_stage(spec, g.input_shape)
+    stage_errors = float16_stage(spec, g.output_shape)
+    total = SplitSum(spec, choice.splits, g.filters * g.depth, transposed_columns=g.filters if is_thin else 1)
 
     def launch(images: Array, errors: Array, result: Array) -> None:
         images, errors = stage_images(images), stage_errors(errors)
@@ -65,19 +66,22 @@ def build_gradient(spec: PassSpec, choice: Choice) -> Launcher:
 
 
 def _build_product(spec: PassSpec, index_map: IndexMap, choice: Choice) -> Launcher:
-    """Return a function of A, B, the bias or None, the addend or None, and C. C has a part for each split."""
+    """Return a function of A, B, the bias or None, the addend or None, and C, that launches ``C = A @ B``.
+
+    If the choice splits the sums, C receives all their parts, one whole result after another.
+    """
     return (product_cpu if spec.device.profile == "cpu" else product_gpu).build(spec, index_map, choice)
 
 
 def _build_split_product(spec: PassSpec, index_map: IndexMap, choice: Choice) -> Launcher:
     """Like `_build_product`, but a second launch adds the parts, the bias and the addend into a single C."""
     product = _build_product(dataclasses.replace(spec, activation=Activation()), index_map, choice)
-    *_, channels = spec.result_shape
-    total = SplitSum(spec, choice.splits, math.prod(spec.result_shape), channels, activation=spec.activation)
+    parts = spec.shared_scratch("parts", choice.splits, math.prod(spec.result_shape))
+    add_parts = output_adder(spec, choice.splits)
 
     def launch(a: Array, b: Array, bias: Array | None, addend: Array | None, result: Array) -> None:
-        product(a, b, None, None, total.target(result))
-        total.finish(result, bias, addend)
+        product(a, b, None, None, parts)
+        add_parts(parts, result, bias, addend)
 
     return launch
 

@@ -6,8 +6,8 @@ in C of each row of the result. Its table of *steps* has the offsets in A and in
 a step is one channel at one tap of its window, and a column is a filter.
 
 Pixels fall into *classes* by which taps of their window lie inside the image: the interior, the edges, the
-corners and, in a strided transposed pass, each phase of the stride. A class sums over the steps of its own
-taps only, so padding needs neither arithmetic nor bounds checks.
+corners and, in a strided transposed pass, each *phase*, which is a pixel's position modulo the stride. A
+class sums over the steps of its own taps only, so padding needs neither arithmetic nor bounds checks.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ _SPARE_ROWS = 7
 
 
 class Block(NamedTuple):
-    """A part of C: some rows that all sum over the same runs of steps.
+    """A piece of C: some rows that all sum over the same *runs*, which are ranges of consecutive steps.
 
     The bases are added to every offset in A, B and C. `group` selects the block's part of the bias.
     """

@@ -1,4 +1,8 @@
-"""Chooses how each pass is computed, builds it, and tunes the choice by timing the candidates."""
+"""Chooses how each pass is computed, builds it, and tunes the choice by timing the candidates.
+
+A pass is one of a layer's three products: its output, its input's gradient or its weights' gradient. See the
+package's docstring.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +27,8 @@ from veles_lite.znicz.compute.product import depthwise, direct, winograd
 from veles_lite.znicz.compute.product.candidates import MOST_GPU_SPLITS, candidates
 from veles_lite.znicz.compute.product.spec import Choice, Launcher, PassSpec
 
-#: The module that implements each algorithm.
+#: The module that implements each algorithm. ``"thin"`` is a variant of ``"direct"`` for the weights'
+#: gradient of a layer with few channels. ``"overlap"`` is ``"winograd"``'s variant for the input's gradient.
 ALGORITHMS = {
     "direct": direct,
     "thin": direct,
@@ -42,16 +47,16 @@ class _Variant(NamedTuple):
 
 _VARIANTS = {"thin": _Variant("gradient", "direct"), "overlap": _Variant("transposed", "winograd")}
 
-#: How far a tuned kernel's result may be from NumPy's, as a share of the largest value.
+#: How far a tuned kernel's result may be from NumPy's, as a fraction of the largest value.
 _TOLERANCE = {"float32": 1e-4, "float64": 1e-10}
 #: A candidate is timed in this many rounds of about this length, and the median counts.
 _TUNING_ROUNDS, _ROUND_SECONDS = 7, 0.005
 #: The default's time is multiplied by this, so that another choice cannot win by the noise of timing alone.
 _DEFAULT_ADVANTAGE = 0.97
 
-#: For weights that are kept packed, the number of vectors in a panel of their first packed copy.
-_PANEL_COLUMNS: WeakKeyDictionary[Array, int] = WeakKeyDictionary()
-#: Smaller weights stay in the cache, where the best register block gains more than a second copy costs.
+#: For each Array of weights that is kept packed, the `Choice.columns` of the first pass that packed it.
+_FIRST_COLUMNS: WeakKeyDictionary[Array, int] = WeakKeyDictionary()
+#: For weights below this size, a second packed copy is cheap. So each pass takes its best register block.
 _LEAST_SHARED_BYTES = 256 * 1024
 
 
@@ -68,7 +73,7 @@ def build(spec: PassSpec, choice: Choice) -> Launcher:
 def takes_addend(spec: PassSpec, algorithm: str) -> bool:
     """Whether the pass can add another Array, such as a residual connection, to its result.
 
-    With ``"auto"``, a snapshot or tuning may bring any algorithm that applies, so all of them must be able.
+    With ``"auto"``, the algorithm is not known yet, so this is true only if every possible one can add.
     """
     if algorithm != "auto":
         return _algorithm_for(spec.kind, algorithm) in ("direct", "winograd")
@@ -94,17 +99,19 @@ def _estimated_choice(spec: PassSpec, allowed: list[Choice]) -> Choice:
     the order of any sum, so the results do not depend on which pass came first.
     """
     best, weights = allowed[0], spec.weights
-    if weights is None or not spec.keeps_filters or best.side or weights.nbytes < _LEAST_SHARED_BYTES:
+    if weights is None or not spec.keeps_filters or best.is_gpu_product:
         return best
-    columns = _PANEL_COLUMNS.setdefault(weights, best.columns)
-    # Winograd's chunk counts tiles, in whole register blocks. The direct product's chunk orders its sums.
-    sharing = (
-        each
-        for each in allowed
-        if each
-        == best.changed(rows=each.rows, columns=columns, chunk=each.chunk if best.points else best.chunk)
-    )
-    return next(sharing, best)
+    if weights.nbytes < _LEAST_SHARED_BYTES:
+        return best
+    columns = _FIRST_COLUMNS.setdefault(weights, best.columns)
+
+    def can_replace_best(choice: Choice) -> bool:
+        # Winograd's chunk is a multiple of the block's rows, so it may change with them. The direct product's
+        # chunk must not, since that would change the rounding.
+        chunk = choice.chunk if best.is_winograd else best.chunk
+        return choice == best.changed(rows=choice.rows, columns=columns, chunk=chunk)
+
+    return next(filter(can_replace_best, allowed), best)
 
 
 def allowed_choices(spec: PassSpec, algorithm: str) -> list[Choice]:
@@ -129,9 +136,9 @@ def _algorithm_for(kind: str, algorithm: str) -> str:
 def _stored_choice(spec: PassSpec, allowed: list[Choice], fields: Any) -> Choice | None:
     """Return the allowed choice that the stored `fields` describe, if there is one.
 
-    The fields come from a file, and reach kernels as text and as sizes, so they count only if they name a
-    candidate. The number of splits is the exception: candidates derive it from the number of cores, and
-    the stored one is kept so that sums keep their order on another machine.
+    The fields come from an untrusted file and end up in a kernel's source, so they are accepted only if they
+    match a candidate. The number of splits need not match, since candidates derive it from the number of
+    cores. The stored number is kept, so that sums keep their order on another machine.
     """
     if not isinstance(fields, Mapping) or type(splits := fields.get("splits")) is not int:
         return None
@@ -139,8 +146,8 @@ def _stored_choice(spec: PassSpec, allowed: list[Choice], fields: Any) -> Choice
     if choice is None:
         # In a gradient other than Winograd's, and in any product on a GPU, the splits alone fix the order
         # of the sums. So any candidate of the same algorithm gives the stored choice's results.
-        same_algorithm = (c for c in allowed if c.algorithm == fields.get("algorithm") and not c.points)
-        choice = next((c for c in same_algorithm if spec.kind == "gradient" or c.side), None)
+        same_algorithm = (c for c in allowed if c.algorithm == fields.get("algorithm") and not c.is_winograd)
+        choice = next((c for c in same_algorithm if spec.kind == "gradient" or c.is_gpu_product), None)
     if choice is None:
         return None
     return choice.changed(splits=splits) if 1 <= splits <= _most_splits(spec, choice) else choice
@@ -149,8 +156,10 @@ def _stored_choice(spec: PassSpec, allowed: list[Choice], fields: Any) -> Choice
 def _most_splits(spec: PassSpec, choice: Choice) -> int:
     """Return the largest number of partial sums that the kernels of `choice` can take."""
     if spec.kind != "gradient":
-        return MOST_GPU_SPLITS if choice.side else 1
-    return winograd.tile_count(spec.geometry, choice.points) if choice.points else spec.geometry.pixels
+        return MOST_GPU_SPLITS if choice.is_gpu_product else 1
+    if choice.is_winograd:
+        return winograd.tile_count(spec.geometry, choice.points)
+    return spec.geometry.pixels
 
 
 class Outcome(NamedTuple):
@@ -158,6 +167,7 @@ class Outcome(NamedTuple):
 
     winner: Choice | None
     seconds: float
+    #: The time of the choice that would be made without tuning, or None if that one gave wrong numbers.
     default_seconds: float | None
     rejected: list[Choice]
 
@@ -170,7 +180,7 @@ def shortlist(spec: PassSpec, algorithm: str, count: int) -> list[Choice]:
     """
     families = defaultdict(list)
     for choice in allowed_choices(spec, algorithm):
-        gpu_settings = (choice.chunk, choice.splits > 1) if choice.side else ()
+        gpu_settings = (choice.chunk, choice.splits > 1) if choice.is_gpu_product else ()
         families[choice.algorithm, choice.points, choice.width, gpu_settings].append(choice)
     interleaved = itertools.chain(*itertools.zip_longest(*families.values()))
     return [choice for choice in interleaved if choice is not None][:count]

@@ -32,9 +32,10 @@ _TILE_BYTES = 256 * 1024
 _CACHED_A_BYTES = 256 * 1024
 #: Steps of A that lie more bytes apart than this crowd into few sets of the cache, so A is then packed.
 _MOST_A_STRIDE = 768
-#: With fewer panels than this, a packed A would be read too seldom to pay off, so the limit is higher.
+#: With few panels, a packed A is read too seldom to pay off. So below `_FEW_PANELS` panels, the higher limit
+#: `_MOST_A_STRIDE_FOR_FEW` takes the place of `_MOST_A_STRIDE`.
 _FEW_PANELS, _MOST_A_STRIDE_FOR_FEW = 3, 2048
-#: The rows that one phase of a strided pass computes before the next phase takes its turn.
+#: The rows that one block computes before the next takes its turn; see `_Sheet.interleaved_blocks`.
 _TURN_ROWS = 384
 #: The rows of A that are packed together. It must equal the kernel's ``SLOT``.
 _SLOT = 8
@@ -109,7 +110,8 @@ class _Sheet(NamedTuple):
     def interleaved_blocks(self, multiple: int) -> list[Block]:
         """Return the blocks, cut so that large ones take turns.
 
-        The phases of a strided pass read the same A and write between each other, so both stay in the cache.
+        In a strided transposed pass, the blocks read the same rows of A and write interleaved rows of C. If
+        they take turns, those rows are still in the cache for the next block.
         """
         if len(self.blocks) < 2:
             return self.blocks
@@ -129,22 +131,22 @@ def build(spec: PassSpec, product: IndexMap, choice: Choice) -> Launcher:
     runs, edges = spec.table(schedule.runs), spec.table(schedule.edges)
     strides = product.column_stride, schedule.adjacent_steps, schedule.packed_rows
 
-    def kernel_for(jobs: list[_Job], ends: list[int], workspace: Array, packs_b: bool) -> Kernel:
-        tables = rows, steps, spec.table(jobs), spec.table(ends), runs, edges
-        kernel = program.kernel("product_cpu").over([len(ends) - 1], [1])
+    def kernel_for(jobs: list[_Job], job_edges: list[int], workspace: Array, packs_b: bool) -> Kernel:
+        tables = rows, steps, spec.table(jobs), spec.table(job_edges), runs, edges
+        kernel = program.kernel("product_cpu").over([len(job_edges) - 1], [1])
         return kernel.bind_last(*tables, workspace, *strides, packs_b)
 
     if not spec.keeps_filters:
         workspace = spec.shared_scratch("tiles", schedule.workspace_size)
-        return kernel_for(schedule.jobs, schedule.ends, workspace, packs_b=True)
+        return kernel_for(schedule.jobs, schedule.job_edges, workspace, packs_b=True)
 
     # The workspace is a packed copy of the weights, in which cores share tiles. A launch of its own fills
     # it, so that no core reads a tile while another writes it.
     copy = packed_copy(spec, schedule.kept_layout(), (schedule.workspace_size,), spec.dtype)
     pack = kernel_for(*schedule.packing_jobs(), copy.array, packs_b=True)
-    multiply = kernel_for(schedule.jobs, schedule.ends, copy.array, packs_b=False)
+    multiply = kernel_for(schedule.jobs, schedule.job_edges, copy.array, packs_b=False)
     # Packing needs only B, so A, the bias, the addend and C are None.
-    refresh = copy.stage(lambda b, workspace: pack(None, b, None, None, None))
+    refresh = copy.as_stage(lambda b, workspace: pack(None, b, None, None, None))
 
     def launch(a: Array, b: Array, bias: Array | None, addend: Array | None, c: Array) -> None:
         refresh(b)
@@ -173,8 +175,8 @@ class _Schedule:
         self.jobs: list[_Job] = []
         #: The first run is a dummy, because OpenCL has no empty buffers.
         self.runs = [_Run(0, 0, 0)]
-        #: Where each core's jobs begin and end.
-        self.ends = [0]
+        #: Core i runs the jobs from ``job_edges[i]`` to ``job_edges[i + 1]``.
+        self.job_edges = [0]
         self.workspace_size = 0
         self._depth, self._tile_panels = self._tile_shape()
         sheets = list(self._sheets())
@@ -200,7 +202,7 @@ class _Schedule:
         """Return a job without rows for each tile, which only packs it, and where each core's jobs end."""
         tiles = {(job.tile_offset, job.end_step): job for job in self.jobs}
         jobs = [job._replace(end_row=job.first_row, blocks_before=0) for job in tiles.values()]
-        cores = min(len(jobs), len(self.ends) - 1)
+        cores = min(len(jobs), len(self.job_edges) - 1)
         return jobs, [len(jobs) * core // cores for core in range(cores + 1)]
 
     def _lay_out_kept_chunks(self, sheets: list[_Sheet]) -> dict[tuple[int, int, int], int]:
@@ -218,12 +220,13 @@ class _Schedule:
         return offsets
 
     def _vector_count(self, first_panel: int, end_panel: int) -> int:
+        """Return how many vectors the panels from `first_panel` to `end_panel` have together."""
         return ceil_div(self.edges[end_panel] - self.edges[first_panel], self._choice.width)
 
     def _tile_shape(self) -> tuple[int, list[int]]:
         """Return the most steps that a tile has, and the panels at which the tiles begin and end."""
         spec, product, choice = self._spec, self._product, self._choice
-        panels, panel = len(self.edges) - 1, choice.columns * choice.width
+        panels = len(self.edges) - 1
         steps = ceil_div(product.steps.length, choice.splits)
         # A chunk may grow to twice its size if all of B then makes a single tile.
         is_one_tile = (
@@ -235,7 +238,7 @@ class _Schedule:
         columns = _TILE_BYTES // spec.dtype.itemsize // depth
         if rows * steps * spec.dtype.itemsize <= _CACHED_A_BYTES and not product.sums_over_pixels:
             columns = min(columns, max(_LEAST_TILE_COLUMNS, rows))
-        count = ceil_div(panels, max(1, columns // panel))
+        count = ceil_div(panels, max(1, columns // choice.panel_width))
         # Cores that share a tile each pack it. With few rows it is cheaper for them to divide the columns.
         if rows < product.columns and product.repeats * choice.splits == 1:
             count = min(panels, round_up(count, spec.device.cores))
@@ -274,7 +277,7 @@ class _Schedule:
         return (steps[first : first + size] for first in range(0, len(steps), size))
 
     def _cost(self, sheet: _Sheet) -> int:
-        """Return the work of a sheet in vector multiply-adds, with that of packing its tiles."""
+        """Return the work of a sheet in vector multiply-adds, including the work of packing its tiles."""
         vectors = self._vector_count(sheet.panels.start, sheet.panels.stop)
         sums = sum(
             len(block.rows) * (sum(map(len, block.steps)) + _STEPS_PER_BLOCK) for block in sheet.blocks
@@ -318,7 +321,7 @@ class _Schedule:
                 size = self._vector_count(job.first_panel, job.end_panel) * self._choice.width * depth
                 self.workspace_size = max(self.workspace_size, offset + _round_to_cache_lines(size), 1)
             self.jobs += self._complete_jobs(jobs, offset, is_last=jobs is tiles[-1])
-        self.ends.append(len(self.jobs))
+        self.job_edges.append(len(self.jobs))
 
     def _complete_jobs(self, jobs: list[_Job], offset: int, is_last: bool) -> Iterator[_Job]:
         """Yield the jobs of the tile at `offset`, each with its share of prefetching the next tile."""

@@ -1,8 +1,7 @@
-"""What the algorithms of the matrix product share.
+"""A `PassSpec` says which pass a unit needs, and a `Choice` says how to compute it.
 
-A `PassSpec` says which pass a unit needs, and a `Choice` says how to compute it. A `Stage` converts an operand
-into the form that a kernel reads: padded, rounded to float16, or *packed*, which means reordered so that the
-kernel reads it in sequence. A `SplitSum` adds up a result that was computed in parts.
+Each algorithm takes one of each, builds its kernels, and returns a `Launcher`. The package's docstring
+introduces the three passes.
 """
 
 from __future__ import annotations
@@ -36,29 +35,48 @@ _SHARED_SCRATCH: WeakKeyDictionary[object, dict[Hashable, tuple[Array, int | Non
 class Choice:
     """How a pass is computed. Together with the device, a choice fixes every bit of the result.
 
-    Snapshots and tuning records store these fields under their names.
+    Snapshots and tuning records store these fields under their names, so the names cannot change. An
+    algorithm leaves the fields that it does not use at their defaults.
     """
 
     #: A key of `passes.ALGORITHMS`.
     algorithm: str
     #: The number of values in a vector.
     width: int = 1
-    #: The block of sums that stays in registers: its rows, and the vectors in each row.
+    #: The height of the *register block*, which is the piece of the result that is summed in registers.
     rows: int = 1
+    #: The width of the register block, in vectors. So it spans ``columns * width`` columns of the result.
     columns: int = 1
-    #: How much is handled in one go: terms of a product's sums, or Winograd tiles.
+    #: How much is handled at a time: terms of the sums in a direct product, and tiles in Winograd's method.
     chunk: int = 1
-    #: The number of partial sums (split-K). A CPU splits only gradients, and a GPU any product.
+    #: The number of parts into which each sum is cut (split-K). A CPU splits only the weights' gradient.
     splits: int = 1
-    #: The side of a Winograd tile, or 0 for other algorithms.
+    #: The side of an input tile of Winograd's method, in pixels. It is 0 for the other algorithms.
     points: int = 0
-    #: For Winograd's gradient, the filters that a core takes at once. For its other passes, the channels
-    #: of the filters that are transformed just before use, or 0 if all are transformed beforehand.
+    #: This is only for Winograd's method. In the weights' gradient, it is how many filters a core takes at a
+    #: time. In the other passes, it is how many channels of the filters are transformed at a time, just
+    #: before use. There, 0 means that all are transformed beforehand.
     band: int = 0
-    #: The side of a GPU's square work-group, or 0 on a CPU.
+    #: The direct product on a GPU has work-groups of ``side * side`` work-items. It is 0 for other kernels.
     side: int = 0
 
+    @property
+    def is_winograd(self) -> bool:
+        """Whether the algorithm is ``"winograd"`` or its variant ``"overlap"``."""
+        return self.points > 0
+
+    @property
+    def is_gpu_product(self) -> bool:
+        """Whether the pass is computed by ``product_gpu.cl``."""
+        return self.side > 0
+
+    @property
+    def panel_width(self) -> int:
+        """The number of columns that a register block spans on a CPU; see `panel_edges`."""
+        return self.columns * self.width
+
     def changed(self, **fields: Any) -> Choice:
+        """Return a copy in which `fields` have other values."""
         return dataclasses.replace(self, **fields)
 
     @property
@@ -72,7 +90,7 @@ class PassSpec:
     """One pass that a unit needs, with helpers that build its kernels and allocate its buffers."""
 
     unit: AcceleratedUnit
-    #: One of ``"forward"``, ``"transposed"`` and ``"gradient"``.
+    #: ``"forward"``, ``"transposed"`` for the input's gradient, or ``"gradient"`` for the weights' gradient.
     kind: str
     geometry: Geometry
     dtype: np.dtype
@@ -80,11 +98,13 @@ class PassSpec:
     rounds_to_float16: bool = False
     #: The function that is applied to the result as it is stored.
     activation: Activation = dataclasses.field(default_factory=Activation)
-    #: Whether the weights seldom change, so that a packed copy of them is worth its memory.
+    #: Whether a packed copy of the weights is kept between launches. That pays where they seldom change, as
+    #: in prediction. Otherwise they are packed anew for each launch; see `stages`.
     keeps_filters: bool = False
-    #: A prefix that tells this pass from another of the same kind in its unit.
+    #: A prefix for `key`, where a unit has two passes of one kind. For example, an LSTM has a ``"gradient"``
+    #: for the weights of its input, and a ``"recurrent gradient"`` for those of its state.
     role: str = ""
-    #: The weights that the pass will be given. Tasks that name the same Array share its packed copies.
+    #: The weights that the pass will be given. Passes that name the same Array share its packed copies.
     weights: Array | None = None
 
     @property
@@ -98,7 +118,7 @@ class PassSpec:
 
     @property
     def operand(self) -> np.dtype:
-        """The type in which the kernels read their operands."""
+        """The dtype in which the kernels read their two operands."""
         return np.dtype(np.float16) if self.rounds_to_float16 else self.dtype
 
     @property
@@ -114,7 +134,7 @@ class PassSpec:
         return {"USE_AVX512": self.device.uses_avx512}
 
     def program(self, source: str, defines: dict[str, Any], **options: Any) -> Program:
-        """Build the kernel file `source` for this task's operands. `options` go to ``build_program``."""
+        """Build the kernel file `source` for this pass's dtypes. `options` go to ``build_program``."""
         defines = {"HALF_OPERANDS": self.rounds_to_float16, **defines}
         return self.unit.build_program(defines, dtype=self.dtype, sources=[source], **options)
 
@@ -123,7 +143,7 @@ class PassSpec:
         return self.program(source or name, defines, **options).kernel(name)
 
     def scratch(self, shape: tuple[int, ...], dtype: DTypeLike | None = None) -> Array:
-        """Allocate a buffer that belongs to this pass alone."""
+        """Allocate a buffer of zeros that belongs to this pass alone."""
         dtype = self.dtype if dtype is None else dtype
         refuse_oversized(f"The work space of {self.unit}", shape, dtype, self.device)
         array = Array(aligned_zeros(shape, dtype))
@@ -139,12 +159,13 @@ class PassSpec:
         owner = self.unit if self.unit.workflow is None else self.unit.workflow
         buffers = _SHARED_SCRATCH.setdefault(owner, {})
         key, size = (purpose, self.dtype, self.device), math.prod(shape)
-        array, initial_version = buffers.get(key, (Array(), None))
+        array, version_when_new = buffers.get(key, (Array(), None))
         if array.size < size:
             refuse_oversized(f"The work space of {self.unit}", shape, self.dtype, self.device)
-            # The Array grows in place only until it is first used. After that, the kernels that have run
-            # on it would refuse another size, so they keep it and a new one is made.
-            if array.version != initial_version:
+            # An unused Array grows in place, so that the units that hold it go on sharing it. A used one must
+            # be replaced instead, because a kernel refuses an Array whose size has changed since a launch.
+            has_been_used = array.version != version_when_new
+            if has_been_used:
                 array = Array()
             array.reset(aligned_zeros(size, self.dtype))
             array.initialize(self.device)
@@ -159,18 +180,25 @@ class PassSpec:
 
 
 def panel_edges(length: int, width: int, most_vectors: int) -> list[int]:
-    """Cut `length` columns evenly into *panels* of at most `most_vectors`, and return the panels' bounds.
+    """Cut the `length` columns of a product's result into panels, and return the bounds between the panels.
 
-    Where `width` does not divide `length`, the last vector starts early and overlaps its neighbour. The
-    widest panels come last, so that this overlap stays within one panel.
+    A *panel* is a strip of neighbouring columns that one register block spans. It has at most `most_vectors`
+    vectors of `width` values, and the vectors are spread evenly among the panels. For example,
+    ``panel_edges(38, 4, 3)`` is ``[0, 8, 20, 28, 38]``: panels of 2, 3, 2 and 3 vectors.
+
+    If `width` does not divide `length`, the last vector is moved back, and overlaps the one before. The last
+    panel is always one of the widest, so that both of those vectors lie in it.
     """
-    vectors = ceil_div(length, width)
-    panels = ceil_div(vectors, most_vectors)
-    return [min(length, vectors * index // panels * width) for index in range(panels + 1)]
+    vector_count = ceil_div(length, width)
+    panel_count = ceil_div(vector_count, most_vectors)
+    return [min(length, vector_count * index // panel_count * width) for index in range(panel_count + 1)]
 
 
 def vector_starts(edges: Sequence[int], choice: Choice) -> np.ndarray:
-    """Return the first column of each vector, as (panels, vectors). ``COLUMN_START`` does so in kernels."""
+    """Return the first column of each vector of the panels between `edges`, as (panels, vectors).
+
+    A vector that would run past the end of its panel is moved back. In kernels, ``COLUMN_START`` does this.
+    """
     offsets = np.arange(choice.columns) * choice.width
     return np.array(
         [np.minimum(first + offsets, end - choice.width) for first, end in itertools.pairwise(edges)]

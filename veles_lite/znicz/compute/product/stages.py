@@ -1,4 +1,14 @@
-"""Converts operands into the form that a kernel reads."""
+"""Converts the operands of a pass into the form that its kernel reads.
+
+A `Stage` is a function that takes an operand and returns its converted copy. It is built once, with its
+kernel and its buffer, and is called before each launch of the pass::
+
+    round_images = float16_stage(spec, spec.geometry.input_shape)  # While the unit is initialized.
+    kernel(round_images(images), ...)  # In each step.
+
+There are three conversions: rounding to float16, adding a border of zeros, and *packing*, which reorders
+weights so that a kernel reads them in sequence. A stage with nothing to do returns the operand itself.
+"""
 
 from __future__ import annotations
 
@@ -19,10 +29,6 @@ Stage = Callable[[Array], Array]
 _PACKED_WEIGHTS: WeakValueDictionary[tuple[Array, Hashable], DerivedArray] = WeakValueDictionary()
 
 
-def _unchanged(array: Array) -> Array:
-    return array
-
-
 class DerivedArray:
     """An Array that is computed from a source Array, and again only after that source has changed."""
 
@@ -31,28 +37,26 @@ class DerivedArray:
         self._source: Array | None = None
         self._version = -1
 
-    def stage(self, compute: Callable[[Array, Array], object], before: Stage = _unchanged) -> Stage:
-        """Return a stage that calls ``compute(before(source), array)`` whenever the Array is out of date."""
+    def as_stage(self, compute: Callable[[Array, Array], object], before: Stage | None = None) -> Stage:
+        """Return a stage that gives `array`, and first calls ``compute(source, array)`` if it is out of date.
+
+        If there is a stage `before`, the source passes through it on its way to `compute`.
+        """
 
         def refresh(source: Array) -> Array:
             if source is not self._source or source.version != self._version or source.is_being_written:
-                compute(before(source), self.array)
+                compute(source if before is None else before(source), self.array)
                 self._source, self._version = source, source.version
             return self.array
 
         return refresh
 
 
-def _cached_stage(kernel: Kernel, result: Array) -> Stage:
-    """Return a stage that gives `result`, and first launches `kernel` into it if the source has changed."""
-    return DerivedArray(result).stage(kernel)
-
-
 def packed_copy(spec: PassSpec, layout: Hashable, shape: tuple[int, ...], dtype: np.dtype) -> DerivedArray:
-    """Return the copy of the task's weights that is packed in `layout`, and allocate it if there is none.
+    """Return the buffer for the pass's weights in `layout`, and allocate it if there is none yet.
 
-    The copy belongs to the weights: all tasks with the same `weights` and `layout` share it, whatever their
-    batch size or mode. So `layout` must name everything that decides the order of the packed values.
+    The copy belongs to the weights: all passes with the same ``spec.weights`` and `layout` share it, whatever
+    their batch size or mode. So `layout` must name everything that decides the order of the packed values.
     """
     if spec.weights is None:
         return DerivedArray(spec.scratch(shape, dtype))
@@ -67,15 +71,46 @@ def packed_bytes(weights: Array) -> int:
     return sum(packed.array.nbytes for (source, _), packed in _PACKED_WEIGHTS.items() if source is weights)
 
 
-def packed_weights(
+def float16_stage(spec: PassSpec, shape: tuple[int, ...]) -> Stage:
+    """Return a stage that rounds an operand of `shape` to float16, if the pass asks for that."""
+    if not spec.rounds_to_float16:
+        return _unchanged
+    kernel = _rounding_kernel(spec, rows=shape[0], length=math.prod(shape[1:]))
+    return DerivedArray(spec.scratch(shape, spec.operand)).as_stage(kernel)
+
+
+def float16_weights_stage(spec: PassSpec) -> Stage:
+    """Like `float16_stage`, but for the weights. All passes over the same weights share the rounded copy."""
+    if not spec.rounds_to_float16:
+        return _unchanged
+    g = spec.geometry
+    kernel = _rounding_kernel(spec, rows=g.filters, length=g.depth)
+    return packed_copy(spec, "float16", g.weights_shape, spec.operand).as_stage(kernel)
+
+
+def padding_stage(spec: PassSpec) -> Stage:
+    """Return a stage that puts the layer's padding around the images. It rounds as `float16_stage` does."""
+    g = spec.geometry
+    if g.with_padding_included() == g:
+        return float16_stage(spec, g.input_shape)
+    # The kernel sees an image as a matrix, each of whose rows is a line of pixels with all their channels.
+    shape = g.batch, g.y.size, g.x.size * g.channels
+    padded = g.y.padded, g.x.padded * g.channels
+    kernel = _copying_kernel(spec, shape, corner=(g.y.before, g.x.before * g.channels), padded=padded)
+    return DerivedArray(spec.scratch((g.batch, *padded), spec.operand)).as_stage(kernel)
+
+
+def packing_stage(
     spec: PassSpec, purpose: str, layout: Hashable, pack: Kernel, shape: tuple[int, ...], before: Stage
 ) -> Stage:
     """Return a stage that passes the weights through the stage `before`, and then the kernel `pack`.
 
-    Weights that change with every step are packed into shared scratch memory, and need no copy of their own.
+    The result has `shape`. If the pass keeps its filters, the result is a `packed_copy` in `layout`, which is
+    renewed only when the weights change. Otherwise each call packs into the shared scratch memory for
+    `purpose`. That memory cannot hold float16, so float16 weights always get a copy.
     """
     if spec.keeps_filters or spec.rounds_to_float16:
-        return packed_copy(spec, (purpose, layout), shape, spec.operand).stage(pack, before)
+        return packed_copy(spec, (purpose, layout), shape, spec.operand).as_stage(pack, before)
     scratch = spec.shared_scratch(purpose, *shape)
 
     def repack(weights: Array) -> Array:
@@ -85,55 +120,45 @@ def packed_weights(
     return repack
 
 
-def staged(spec: PassSpec, shape: tuple[int, ...]) -> Stage:
-    """Return a stage that rounds an operand of `shape` to float16, if the task asks for that."""
-    if not spec.rounds_to_float16:
-        return _unchanged
-    length = math.prod(shape[1:])
-    kernel = _staging_kernel(spec, (shape[0], 1, length), corner=(0, 0), padded=(1, length))
-    return _cached_stage(kernel, spec.scratch(shape, spec.operand))
+def filter_panels_stage(spec: PassSpec, filter_of_column: np.ndarray, most_lanes: int) -> Stage:
+    """Return a stage that packs the weights so that neighbouring filters lie side by side in memory.
+
+    The weights are (filters, depth), where *depth* is the number of weights in one filter. The result is
+    (panel_count, depth, panel_width), so each filter becomes a column of some panel; see `panel_edges`.
+    `filter_of_column` is (panel_count, panel_width), and holds the index of that filter for each column.
+
+    The kernel transposes squares of at most `most_lanes` filters, a power of two that divides panel_width.
+    """
+    panel_count, panel_width = filter_of_column.shape
+    depth = spec.geometry.depth
+    # The kernel can store float16 only one value at a time.
+    width = 1 if spec.rounds_to_float16 else min(most_lanes, spec.device.vector_width(spec.dtype, depth))
+    squares = filter_of_column.size // width * (depth // width)
+    kernel = spec.kernel("pack_filters", {"WIDTH": width} | spec.hot_defines)
+    kernel.spread(squares, elements_each=width**2)
+    kernel.bind_last(spec.table(filter_of_column), panel_count, panel_width, depth)
+    layout, shape = filter_of_column.tobytes(), (panel_count, depth, panel_width)
+    return packing_stage(spec, "packed filters", layout, kernel, shape, before=float16_weights_stage(spec))
 
 
-def staged_weights(spec: PassSpec) -> Stage:
-    """Return a stage that rounds the weights to float16, if the task asks for that."""
-    if not spec.rounds_to_float16:
-        return _unchanged
-    filters, depth = shape = spec.geometry.weights_shape
-    kernel = _staging_kernel(spec, (filters, 1, depth), corner=(0, 0), padded=(1, depth))
-    return packed_copy(spec, "float16", shape, spec.operand).stage(kernel)
+def _unchanged(array: Array) -> Array:
+    return array
 
 
-def staged_with_padding(spec: PassSpec) -> Stage:
-    """Return a stage that gives the images with their padding of zeros, in the task's `operand` type."""
-    g = spec.geometry
-    if g.with_padding_included() == g:
-        return staged(spec, g.input_shape)
-    shape = g.batch, g.y.size, g.x.size * g.channels
-    padded = g.y.padded, g.x.padded * g.channels
-    kernel = _staging_kernel(spec, shape, corner=(g.y.before, g.x.before * g.channels), padded=padded)
-    return _cached_stage(kernel, spec.scratch((g.batch, *padded), spec.operand))
+def _rounding_kernel(spec: PassSpec, rows: int, length: int) -> Kernel:
+    """Build the kernel that copies `rows` rows of `length` values into the operands' dtype."""
+    return _copying_kernel(spec, (rows, 1, length), corner=(0, 0), padded=(1, length))
 
 
-def _staging_kernel(
+def _copying_kernel(
     spec: PassSpec, shape: tuple[int, int, int], corner: tuple[int, int], padded: tuple[int, int]
 ) -> Kernel:
-    """Build the kernel that copies each matrix of `shape` to `corner` in a zeroed one of shape `padded`."""
-    values_each = padded[1] if spec.device.profile == "cpu" else 1
-    kernel = spec.kernel("stage_operand", {}).spread(shape[0] * math.prod(padded) // values_each, values_each)
-    return kernel.bind_last(*shape, *corner, *padded)
+    """Build the kernel that copies a stack of matrices of `shape` into the operands' dtype.
 
-
-def packed_filters(spec: PassSpec, filters: np.ndarray, lanes: int) -> Stage:
-    """Return a stage that gives the weights as (panels, depth, columns of a panel).
-
-    `filters` has the number of the filter for each column of each panel. The kernel that transposes them
-    takes at most `lanes` columns at once.
+    Each copy is a matrix of the shape `padded`. The values start at `corner` in it, and the rest is zeros.
     """
-    panels, panel = filters.shape
-    depth = spec.geometry.depth
-    width = 1 if spec.rounds_to_float16 else min(lanes, spec.device.vector_width(spec.dtype, depth))
-    kernel = spec.kernel("pack_filters", {"WIDTH": width} | spec.hot_defines)
-    kernel.spread(filters.size // width * (depth // width), width**2)
-    kernel.bind_last(spec.table(filters), panels, panel, depth)
-    shape = panels, depth, panel
-    return packed_weights(spec, "packed filters", filters.tobytes(), kernel, shape, staged_weights(spec))
+    # An item of the kernel is a whole row of the copy on a CPU, and one value on a GPU.
+    item_size = padded[1] if spec.device.profile == "cpu" else 1
+    items = shape[0] * math.prod(padded) // item_size
+    kernel = spec.kernel("stage_operand", {}).spread(items, elements_each=item_size)
+    return kernel.bind_last(*shape, *corner, *padded)

@@ -22,11 +22,16 @@ from veles_lite.support.arithmetic import ceil_div, round_up
 from veles_lite.znicz.compute.product.geometry import Axis, Geometry
 from veles_lite.znicz.compute.product.spec import Choice, Launcher, PassSpec, panel_edges, vector_starts
 from veles_lite.znicz.compute.product.split_sums import SplitSum
-from veles_lite.znicz.compute.product.stages import Stage, packed_filters, packed_weights, staged_weights
+from veles_lite.znicz.compute.product.stages import (
+    Stage,
+    filter_panels_stage,
+    float16_weights_stage,
+    packing_stage,
+)
 
 #: The positive interpolation points for each side of a tile. Points near 1 keep rounding errors small.
 POINTS = {4: (1.0,), 6: (math.sqrt(0.5), math.sqrt(2)), 8: (0.5, 1.0, 2.0)}
-#: A core keeps its transformed errors for the next panel, if they fit this share of the last-level cache.
+#: A core keeps its transformed errors for the next panel, if they take at most this much of the cache.
 _KEPT_ERROR_BYTES = 4 << 20
 
 
@@ -65,8 +70,8 @@ def build(spec: PassSpec, choice: Choice) -> Launcher:
         return _build_overlap(spec, choice)
     g = spec.geometry if spec.kind == "forward" else flipped(spec.geometry)
     edges = panel_edges(g.filters, choice.width, choice.columns)
-    panels, panel, cores = len(edges) - 1, choice.columns * choice.width, spec.device.cores
-    filters, layout = _filter_stage(spec, g, choice, edges)
+    panels, panel_width, cores = len(edges) - 1, choice.panel_width, spec.device.cores
+    stage_weights, layout = _filter_stage(spec, g, choice, edges)
 
     blocks = ceil_div(tile_count(g, choice.points), choice.rows)
     # Cores that divide the panels all transform the same tiles, so they do that only where tiles are few.
@@ -75,10 +80,9 @@ def build(spec: PassSpec, choice: Choice) -> Launcher:
     workers = min(cores // cores_per_tile, blocks) * cores_per_tile
     # A core's scratch memory holds the transformed tiles, the products, and the band of filters, if any.
     depth = choice.band or g.channels
-    values_per_cell = g.channels // depth * _plane_stride(choice.chunk * depth) + _plane_stride(
-        choice.chunk * panel
-    )
-    values_per_cell += _plane_stride(depth * panel) if choice.band else 0
+    values_per_cell = g.channels // depth * _plane_stride(choice.chunk * depth)
+    values_per_cell += _plane_stride(choice.chunk * panel_width)
+    values_per_cell += _plane_stride(depth * panel_width) if choice.band else 0
     kernel = _build_kernel(spec, g, choice, "winograd", spec.activation.defines).over([workers], [1])
     scratch = spec.shared_scratch("tiles", workers, choice.points**2, values_per_cell)
     kernel.bind_last(scratch, spec.table(edges), cores_per_tile, *layout)
@@ -86,30 +90,31 @@ def build(spec: PassSpec, choice: Choice) -> Launcher:
     def launch(
         images: Array, weights: Array, bias: Array | None, output: Array, addend: Array | None = None
     ) -> None:
-        kernel(images, filters(weights), bias, addend, output)
+        kernel(images, stage_weights(weights), bias, addend, output)
 
     return launch
 
 
 def _build_overlap(spec: PassSpec, choice: Choice) -> Launcher:
     """Build the transposed pass that tiles the errors, and adds up overlapping tiles of the result."""
-    g, panel = spec.geometry, choice.columns * choice.width
+    g, panel_width = spec.geometry, choice.panel_width
     edges = panel_edges(g.channels, choice.width, choice.columns)
-    (filters, _), workers = _filter_stage(spec, flipped(g), choice, edges), min(spec.device.cores, g.batch)
-    values_per_cell = _plane_stride(choice.chunk * g.filters) + _plane_stride(choice.chunk * panel)
+    stage_weights, _ = _filter_stage(spec, flipped(g), choice, edges)
+    workers = min(spec.device.cores, g.batch)
+    values_per_cell = _plane_stride(choice.chunk * g.filters) + _plane_stride(choice.chunk * panel_width)
     scratch = spec.shared_scratch("tiles", workers, choice.points**2, values_per_cell)
     kernel = _build_kernel(spec, g, choice, "winograd_overlap", {}).over([workers], [1])
     kernel.bind_last(scratch, spec.table(edges), len(edges) - 1)
 
     def launch(errors: Array, weights: Array, bias: Array | None, images: Array) -> None:
-        kernel(errors, filters(weights), bias, images)
+        kernel(errors, stage_weights(weights), bias, images)
 
     return launch
 
 
 def build_gradient(spec: PassSpec, choice: Choice) -> Launcher:
     """Build the filters' gradient."""
-    g, panel = spec.geometry, choice.columns * choice.width
+    g, panel_width = spec.geometry, choice.panel_width
     bands = panel_edges(g.filters, choice.width, choice.band // choice.width)
     panels = panel_edges(g.channels, choice.width, choice.columns)
     counts = len(bands) - 1, len(panels) - 1, choice.splits
@@ -121,8 +126,9 @@ def build_gradient(spec: PassSpec, choice: Choice) -> Launcher:
     error_bytes = chunks * error_plane * choice.points**2 * spec.dtype.itemsize
     keeps_errors = is_reused and error_bytes <= _KEPT_ERROR_BYTES
     # A core's scratch memory holds the transformed images, the transformed errors, and the sums.
-    values_per_cell = _plane_stride(choice.chunk * panel) + error_plane * (chunks if keeps_errors else 1)
-    values_per_cell += _plane_stride(round_up(choice.band, choice.rows) * panel)
+    values_per_cell = _plane_stride(choice.chunk * panel_width)
+    values_per_cell += error_plane * (chunks if keeps_errors else 1)
+    values_per_cell += _plane_stride(round_up(choice.band, choice.rows) * panel_width)
     kernel = _build_kernel(spec, g, choice, "winograd_gradient", {}).over([workers], [1])
     kernel.bind_last(
         spec.shared_scratch("tiles", workers, choice.points**2, values_per_cell),
@@ -144,18 +150,19 @@ def _filter_stage(
 ) -> tuple[Stage, tuple[Array | int, ...]]:
     """Return the stage that gives the filters as the kernel reads them, and the arguments ``LAYOUT``.
 
-    Those arguments say where each filter's taps lie before the transform.
+    Those arguments say where each filter's taps lie before the transform. If the choice has a band, the main
+    kernel transforms the filters itself, so the stage leaves them untransformed.
     """
-    panels, panel = len(edges) - 1, choice.columns * choice.width
+    panels, panel_width = len(edges) - 1, choice.panel_width
     if spec.kind == "forward":
-        # Without a band, the packed filters are only a step towards the transformed ones, and are not kept.
+        # Without a band, only the transformed filters are worth keeping, and not the packed ones before them.
         packing = spec if choice.band else dataclasses.replace(spec, keeps_filters=False)
         columns = vector_starts(edges, choice)[..., None] + np.arange(choice.width)
-        pack = packed_filters(packing, columns.reshape(panels, -1), choice.width)
-        origins = np.arange(panels)[:, None] * g.depth * panel + np.arange(0, panel, choice.width)
-        strides = g.channels * panel, panel
+        pack = filter_panels_stage(packing, columns.reshape(panels, -1), choice.width)
+        origins = np.arange(panels)[:, None] * g.depth * panel_width + np.arange(0, panel_width, choice.width)
+        strides = g.channels * panel_width, panel_width
     else:  # The columns of this pass are the layer's channels, which lie side by side in the weights.
-        pack, origins, tap_stride = staged_weights(spec), vector_starts(edges, choice), g.filters
+        pack, origins, tap_stride = float16_weights_stage(spec), vector_starts(edges, choice), g.filters
         if choice.algorithm != "overlap":  # The filters are flipped by reading their taps backwards.
             origins, tap_stride = origins + (g.taps - 1) * g.filters, -g.filters
         strides = tap_stride, g.taps * g.filters
@@ -163,10 +170,10 @@ def _filter_stage(
     if choice.band:
         return pack, layout
     kernel = _build_kernel(spec, g, choice, "winograd_filters", spec.activation.defines, source="winograd")
-    kernel.spread(panels * g.channels, choice.points**2 * panel).bind_last(*layout)
-    shape = panels, choice.points**2, _plane_stride(g.channels * panel)
+    kernel.spread(panels * g.channels, choice.points**2 * panel_width).bind_last(*layout)
+    shape = panels, choice.points**2, _plane_stride(g.channels * panel_width)
     order = spec.kind, g.taps, tuple(edges), choice.width, strides
-    return packed_weights(spec, "transformed filters", order, kernel, shape, pack), layout
+    return packing_stage(spec, "transformed filters", order, kernel, shape, pack), layout
 
 
 def _plane_stride(values: int) -> int:
