@@ -1,5 +1,7 @@
 """Mirrors, which keep an Array's host memory and its OpenCL buffer consistent.
 
+To *map* a buffer is to hand its contents to the host, and to *unmap* it is to hand them back to the device.
+
 A `SharedMirror` serves devices that use the host's memory, and a `CopiedMirror` those with their own. An
 `InPlaceMirror` is a `SharedMirror` for PoCL on a CPU, which needs no commands to map a buffer.
 """
@@ -38,9 +40,9 @@ class Mirror:
         self._regions: dict[tuple[int, int], Any] = {}
 
     def region(self, start: int, nbytes: int) -> Any:
-        """Return the buffer for a range of bytes. For only a part, that is a sub-buffer, which is cached.
+        """Return the buffer for a range of bytes: the whole buffer, or else a sub-buffer, which is cached.
 
-        OpenCL leaves it undefined what a kernel does with two buffers that overlap, if it writes one.
+        Do not give a kernel two regions that overlap if it writes to either. OpenCL leaves that undefined.
         """
         if nbytes == self.host.nbytes:
             return self.buffer

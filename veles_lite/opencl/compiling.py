@@ -13,9 +13,10 @@ from veles_lite.opencl.sources import is_built_in
 
 _PROGRAMS_KEPT = 512
 _OPTIONS = ["-cl-kernel-arg-info", "-w"]
-#: Without this option a GPU's quotient may be 2.5 units off in its last place, so that floor(x / x) can be 0.
+#: Without this option, a GPU's division may be off by 2.5 ulp, and floor(x / x) can then be 0.
 _EXACT_DIVISION = "-cl-fp32-correctly-rounded-divide-sqrt"
-#: These options skip PoCL's header, which is slow to parse. ``ocl/common/builtins.cl`` stands in for it.
+#: These options skip PoCL's header that declares all builtin functions, which is slow to parse.
+#: ``ocl/common/builtins.cl`` declares those that the package's kernels need.
 _WITHOUT_HEADER = ["-D_OPENCL_H_", "-DOWN_BUILTINS"]
 
 
@@ -91,7 +92,7 @@ def options_for(device: Any) -> list[str]:
 
     options = list(_OPTIONS)
     can_round = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
-    if can_round and not device.type & cl.device_type.CPU:  # A CPU's instructions round so anyway.
+    if can_round and not device.type & cl.device_type.CPU:  # A CPU rounds correctly anyway.
         options.append(_EXACT_DIVISION)
     if "Oclgrind" in device.name:  # It cannot run an inlined function that has restrict pointers.
         options.append("-Drestrict=")
@@ -115,7 +116,7 @@ def _cache_pyopencl_invokers() -> None:
 
     def generate_once(*arguments: Any, **keywords: Any) -> Any:
         given = signature.bind(*arguments, **keywords).arguments
-        if given.get("arg_types", ()) is not None:  # Only other packages declare their kernels' types.
+        if given.get("arg_types", ()) is not None:  # Such a kernel belongs to another package.
             return generate(*arguments, **keywords)
         if (key := tuple(value for name, value in given.items() if name != "devs")) not in generated:
             generated[key] = generate(*arguments, **keywords)

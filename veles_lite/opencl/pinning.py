@@ -17,7 +17,10 @@ def thread_ids() -> set[int]:
 
 
 def pin(workers: set[int]) -> None:
-    """Pin `workers` if they are as many as the allowed cores. Fewer are best left free to find idle ones."""
+    """Pin the threads `workers`, if there is exactly one for each core that the process may use.
+
+    Fewer workers than cores stay unpinned, so that Linux can move them to idle cores.
+    """
     if workers and "POCL_AFFINITY" not in os.environ and hasattr(os, "sched_setaffinity"):
         cores = sorted(os.sched_getaffinity(0))
         if len(cores) == len(workers):

@@ -15,8 +15,8 @@ class Replay:
     """A faster stand-in for `work`, a function that only launches kernels, and always the same ones.
 
     The first call of `work` may launch more, for example to pack filters, so the second call is recorded.
-    Later calls only queue the recorded kernels, with the arguments that those still have. So no other code
-    may bind those kernels or write their Arrays, and a replay does not raise the Arrays' versions.
+    Later calls only queue the recorded kernels again, with the arguments that are still bound to them. So no
+    other code may bind those kernels or write their Arrays. A replay does not raise the Arrays' versions.
     """
 
     def __init__(self, work: Callable[[], object], device: OpenCLDevice) -> None:

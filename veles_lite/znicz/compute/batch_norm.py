@@ -1,7 +1,8 @@
 """Builds the kernels of batch normalisation, which see the input as a matrix with a row for each pixel.
 
-Each direction has three stages. The first sums each channel over *parts* of the rows, the second merges the
-parts in a fixed order, and the third writes the result. ``batch_norm.cl`` has the kernels.
+The forward and the backward pass have three stages each. The first sums each channel over *parts* of the
+rows, the second merges the parts in a fixed order, and the third writes the result. ``batch_norm.cl`` has
+the kernels.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ _BACKWARD_KERNELS = "part_gradients", "merge_gradients", "input_gradient"
 
 #: Shorter parts would cost more to merge than they save.
 _LEAST_PART_ROWS = 16
-#: The size of a CPU's part. This part of each array and the next one then fit the second-level cache.
+#: The size of a CPU's part. Two such parts of each array fit the second-level cache.
 _CPU_PART_BYTES = 64 * 1024
 #: On a GPU, up to this many rows are a single part, which saves the first stage's launch.
 _MOST_ROWS_IN_ONE_PART = 2048
@@ -34,8 +35,8 @@ _MOST_VECTORS_ACROSS = 8
 class BatchNormKernels:
     """The three kernels of one direction, for the input `x` of `unit`.
 
-    They are `sum_parts`, `merge` and `finish`. If a fused neighbouring layer takes the first stage's sums
-    as it writes its result, those are `fused_sums`.
+    They are `sum_parts`, `merge` and `finish`. A fused neighbouring layer may compute the first stage's sums
+    as it writes its result. Those are then passed as `fused_sums`.
     """
 
     def __init__(
@@ -69,12 +70,12 @@ class BatchNormKernels:
                 kernel.in_teams(self.vectors, self._part_rows, team, parts)
         else:
             rows_that_fit = max(2 * _LEAST_PART_ROWS, _CPU_PART_BYTES // (channels * x.itemsize))
-            # Equally long sums within and across parts keep the rounding error and the serial work least.
+            # Rounding errors and serial work are smallest if a part has as many rows as there are parts.
             self._part_rows = max(_LEAST_PART_ROWS, min(rows_that_fit, math.isqrt(rows)))
             parts = ceil_div(rows, self._part_rows)
             spread_rows(self._sum_parts, parts, channels, self._part_rows)
             self.merge.spread(self.vectors, width * parts)
-        # Both directions take two sums for each channel.
+        # Both directions compute two sums for each channel.
         self._parts = unit.allocate("parts_", (parts, 2, channels), x.dtype)
         self._fused_sums = fused_sums
 

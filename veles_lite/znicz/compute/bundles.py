@@ -36,7 +36,8 @@ _CAPACITY_STEP = 4
 class Bundles:
     """Runs the kernel `name` of the file `source` over `members`, in as few launches as the device allows.
 
-    `columns` names the arrays of a member, in their order, and marks each as `READ` or `WRITTEN`.
+    The members form a table, with a row for each member and a column for each of its arrays. `columns` names
+    those arrays, in their order, and marks each as `READ` or `WRITTEN`.
     """
 
     def __init__(

@@ -1,7 +1,8 @@
 """Launches the kernels built on ``lines.cl``, which reduce or scan the values along an axis.
 
 Softmax, the reductions, cumulative sums and the per-sample normalisations use these kernels. A *line* is all
-values along that axis, and a *team* is the work-items of a GPU that share one line.
+values along that axis, and a *team* is the work-items of a GPU that share one line. Here a team is a whole
+work-group.
 """
 
 from __future__ import annotations

@@ -43,7 +43,7 @@ _INPUT_ARGUMENT, _RESULTS_ARGUMENT = 0, 5
 
 def over_all_steps(operation: str, steps: int) -> Padding:
     """Return how a reduction over all `steps` of padded sequences leaves their padding out."""
-    if operation == "mean":
+    if operation == "mean":  # The kernel divides by all steps, and the factors correct that to the real ones.
         return Padding(None, factors=lambda lengths: steps / lengths[:, None])
     return Padding(None, _NEUTRAL.get(operation, 0))
 
@@ -81,7 +81,7 @@ class Reduction(NamedTuple):
 
     @np.errstate(all="ignore")
     def gradient(self, x: np.ndarray, upstream: np.ndarray) -> np.ndarray:
-        """Return the gradient at `x`, given the gradient `upstream` at the result."""
+        """Return the gradient with respect to `x`. `upstream` is that with respect to the result."""
         upstream = upstream.reshape([1 if axis in self.axes else size for axis, size in enumerate(x.shape)])
         if self.gives_indices:
             return np.zeros_like(x)

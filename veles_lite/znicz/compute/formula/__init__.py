@@ -2,7 +2,10 @@
 
 One formula gives the NumPy code, the kernel, the derivatives and the ONNX operators.
 
-`parsing` turns text into `terms`, whose functions are the `primitives`. `derivatives` differentiates terms,
-`kernels` runs them through ``ocl/elementwise/expression.cl``, and `onnx` exports them. `producers` joins the
-formulas of neighbouring layers into one.
+Modules:
+
+- `parsing` turns text into the graphs of `terms`, whose functions are defined in `primitives`.
+- `derivatives` differentiates terms, and `onnx` exports them.
+- `kernels` runs terms on a device, through ``ocl/elementwise/expression.cl``.
+- `producers` joins the formulas of neighbouring layers into one.
 """

@@ -9,16 +9,18 @@ from veles_lite.znicz.compute.formula.primitives import PRIMITIVES
 from veles_lite.znicz.compute.formula.terms import Term, call, in_order, name, number
 
 
-def gradients(result: Term, names: Sequence[str], errors: Term) -> list[Term]:
-    """Return the gradient at each of `names`, given that the gradient at `result` is `errors`."""
-    gradient_at = {result: errors}
+def gradients(result: Term, names: Sequence[str], result_gradient: Term) -> list[Term]:
+    """Return the loss's gradient with respect to each of `names`, from that with respect to `result`."""
+    gradient_of = {result: result_gradient}
     for term in reversed(in_order([result])):
-        if not term.arguments or term not in gradient_at:
+        if not term.arguments or term not in gradient_of:
             continue
-        for argument, formula in zip(term.arguments, PRIMITIVES[term.function].gradients, strict=True):
-            if formula is not None and not argument.is_number:
-                share = expand_formula(formula, *term.arguments, y=term, g=gradient_at[term])
-                gradient_at[argument] = (
-                    call("+", gradient_at[argument], share) if argument in gradient_at else share
-                )
-    return [gradient_at.get(name(each), number(0)) for each in names]
+        for argument, rule in zip(term.arguments, PRIMITIVES[term.function].gradients, strict=True):
+            if rule is None or argument.is_number:
+                continue
+            # In a primitive's rule, y is the primitive's result and g is the gradient with respect to y.
+            contribution = expand_formula(rule, *term.arguments, y=term, g=gradient_of[term])
+            if argument in gradient_of:
+                contribution = call("+", gradient_of[argument], contribution)
+            gradient_of[argument] = contribution
+    return [gradient_of.get(name(each), number(0)) for each in names]

@@ -123,7 +123,7 @@ class Sum:
         # Each of the `lines` rows of the total is a sum over `_rows` rows of the formula's result.
         self._rows = math.prod(rows[index].size for index in summed_axes)
         lines = math.prod(rows[index].size for index in kept_axes)
-        # Equally long sums within and across parts keep both the rounding error and the serial work least.
+        # The rounding error and the serial work are smallest if a part has as many rows as there are parts.
         part_rows = max(_LEAST_PART_ROWS, math.isqrt(self._rows))
         parts = ceil_div(self._rows, part_rows)
         # If the last axis is summed too, the second kernel adds up this many neighbouring values of a part.
@@ -212,9 +212,8 @@ def _build(
             argument, sizes = f"{argument} + OFFSET{index}", sizes | {f"OFFSET{index}": offsets[name]}
         sources[name] = argument if shape is None else _load_code(argument, name, axes)
     code, variables = as_code(results, sources)
-    pointers = (
-        2 if "CHANNEL_SUMS" in macros else len(results)
-    )  # A summing kernel writes one result and the parts.
+    # A `SummingMap` writes two arrays: its first result, and the partial sums of all the others.
+    pointers = 2 if "CHANNEL_SUMS" in macros else len(results)
     declarations |= {f"result{index}": "__global dtype *" for index in range(pointers)}
     macros |= {
         "WIDTH": _vector_width(unit, axes[-1], offsets),
@@ -224,7 +223,7 @@ def _build(
         "COMPUTE": code + "".join(f" YIELD(result{index}, {each});" for index, each in enumerate(variables)),
     }
     sizes = sizes | {f"D{index}": axis.size for index, axis in enumerate(axes[:-1])}
-    # Compiling the sizes in only makes divisions cheaper. Where those are rare, `elements` is 0, so that the
+    # The one gain of constant sizes is cheaper divisions. Where those are rare, `elements` is 0, so that the
     # sizes stay arguments and all shapes share a build.
     divides_often = has_many_indices or unit.device.profile == "gpu" or axes[-1].size < _LONG_ROW
     elements = math.prod(axis.size for axis in axes) if len(axes) > 1 and divides_often else 0

@@ -8,7 +8,7 @@ from typing import Any
 from veles_lite.net.onnx import BOOL, FLOAT, FLOAT16, Builder
 from veles_lite.znicz.compute.formula.parsing import expand_formula
 from veles_lite.znicz.compute.formula.primitives import PRIMITIVES
-from veles_lite.znicz.compute.formula.terms import ARGUMENTS, Term, fold, name
+from veles_lite.znicz.compute.formula.terms import ARGUMENTS, Term, evaluate_with, name
 
 #: The attributes that the ONNX operators of some primitives need.
 _ATTRIBUTES = {"fmod": {"fmod": 1}, "float16": {"to": FLOAT16}}
@@ -30,7 +30,7 @@ def as_onnx(graph: Builder, result: Term, values: Mapping[str, Any]) -> str:
         if term.function == "where":  # Formulas have only numbers, where ONNX wants truth values.
             arguments = (graph.node("Cast", arguments[0], to=BOOL), *arguments[1:])
         value = graph.node(form, *arguments, **_ATTRIBUTES.get(term.function, {}))
-        return graph.node("Cast", value, to=FLOAT) if term.compares or form == "Cast" else value
+        return graph.node("Cast", value, to=FLOAT) if term.is_comparison or form == "Cast" else value
 
-    (value,) = fold([result], compute)
+    (value,) = evaluate_with([result], compute)
     return value if isinstance(value, str) else graph.node("Identity", value)

@@ -44,7 +44,8 @@ class Producer:
     term: terms.Term
     arguments: Mapping[str, Argument]
     shape: Shape
-    #: A short batch leaves spare rows. The result is zero beyond the ``current_batch_size`` of these units.
+    #: The units that clear the unused rows of a short batch. The result is zero beyond the least of their
+    #: ``current_batch_size``.
     clearing: tuple[Any, ...] = ()
 
     @classmethod
@@ -148,6 +149,8 @@ class Elementwise(Fusible):
         """Return the formula of each buffer that the layer writes unfused. They have one shape."""
         raise NotImplementedError
 
+    # The next four methods answer the planner's questions. `Fusible` documents them.
+
     def producer_of(self, array: Array, fusion: Fusion) -> Producer | None:
         producer = self.producers().get(array)
         return None if producer is None else producer.inlining(fusion.inlined)
@@ -188,7 +191,8 @@ class Elementwise(Fusible):
         producers = [formula.inlining(fusion.inlined) for formula in written.values()]
         if (sums := fusion.sums_written) is not None:
             products = [producers[0].times(factor) for factor in sums.factors]
-            # The kernel stores its first result and sums the rest. The first product is needed both ways.
+            # The kernel stores its first result and sums the rest. The first product is to be both stored and
+            # summed, so it is listed twice.
             producers = [products[0], *products]
         arguments = arguments_of(producers)
         shapes = {name: argument.shape for name, argument in arguments.items()}

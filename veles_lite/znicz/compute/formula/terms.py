@@ -18,9 +18,10 @@ _MOST_FACTORS = 8
 
 
 class Term:
-    """A node of a formula: a primitive `function` of `arguments`, or else a `leaf`, a number or a name.
+    """A node of a formula: either a primitive `function` of `arguments`, or a `leaf`.
 
-    Equal terms are one object, so what a formula and its derivatives share is computed once.
+    A leaf is a number or a name. Equal terms are one object, so what a formula and its derivatives share
+    is computed once.
     """
 
     #: All terms that are alive, by their contents.
@@ -45,7 +46,7 @@ class Term:
         return isinstance(self.leaf, float)
 
     @property
-    def compares(self) -> bool:
+    def is_comparison(self) -> bool:
         """Whether the term is a comparison, whose value is 1 or 0."""
         return bool(self.function) and PRIMITIVES[self.function].compares
 
@@ -79,7 +80,7 @@ def call(function: str, *arguments: Term) -> Term:
 
 
 def in_order(results: Iterable[Term]) -> list[Term]:
-    """Return all terms that `results` need, each once and after its arguments."""
+    """Return all terms that `results` need in topological order: each once, and after its arguments."""
     # The search keeps its own stack, since derivatives can be nested deeper than Python may recurse.
     done: dict[Term, None] = {}
     stack = list(results)[::-1]
@@ -96,8 +97,11 @@ def names_in(results: Iterable[Term]) -> list[str]:
     return [term.leaf for term in in_order(results) if isinstance(term.leaf, str)]
 
 
-def fold(results: Sequence[Term], compute: Callable[..., Any]) -> list[Any]:
-    """Return the value of each of `results`, where ``compute(term, *argument_values)`` gives a term's."""
+def evaluate_with(results: Sequence[Term], compute: Callable[..., Any]) -> list[Any]:
+    """Return the value of each of `results`, computed from the leaves up.
+
+    ``compute(term, *argument_values)`` gives the value of one term, and is called once for each.
+    """
     values: dict[Term, Any] = {}
     order = in_order(results)
     last_user = {argument: term for term in order for argument in term.arguments}
@@ -115,7 +119,7 @@ def substituted(result: Term, replacements: Mapping[Term, Term]) -> Term:
     def compute(term: Term, *arguments: Term) -> Term:
         return replacements.get(term) or (call(term.function, *arguments) if arguments else term)
 
-    return fold([result], compute)[0]
+    return evaluate_with([result], compute)[0]
 
 
 def evaluate(results: Sequence[Term], values: Mapping[str, Any], dtype: np.dtype) -> list[np.ndarray]:
@@ -127,7 +131,7 @@ def evaluate(results: Sequence[Term], values: Mapping[str, Any], dtype: np.dtype
         return np.asarray(term.leaf if term.is_number else values[term.leaf], dtype)
 
     with np.errstate(all="ignore"):  # Both sides of a ``where`` are computed.
-        return fold(results, compute)
+        return evaluate_with(results, compute)
 
 
 def as_code(results: Sequence[Term], sources: Mapping[str, str]) -> tuple[str, list[str]]:
@@ -147,12 +151,12 @@ def as_code(results: Sequence[Term], sources: Mapping[str, str]) -> tuple[str, l
             if term.function == "where":
                 arguments = (tests.get(arguments[0], f"{arguments[0]} != 0"), *arguments[1:])
             code = PRIMITIVES[term.function].code.format(**dict(zip(ARGUMENTS, arguments, strict=False)))
-        if term.compares:
+        if term.is_comparison:
             tests[variable], code = code, f"{code} ? (vec)1 : (vec)0"
         statements.append(f"const vec {variable} = {code};")
         return variable
 
-    variables = fold(results, compute)
+    variables = evaluate_with(results, compute)
     return " ".join(statements), variables
 
 
