@@ -1,17 +1,21 @@
-/* Declares the OpenCL builtins that the package's kernels call, each for all vector widths.
+/* Declares the OpenCL builtins that the package's kernels call. The mathematical ones are declared for all
+ * vector widths.
  *
- * PoCL 3 spends 0.4 s of every build on parsing its header of all builtins, which is several times what most
- * programs take themselves. So the host defines that header's include guard, and adds this file in its place.
- * A program that calls any other builtin still builds, with the full header.
+ * PoCL 3, the OpenCL runtime for CPUs that pip installs, spends 0.4 s of every build on parsing its header of
+ * all builtins, which is several times what the rest of most builds takes. So the host defines that header's
+ * include guard, and adds this file in its place. A program that calls any other builtin still builds, with
+ * the full header.
+ *
+ * See "Reading a kernel" in docs/devices.rst for the words and the macros.
  */
 #if OWN_BUILTINS
 #define BUILTIN __attribute__((overloadable))
-#define CONSTANT_BUILTIN __attribute__((overloadable, const))
+#define CONST_BUILTIN __attribute__((overloadable, const))
 #define ALL_WIDTHS(form, type, name)                                                                  \
     form(type, name) form(type##2, name) form(type##3, name) form(type##4, name) form(type##8, name) \
     form(type##16, name)
-#define OF_ONE(type, name) type CONSTANT_BUILTIN name(type);
-#define OF_TWO(type, name) type CONSTANT_BUILTIN name(type, type);
+#define OF_ONE(type, name) type CONST_BUILTIN name(type);
+#define OF_TWO(type, name) type CONST_BUILTIN name(type, type);
 #if sizeof_dtype == 8
 #define REALS(form, name) ALL_WIDTHS(form, float, name) ALL_WIDTHS(form, double, name)
 #else
@@ -23,12 +27,12 @@
     ALL_WIDTHS(form, long, name) ALL_WIDTHS(form, ulong, name)
 #define HALVES(n) float##n __attribute__((overloadable, pure)) vload_half##n(size_t, const __global half *);
 
-size_t CONSTANT_BUILTIN get_global_id(uint);
-size_t CONSTANT_BUILTIN get_global_size(uint);
-size_t CONSTANT_BUILTIN get_group_id(uint);
-size_t CONSTANT_BUILTIN get_num_groups(uint);
-size_t CONSTANT_BUILTIN get_local_id(uint);
-size_t CONSTANT_BUILTIN get_local_size(uint);
+size_t CONST_BUILTIN get_global_id(uint);
+size_t CONST_BUILTIN get_global_size(uint);
+size_t CONST_BUILTIN get_group_id(uint);
+size_t CONST_BUILTIN get_num_groups(uint);
+size_t CONST_BUILTIN get_local_id(uint);
+size_t CONST_BUILTIN get_local_size(uint);
 void BUILTIN __attribute__((convergent)) barrier(cl_mem_fence_flags);
 
 REALS(OF_ONE, sqrt) REALS(OF_ONE, floor) REALS(OF_ONE, rint) REALS(OF_TWO, fmod) REALS(OF_TWO, pow)
@@ -44,7 +48,7 @@ float4 __attribute__((overloadable, pure)) vloada_half4(size_t, const __global h
 void BUILTIN vstore_half_rte(dtype, size_t, __global half *);
 
 #undef BUILTIN
-#undef CONSTANT_BUILTIN
+#undef CONST_BUILTIN
 #undef ALL_WIDTHS
 #undef OF_ONE
 #undef OF_TWO

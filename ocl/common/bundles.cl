@@ -3,11 +3,13 @@
  * A member is a few arrays of one length that belong together, such as a parameter and its gradient.
  * znicz/compute/bundles.py generates three macros. MEMBERS lists the arrays of all members as parameters of
  * the kernel, ARRAYS declares pointers for one member, and CHOICES points those at the present member.
+ *
  * Layout: the members are cut into pieces. `pieces` has the member, the start and the end of each.
- * Split: a group of group.cl takes one piece. A device limits the number of arguments, so a large net may
- * need a few launches. `first_member` and `first_piece` say where a launch begins among all members and
- * pieces.
+ * Split: a group takes one piece. A device limits the number of arguments, so a large net may need a few
+ * launches. `first_member` and `first_piece` say where a launch begins among all members and pieces.
  * Speed: a launch for each small array would take longer than its arithmetic.
+ *
+ * See "Reading a kernel" in docs/devices.rst for the words and the macros.
  */
 #include "group.cl"
 

@@ -2,10 +2,13 @@
  * fixed shape, so a result has the same bits each time. On a CPU every work-item is alone, and these macros
  * become plain loops.
  *
- * A group is a whole work-group, launched by Kernel.in_groups. Its work-items share the values of one item.
- * A team is one column of a two-dimensional work-group, launched by Kernel.in_teams. Its work-items share the
- * rows of one item, and neighbouring teams take neighbouring items, so that their loads are coalesced.
+ * - A group is a whole work-group, launched by Kernel.in_groups. Its work-items share the values of one item.
+ * - A team is one column of a two-dimensional work-group, launched by Kernel.in_teams. Its work-items share
+ *   the rows of one item, and neighbouring teams take neighbouring items, so that their loads are coalesced.
+ *
  * `leads_group` and `leads_team` are true for the one work-item that should store the result.
+ *
+ * See "Reading a kernel" in docs/devices.rst for the words and the macros.
  */
 #include "vector.cl"
 

@@ -1,4 +1,10 @@
-/* Converts results of pooling for veles_lite.functional. Each value is an item of its own. */
+/* Converts the offsets that pooling writes, for veles_lite.functional.
+ *
+ * Layout: `offsets` and `indices` are flat arrays of `count` values.
+ * Split: an item is one value.
+ *
+ * See "Reading a kernel" in docs/devices.rst for the words and the macros.
+ */
 #include "vector.cl"
 
 /* Turns offsets into flat NHWC images into PyTorch's indices, y * width + x. */

@@ -1,11 +1,13 @@
 /* Loops and reductions along one axis, for softmax, the reductions and the per-sample normalisations.
  *
  * Layout: an array is (outer, LENGTH, INNER), and a line is all values along its middle axis.
- * Split: there are two ways, of which znicz/compute/lines.py picks one. With ALONG, which needs INNER to be
- * 1, a vector holds neighbouring values of one line, and on a GPU a work-group of TEAM items shares that
+ * Split: there are two ways, of which znicz/compute/lines.py picks one. ALONG needs INNER to be 1. With it, a
+ * vector holds neighbouring values of one line, and on a GPU a work-group of TEAM work-items shares that
  * line. Without it, each lane of a vector follows a line of its own, and an item is WIDTH neighbouring lines.
  * A reduction gives a vec in either way, so a kernel is written only once.
  * Speed: in both ways, loads run along memory.
+ *
+ * See "Reading a kernel" in docs/devices.rst for the words and the macros.
  */
 #include "group.cl"
 #include "vector_math.cl"
@@ -40,7 +42,7 @@
 #endif
 
 /* FOR_PLACES loops over the vectors of a line. It sets the offset `at`, and PLACES has each lane's index in
- * the line. The last vector starts early, to end with the line, so some of its lanes have been seen before.
+ * the line. The last vector may overlap the one before, and then some of its lanes have been seen already.
  * FRESH replaces those by `otherwise`. GET and PUT access an array that has one value for each line. */
 #if ALONG
 #define STRIDE (WIDTH * TEAM)

@@ -1,5 +1,8 @@
-/* Helpers for batch normalisation, which take the mean and the sum of squared deviations of a matrix's
- * columns. Each lane of a vector has one column, and the rows lie `row_step` values apart. */
+/* Helpers for batch normalisation that compute the moments of each column of a matrix: its mean, and its sum
+ * of squared deviations. Each lane of a vector has one column, and the rows lie `row_step` values apart.
+ *
+ * See "Reading a kernel" in docs/devices.rst for the words and the macros.
+ */
 #include "vector.cl"
 
 #define RUN_ROWS 64

@@ -1,8 +1,10 @@
 /* Works on the ends of padded sequences, in place, so that layers can run as if there were no padding.
  *
  * Layout: `values` is (BATCH, STEPS, CHANNELS).
- * Split: a group of group.cl takes a sample.
+ * Split: a group takes a sample.
  * Speed: the kernels touch only the padding and the last few real steps.
+ *
+ * See "Reading a kernel" in docs/devices.rst for the words and the macros.
  */
 #include "group.cl"
 #include "lengths.cl"

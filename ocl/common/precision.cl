@@ -1,4 +1,7 @@
-/* The host puts this file first in each program. It defines `dtype`, the unit's floating-point type. */
+/* The host puts this file first in each program. It defines `dtype`, the unit's floating-point type.
+ *
+ * See "Reading a kernel" in docs/devices.rst for the words and the macros.
+ */
 #if sizeof_dtype == 8
 #pragma OPENCL EXTENSION cl_khr_fp64 : enable
 #define dtype double

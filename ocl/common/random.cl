@@ -1,5 +1,8 @@
-/* The device's side of veles_lite.prng.uniform: Philox-4x64-10 (Salmon et al., 2011), as in NumPy.
- * PyOpenCL's own Philox header builds only the 32-bit kinds, which NumPy lacks. */
+/* The device's side of veles_lite.prng.uniform: Philox-4x64-10 (Salmon et al., 2011), as in NumPy. PyOpenCL's
+ * own Philox header builds only the 32-bit kinds, which NumPy lacks.
+ *
+ * See "Reading a kernel" in docs/devices.rst for the words and the macros.
+ */
 #define DRAWS_PER_BLOCK 8
 
 #if !GPU_PROFILE && defined(__SIZEOF_INT128__) && (defined(__x86_64__) || defined(__aarch64__))

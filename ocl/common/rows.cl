@@ -1,4 +1,7 @@
-/* A loop over a matrix whose vectors must not cross the end of a row. */
+/* A loop over a matrix whose vectors must not cross the end of a row.
+ *
+ * See "Reading a kernel" in docs/devices.rst for the words and the macros.
+ */
 #include "vector.cl"
 
 /* Loops over each `row` of `rows`, and over the start `at` of each vector in its `length` >= WIDTH values.

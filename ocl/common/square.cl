@@ -1,5 +1,8 @@
 /* Transposes a square of WIDTH vectors in registers. Each of log2(WIDTH) rounds moves the even lanes to the
- * first half of the vectors, and the odd lanes to the second. */
+ * first half of the vectors, and the odd lanes to the second.
+ *
+ * See "Reading a kernel" in docs/devices.rst for the words and the macros.
+ */
 #include "vector.cl"
 
 #define EACH_LANE(i) UNROLL for (int i = 0; i < WIDTH; i++)

@@ -1,13 +1,16 @@
 /* The macros that let one kernel serve both CPUs and GPUs: the type `vec` of WIDTH lanes, and FOR_EACH, a
- * loop that splits its work among the work-items. GPU_PROFILE says which of the two a program is built for.
+ * loop that splits its work among the work-items. GPU_PROFILE is 1 in a program for a GPU, and 0 in one for a
+ * CPU.
  *
- * The host defines WIDTH. With device.vector_width() it fills a register on a CPU, and is 1 on a GPU. The
- * built-in kernels use device.lanes(), which gives a GPU up to 16 bytes where all vectors will be aligned.
- * The helpers are macros on plain operators, because PoCL does not inline builtins such as vload, fma and
- * min.
+ * The host defines WIDTH. device.vector_width() gives a full register on a CPU, and 1 on a GPU. The built-in
+ * kernels use device.lanes(), which gives a GPU up to 16 bytes where all vectors will be aligned. The helpers
+ * are macros on plain operators, because PoCL does not inline builtins such as vload, fma and min.
  *
- * A kernel whose parameters end in SIZES gets its sizes either as arguments or as constants, and passes them
- * on to a function with PASS_SIZES; see AcceleratedUnit.build_program.
+ * A kernel whose parameters end in SIZES gets its sizes either as arguments or as constants. SIZES expands to
+ * ", const int HEIGHT, ..." or to nothing, so no comma goes before it. Likewise, PASS_SIZES ends the
+ * arguments of a call to such a function. See AcceleratedUnit.build_program.
+ *
+ * See "Reading a kernel" in docs/devices.rst for the words and the macros.
  */
 #ifndef WIDTH
 #define WIDTH 1
@@ -32,7 +35,8 @@
 /* PoCL compiles a kernel for the nearest processor that its LLVM knows, which can mean AVX2 and half the
  * registers on one with AVX-512. A function that is not inlined can name its own target. So in a program
  * built with USE_AVX512, each kernel only calls a HOT function, which does the work. That function must not
- * use get_global_id, or PoCL would inline it again. It uses FOR_SHARE in place of FOR_EACH. */
+ * use get_global_id, or PoCL would inline it again. It uses FOR_SHARE in place of FOR_EACH.
+ * HOT includes the return type, void. */
 #if USE_AVX512 && defined(__x86_64__)
 #define HOT_TARGET \
     __attribute__((target("avx512f,avx512vl,avx512dq,avx512bw"), min_vector_width(512)))
@@ -47,9 +51,9 @@
  * build. */
 #define APART __attribute__((noinline)) HOT_TARGET
 
-/* Opens a kernel whose body is a HOT function, with `worker` and `workers` for FOR_SHARE. Define its two
- * lists first, as name_PARAMETERS and name_ARGUMENTS, since OpenCL C 1.2 has no variadic macros. SIZES follow
- * them. */
+/* Opens a kernel whose body is a HOT function. The body can use `worker` and `workers` for FOR_SHARE. First
+ * define the kernel's parameters as name_PARAMETERS and their names as name_ARGUMENTS, since OpenCL C 1.2 has
+ * no variadic macros. SIZES is appended to them. */
 #define HOT_KERNEL(name)                                                                 \
     HOT name##_share(const int worker, const int workers, name##_PARAMETERS SIZES);      \
     __kernel void name(name##_PARAMETERS SIZES) {                                        \
@@ -128,14 +132,15 @@ typedef ivec __attribute__((aligned(4))) loose_ivec;
 #define LANES_16 (ivec)(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15)
 #define LANES (JOIN(LANES_, WIDTH))
 
-/* An axis of `length` >= WIDTH is covered by VECTORS(length) vectors. The last one starts early, to end with
- * the axis, so no loop is needed for a remainder. One work-item must own it and the vector that it
- * overlaps. */
+/* An axis of `length` >= WIDTH is covered by VECTORS(length) vectors. If the last one would run past the
+ * end, it is moved back and overlaps the one before, so no loop is needed for a remainder. The same work-item
+ * must own both of those vectors. */
 #define VECTORS(length) CEIL_DIV(length, WIDTH)
 #define VECTOR_START(index, length) MIN((index) * WIDTH, (length) - WIDTH)
 
 /* Loops over this work-item's share of `count` items; launch it with Kernel.spread(count). On a CPU a
- * share is one contiguous run. On a GPU it is one item, so that neighbours touch neighbouring memory. */
+ * share is one contiguous run. On a GPU it is one item, so that neighbours touch neighbouring memory.
+ * In FOR_SHARE, `worker` is the index of the work-item, and `workers` is the number of work-items. */
 #define FOR_EACH(i, count) FOR_SHARE(i, count, get_global_id(0), get_global_size(0))
 #if GPU_PROFILE
 #define FOR_SHARE(i, count, worker, workers) \
@@ -148,7 +153,8 @@ typedef ivec __attribute__((aligned(4))) loose_ivec;
 #endif
 
 /* Splits an axis among length / WIDTH items, and loops over the starts of the vectors that item `index`
- * owns: one, and for the last item the overlapping last vector too. So no array may be updated in place. */
+ * owns. That is one vector, except that the last item also owns the overlapping last vector. The values in
+ * the overlap are computed twice, so no array may be updated in place. */
 #define FOR_OWN_VECTORS(at, index, length)   \
     for (int at = (index) * WIDTH; at >= 0;  \
          at = at + WIDTH < (length) && at + 2 * WIDTH > (length) ? (length) - WIDTH : -1)

@@ -1,8 +1,9 @@
 /* Mathematical functions on a vec. Use these, never the builtins themselves.
  *
- * On an AVX-512 processor that its compiler does not know, PoCL 3.0 generates AVX2 code but links the
- * AVX-512 library, and a builtin on a 512-bit vector then aborts the process. So such a vector is split in
- * two.
+ * On an AVX-512 processor that its compiler does not know, PoCL 3.0 generates AVX2 code but links the AVX-512
+ * library, and a builtin on a 512-bit vector then aborts the process. So such a vector is split in two.
+ *
+ * See "Reading a kernel" in docs/devices.rst for the words and the macros.
  */
 #include "vector.cl"
 

@@ -1,9 +1,13 @@
 /* An activation function on a vec, for kernels that apply it as they store or load.
  *
  * Activation.defines defines ACTIVATION_VALUE, ACTIVATION_SLOPE, ALPHA and BETA from the function's formula.
- * activate(x) is the value. slope(x, y) is the derivative, from the input x or from y = activate(x);
- * the functions that can be fused into a layer use y alone. value_at and slope_at are the general
- * forms, which take the constants, and each lane's index in its sample, as arguments.
+ * - activate(x) is the function's value.
+ * - slope(x, y) is its derivative, from the input x or from y = activate(x). The functions that can be fused
+ *   into a layer use only y, so such a layer passes 0 for x.
+ * - value_at and slope_at are the general forms. They take the constants, and each lane's index in its
+ *   sample, as arguments.
+ *
+ * See "Reading a kernel" in docs/devices.rst for the words and the macros.
  */
 #include "vector_math.cl"
 

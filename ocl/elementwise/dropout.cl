@@ -1,8 +1,11 @@
 /* Draws dropout's mask, and multiplies by it.
  *
- * Layout: flat arrays of `length` values, whose first is draw number `start` of the layer's stream.
- * Work: an item of draw_mask is one Philox block, so no draw is computed twice; `multiply` is one
- * vector pass, for both the forward and the backward pass.
+ * Layout: flat arrays of `length` values. The first value gets the random number with the index `start` in
+ * the layer's stream.
+ * Split: an item of `draw_mask` is the 8 numbers that one call of the Philox generator gives, so none is
+ * computed twice. An item of `multiply` is one vector. That kernel serves the forward and the backward pass.
+ *
+ * See "Reading a kernel" in docs/devices.rst for the words and the macros.
  */
 #include "random.cl"
 #include "rows.cl"

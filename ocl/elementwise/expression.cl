@@ -1,13 +1,19 @@
 /* An elementwise formula, and its sum over the axes along which one of its operands is broadcast.
  *
  * znicz/compute/formula/kernels.py defines these macros:
- * PARAMETERS and ARGUMENTS list the operands and results.
- * INDICES splits the counters of the loops into an index for each axis but the last. COMPUTE loads the
- * operands there and at `at`, and gives each result to YIELD.
- * There are three forms. With CHANNEL_SUMS, the kernel stores the formula and also takes that many sums over each
- * channel, for a fused neighbour. With SUMS, it only sums the formula. Otherwise it only stores it.
+ * - PARAMETERS and ARGUMENTS list the operands and results.
+ * - INDICES splits the counters of the loops into an index for each axis but the last.
+ * - COMPUTE loads the operands at those indices and at the index `at` of the last axis, and gives each result
+ *   to YIELD.
+ *
+ * There are three forms. With CHANNEL_SUMS, the kernel stores the formula and also computes that many sums
+ * over each channel, for a fused neighbour. With SUMS, it only sums the formula. Otherwise it only stores it.
+ *
  * Layout: axes that all operands treat alike are merged. The last one has LENGTH values.
+ * Split: it differs between the forms, and the comment above each kernel gives it.
  * Speed: one pass over memory, with all terms in vector registers.
+ *
+ * See "Reading a kernel" in docs/devices.rst for the words and the macros.
  */
 #include "group.cl"
 #include "vector_math.cl"

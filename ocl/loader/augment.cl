@@ -5,6 +5,8 @@
  * Split: on a CPU an item is a line of the result, and on a GPU one value or one pixel; see runs.cl.
  * Speed: a CPU copies lines in pieces of 16 values. The random numbers are drawn on the device, so the host
  * sends nothing for a batch.
+ *
+ * See "Reading a kernel" in docs/devices.rst for the words and the macros.
  */
 #include "runs.cl"
 

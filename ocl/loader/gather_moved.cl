@@ -4,6 +4,8 @@
  * Split: an item is a whole sample. It computes the same random numbers as the kernel `draw` would.
  * Speed: each launch on a CPU has to wake threads, and a batch does not stay in the cache between launches.
  * Here a sample stays in the cache through all four operations.
+ *
+ * See "Reading a kernel" in docs/devices.rst for the words and the macros.
  */
 #include "cpu_only.cl"
 #include "minibatch.cl"

@@ -4,6 +4,8 @@
  * Split: on a CPU an item is a whole sample, and on a GPU a single value; see runs.cl.
  * Speed: the data set stays on the device in its stored type, and `gather` does all that a minibatch without
  * augmentation needs in one launch.
+ *
+ * See "Reading a kernel" in docs/devices.rst for the words and the macros.
  */
 #include "runs.cl"
 #include "random.cl"

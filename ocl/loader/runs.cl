@@ -1,4 +1,8 @@
-/* The loader's kernels share this loop over runs of contiguous values, and this conversion of a result. */
+/* Two macros for the loader's kernels: a loop over runs of contiguous values, and the conversion of a result
+ * to its type.
+ *
+ * See "Reading a kernel" in docs/devices.rst for the words and the macros.
+ */
 #include "vector.cl"
 
 /* Loops over `lines` lines of `length` values, giving the part [first, end) of each that is this

@@ -1,9 +1,12 @@
 /* Looks up a row of `table` for each token, and adds the gradients back into the rows.
  *
  * Layout: `table` is (TOKENS, SIZE). A TOKEN is an integer, or a float that is a whole number.
- * Split: a group of group.cl takes one token, and going backward a range of the table's rows. It goes through
- * all tokens in turn, so each row's sum has one order, which is the same on every device.
+ * Split: in the forward pass, a group takes one token. In the backward pass, it takes a range of the table's
+ * rows and goes through all tokens in turn, so each row's sum has one order, which is the same on every
+ * device.
  * Speed: skipping a token of another range costs one load, which the whole group shares.
+ *
+ * See "Reading a kernel" in docs/devices.rst for the words and the macros.
  */
 #include "group.cl"
 

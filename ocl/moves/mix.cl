@@ -6,6 +6,8 @@
  * A cell whose row or column has no entries gets `fill`.
  * Split: on a CPU an item takes a run of cells, and on a GPU one vector.
  * Speed: vectors run along the depth, up to four for each look into the tables.
+ *
+ * See "Reading a kernel" in docs/devices.rst for the words and the macros.
  */
 #include "vector.cl"
 

@@ -1,6 +1,6 @@
-/* Copies a strided block of one array into one of another: transposes, slices, joins and fills.
- * `bits` is an unsigned type as large as the elements, or on a GPU a vector of them.
- * All sizes are arguments, so one build serves all.
+/* Copies a strided block of one array into one of another: transposes, slices, joins and fills. `bits` is an
+ * unsigned type as large as the elements, or on a GPU a vector of them. All sizes are arguments, so one build
+ * serves all.
  *
  * Layout: the block is a matrix of `rows` x `columns` for each index along some outer axes, and is cut into
  * tiles. `axes` counts the tiles, the fastest axis first: across a matrix, down it, then the outer ones.
@@ -8,6 +8,8 @@
  * then a work-group takes a square tile.
  * Speed: a CPU steps from one tile to the next without dividing, and transposes 8 x 8 blocks in registers. A
  * GPU passes its tile through local memory, so that both its loads and its stores are coalesced.
+ *
+ * See "Reading a kernel" in docs/devices.rst for the words and the macros.
  */
 #include "vector.cl"
 

@@ -1,4 +1,10 @@
-/* The learned scale (`weights`) and shift (`bias`) of layer and group normalisation. Either may be null. */
+/* The learned scale (`weights`) and shift (`bias`) of layer and group normalisation. Either may be null.
+ *
+ * Layout: both are flat arrays of `length` values.
+ * Split: in `merge_affine_gradients`, a team takes one vector of them.
+ *
+ * See "Reading a kernel" in docs/devices.rst for the words and the macros.
+ */
 #include "group.cl"
 
 #define SCALE(at) (weights ? LOAD(weights + (at)) : (vec)1)

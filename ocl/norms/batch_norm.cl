@@ -1,14 +1,16 @@
 /* Batch normalisation, forward and backward.
  *
- * Layout: a matrix of ROWS x CHANNELS, a row for each pixel or sample, of which the first `rows` are
- * valid. `statistics` holds each channel's mean, variance and 1 / deviation, one after another.
- * Work: vectors lie along channels, so no sum crosses lanes. Each direction takes three launches: sums
- * over parts of `part_rows` rows, a small one that merges the parts in a fixed order, and one pass that
- * writes the result. A neighbouring layer may take over the first and the last. A GPU needs one or two
- * launches; see batch_norm_teams.cl.
- * Speed: every kernel is bound by memory. Mean and variance come from one read, the activation is applied
- * in the store, and the backward pass recomputes the output from the input instead of reading it. The loops
- * over the columns of one part together prefetch the next part, in memory order.
+ * Layout: a matrix of ROWS x CHANNELS, a row for each pixel or sample, of which the first `rows` are valid.
+ * `statistics` holds each channel's mean, variance and 1 / deviation, one after another.
+ * Split: vectors lie along channels, so no sum crosses lanes. The forward and the backward pass take three
+ * launches each. The first sums parts of `part_rows` rows, the second merges the parts in a fixed order, and
+ * the third writes the result. A neighbouring layer may take over the first and the third. A GPU needs one or
+ * two launches; see batch_norm_teams.cl.
+ * Speed: every kernel is bound by memory. Mean and variance come from one read, the activation is applied in
+ * the store, and the backward pass recomputes the output from the input instead of reading it. The loops over
+ * the columns of one part together prefetch the next part, in memory order.
+ *
+ * See "Reading a kernel" in docs/devices.rst for the words and the macros.
  */
 #include "activation.cl"
 #include "moments.cl"
@@ -18,7 +20,8 @@
 #define VARIANCE CHANNELS
 #define INVERSE (2 * CHANNELS)
 #define PART_SIZE(part) MIN(part_rows, rows - (part) * part_rows)
-/* A part has two rows: its mean and its squared deviations, or its gradients of the shift and of the scale. */
+/* A part has two rows of sums. Going forward, they are its mean and its squared deviations. Going backward,
+ * they are its gradients of the shift and of the scale, called `of_shift` and `of_scale`. */
 #define FIRST_OF(part) (parts + 2 * (part) * CHANNELS + at)
 #define SECOND_OF(part) (FIRST_OF(part) + CHANNELS)
 /* Where the column at `at` starts to prefetch in the next part, and how far a pass over rows prefetches. */
@@ -57,12 +60,13 @@ INLINE vec before_activation(const vec error, const vec normalised) {
     return error * slope(normalised, activate(normalised));
 }
 
-/* Returns the gradient at the input `x`. `share` is 1 over the number of values that the statistics were
- * measured on, or 0 if they do not depend on the input. */
-INLINE vec at_input(const vec x, const vec at_output, const Affine affine, const dtype share, const vec of_shift,
-                    const vec of_scale) {
+/* Returns the gradient with respect to the input `x`. `inverse_count` is 1 over the number of values that the
+ * statistics were measured on, or 0 if they do not depend on the input. */
+INLINE vec at_input(const vec x, const vec at_output, const Affine affine, const dtype inverse_count,
+                    const vec of_shift, const vec of_scale) {
     vec error = before_activation(at_output, NORMALISED(x, affine));
-    if (share != 0) error -= share * (of_shift + (x - affine.mean) * affine.inverse * of_scale);
+    if (inverse_count != 0)
+        error -= inverse_count * (of_shift + (x - affine.mean) * affine.inverse * of_scale);
     return error * affine.scale;
 }
 
@@ -180,16 +184,16 @@ HOT_KERNEL(normalise) {
 
 #define input_gradient_PARAMETERS                                                             \
     LAYER_PARAMETERS, __global const dtype *err_output, READ sums, __global dtype *err_input, \
-    const dtype share, const int rows
-#define input_gradient_ARGUMENTS LAYER, err_output, sums, err_input, share, rows
+    const dtype inverse_count, const int rows
+#define input_gradient_ARGUMENTS LAYER, err_output, sums, err_input, inverse_count, rows
 HOT_KERNEL(input_gradient) {
     FOR_ROWS(row, at) {
         const int index = row * CHANNELS + at;
         PREFETCH(input + index + AHEAD), PREFETCH(err_output + index + AHEAD);
         PREFETCH(err_input + index + AHEAD);
         AFFINE(affine);
-        const vec error = at_input(LOAD(input + index), LOAD(err_output + index), affine, share, LOAD(sums + at),
-                                   LOAD(sums + CHANNELS + at));
+        const vec error = at_input(LOAD(input + index), LOAD(err_output + index), affine, inverse_count,
+                                   LOAD(sums + at), LOAD(sums + CHANNELS + at));
         STORE(err_input + index, row < rows ? error : (vec)0);
     }
 }

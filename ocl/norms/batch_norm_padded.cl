@@ -2,7 +2,11 @@
  * knows. The other stages are those of batch_norm.cl, which need no change since errors are 0 in the padding.
  *
  * Layout: `input` is (BATCH, STEPS, STEP_ROWS, CHANNELS), and `parts` has two moments for each sample.
- * Work: the moments are taken for each sample, and then merged. The real steps are read once.
+ * Split: `sample_moments` computes the moments of each sample. In `merge_samples`, an item merges those of
+ * one channel.
+ * Speed: the real steps are read once, and the padding is not read.
+ *
+ * See "Reading a kernel" in docs/devices.rst for the words and the macros.
  */
 #include "lengths.cl"
 #include "moments.cl"

@@ -1,11 +1,15 @@
 /* The sums of batch normalisation on a GPU, under the names that batch_norm.cl has for a CPU.
  *
- * Work: a team of work-items (see group.cl) takes a vector of channels over a slab, which is `part_rows`
- * consecutive rows. The first launch sums each slab into a part. In the second, every team merges all parts
- * for itself, and then writes its slab of the result, unless the result is null. With few rows there is one
- * slab, `parts` is null, and the second launch sums the rows itself.
+ * Layout: see batch_norm.cl.
+ * Split: a team takes a vector of channels over a slab, which is `part_rows` consecutive rows. The first
+ * launch sums each slab into a part. In the second, every team merges all parts for itself, and then writes
+ * its slab of the result, unless the result is null. With few rows there is one slab, `parts` is null, and
+ * the second launch sums the rows itself.
  * Speed: merging once for each team reads only from the cache, and saves a launch and its wait.
- * No work-item returns early, which PoCL 3 gets wrong beside barriers.
+ *
+ * No work-item returns early, because PoCL 3 miscompiles that in a kernel with barriers.
+ *
+ * See "Reading a kernel" in docs/devices.rst for the words and the macros.
  */
 #include "group.cl"
 
@@ -121,7 +125,7 @@ __kernel void part_gradients(LAYER_PARAMETERS, READ err_output, WRITTEN parts, c
 
 __kernel void merge_gradients(READ parts, WRITTEN sums, WRITTEN gradient_weights, WRITTEN gradient_bias,
                               const int rows, const int part_rows, LAYER_PARAMETERS, READ err_output,
-                              WRITTEN err_input, const dtype share SIZES) {
+                              WRITTEN err_input, const dtype inverse_count SIZES) {
     OPEN_TEAM;
     AFFINE(affine);
     vec of_shift = 0, of_scale = 0;
@@ -137,7 +141,8 @@ __kernel void merge_gradients(READ parts, WRITTEN sums, WRITTEN gradient_weights
     FOR_OWN_ROWS(row, err_input && !is_spare ? ROWS : 0) {
         const int index = row * CHANNELS + at;
         const vec error =
-            at_input(LOAD(input + index), LOAD(err_output + index), affine, share, of_shift, of_scale);
+            at_input(LOAD(input + index), LOAD(err_output + index), affine, inverse_count, of_shift,
+                     of_scale);
         STORE(err_input + index, row < rows ? error : (vec)0);
     }
 }

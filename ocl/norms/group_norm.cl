@@ -1,11 +1,14 @@
 /* Group normalisation, forward and backward.
  *
  * Layout: (SAMPLES, PIXELS, CHANNELS), where GROUP neighbouring channels go together. `statistics`, `sums`
- * and `slopes` are (SAMPLES, 2, CHANNELS). What belongs to a group is repeated for each of its channels,
- * so that vectors lie along channels however small the groups are.
- * Work: sums over parts of PART_ROWS pixels, small launches that merge them for each channel and then for
- * each group, and one pass that writes the result.
- * Speed: bound by memory. The forward pass reads the input twice, as batch normalisation does.
+ * and `slopes` are (SAMPLES, 2, CHANNELS). What belongs to a group is repeated for each of its channels, so
+ * that vectors lie along channels however small the groups are.
+ * Split: the first launch sums parts of PART_ROWS pixels. Small launches merge the parts for each channel,
+ * and then for each group of channels. The last launch writes the result.
+ * Speed: the kernels are bound by memory. The forward pass reads the input twice, as batch normalisation
+ * does.
+ *
+ * See "Reading a kernel" in docs/devices.rst for the words and the macros.
  */
 #include "affine.cl"
 #include "moments.cl"

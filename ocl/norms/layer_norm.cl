@@ -1,10 +1,12 @@
 /* Layer normalisation, forward and backward. If CENTRES is 0, it is RMS normalisation.
  *
- * Layout: rows of LENGTH values, which are the lines of lines.cl. `statistics` has each one's mean and
- * 1 / deviation.
- * Work: in the forward pass, a work-item or a GPU's team takes one row. In the backward pass it takes
+ * Layout: rows of LENGTH values, which are the lines of lines.cl. `statistics` has each row's mean and 1 /
+ * deviation.
+ * Split: in the forward pass, a work-item or a GPU's team takes one row. In the backward pass it takes
  * `part_rows` rows, and sums their gradients of the parameters into its entry of `parts`.
  * Speed: one pass over memory in each direction; the later passes over a row find it in the cache.
+ *
+ * See "Reading a kernel" in docs/devices.rst for the words and the macros.
  */
 #include "affine.cl"
 #include "lines.cl"

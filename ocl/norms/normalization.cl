@@ -1,10 +1,12 @@
 /* Local response normalisation across channels.
  *
  * Layout: flat arrays of LENGTH values, in pixels of CHANNELS. A window reaches REACH channels each way.
- * Work: FOR_EACH_VECTOR. A window sum adds shifted loads of the flat array, masking the lanes that fall
- * into another pixel, so vectors are full at any number of channels.
- * Speed: the forward pass keeps the bases, so the backward pass sums one window, not a window of windows.
- * The default exponent of 3/4 takes two square roots instead of a power.
+ * Split: an item is one vector of the flat array. A window sum adds shifted loads of the flat array, masking
+ * the lanes that fall into another pixel, so vectors are full at any number of channels.
+ * Speed: the forward pass keeps the bases of the powers, so the backward pass sums one window, not a window
+ * of windows. The default exponent of 3/4 takes two square roots instead of a power.
+ *
+ * See "Reading a kernel" in docs/devices.rst for the words and the macros.
  */
 #include "vector_math.cl"
 

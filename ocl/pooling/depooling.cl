@@ -1,10 +1,13 @@
-/* Depooling from offsets alone, and the gradient of depooling. If the pooling's windows are known, the
- * forward pass uses gd_max_pooling of gradient_descent_pooling.cl instead.
+/* Depooling, which puts each value back at the cell that a pooling layer picked, and its gradient. These
+ * kernels need only the offsets of those cells. If the pooling's windows are known, the forward pass uses
+ * gd_max_pooling of gradient_descent_pooling.cl instead.
  *
- * Layout: `offsets` has WINDOWS x N_CHANNELS indices for each image, into a flat batch of images of
- * PIXELS x N_CHANNELS values. An offset outside its own image and channel is ignored.
- * Work split: a work-item of the forward pass owns all that its offsets can reach, so it needs no
- * atomics. That is a whole image on a CPU, and one channel of an image on a GPU.
+ * Layout: `offsets` has WINDOWS x N_CHANNELS indices for each image, into a flat batch of images of PIXELS x
+ * N_CHANNELS values. An offset outside its own image and channel is ignored.
+ * Split: a work-item of the forward pass owns all that its offsets can reach, so it needs no atomics. That is
+ * a whole image on a CPU, and one channel of an image on a GPU.
+ *
+ * See "Reading a kernel" in docs/devices.rst for the words and the macros.
  */
 #include "vector.cl"
 

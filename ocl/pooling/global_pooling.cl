@@ -1,11 +1,14 @@
-/* Global pooling, from (batch, PIXELS, N_CHANNELS) to (batch, N_CHANNELS).
+/* Global pooling, which reduces all pixels of an image to one.
  *
- * Work split: a tile is TILE consecutive values. On a CPU, one work-item holds them as four vectors. On a
- * GPU, a work-group holds them, one value in each work-item. With many channels, a tile covers a block of the
+ * Layout: the input is (batch, PIXELS, N_CHANNELS), and the output is (batch, N_CHANNELS).
+ * Split: a tile is TILE consecutive values. On a CPU, one work-item holds them as four vectors. On a GPU, a
+ * work-group holds them, one value in each work-item. With many channels, a tile covers a block of the
  * channels, and moves on by one pixel at a time. With few channels, it covers FOLD whole pixels, and the FOLD
- * partial results of each channel are combined at the end.
- * The average on a GPU uses no tiles: a team (see group.cl) shares the pixels of one vector of channels.
+ * partial results of each channel are combined at the end. The average on a GPU uses no tiles: a team shares
+ * the pixels of one vector of channels.
  * Speed: all loads are contiguous and nearly every lane works, for 3 channels as for 512.
+ *
+ * See "Reading a kernel" in docs/devices.rst for the words and the macros.
  */
 #include "group.cl"
 #include "pooling_windows.cl"

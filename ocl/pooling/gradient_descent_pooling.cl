@@ -1,7 +1,11 @@
-/* The gradients of max and average pooling. pooling_windows.cl has the layout and the work split.
+/* The gradients of max and average pooling.
  *
- * Each input cell gathers from the windows that hold it, in a fixed order. So err_input is written once
- * and in sequence, with no clearing pass and no atomics, and every run gives the same bits.
+ * Layout: see pooling_windows.cl.
+ * Split: see pooling_windows.cl. Each input cell gathers from the windows that hold it, in a fixed order.
+ * Speed: err_input is written once and in sequence, with no clearing pass and no atomics. Every run gives the
+ * same bits.
+ *
+ * See "Reading a kernel" in docs/devices.rst for the words and the macros.
  */
 #include "pooling_windows.cl"
 

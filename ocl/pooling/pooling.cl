@@ -1,8 +1,12 @@
-/* Max and average pooling. pooling_windows.cl has the layout and the work split.
+/* Max and average pooling.
  *
- * Memory limits both. A window's result stays in registers, a vector of channels at a time, and
- * winners are selected without branches, so the input streams through once and the output is stored once.
- * The next row of windows is prefetched meanwhile.
+ * Layout: see pooling_windows.cl.
+ * Split: see pooling_windows.cl.
+ * Speed: both are bound by memory. A window's result stays in registers, a vector of channels at a time, and
+ * winners are selected without branches, so the input streams through once and the output is stored once. The
+ * next row of windows is prefetched meanwhile.
+ *
+ * See "Reading a kernel" in docs/devices.rst for the words and the macros.
  */
 #include "pooling_windows.cl"
 
@@ -12,7 +16,7 @@
 
 HOT find_maxima(const int worker, const int workers, MAX_POOLING_PARAMETERS) {
     FOR_EACH_OUTPUT(n, out_y, out_x, c) {
-        const int first = INPUT_AT(n, FIRST_REAL(Y, out_y), FIRST_REAL(X, out_x), c);
+        const int first = INPUT_AT(n, FIRST_INSIDE(Y, out_y), FIRST_INSIDE(X, out_x), c);
         vec best = LOAD(input + first);
         ivec winner = first;
         FOR_EACH_CELL(y, x, out_y, out_x) {

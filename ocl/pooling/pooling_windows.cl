@@ -1,11 +1,15 @@
 /* The loops that all pooling kernels share.
  *
- * Layout: images are (batch, SY, SX, N_CHANNELS), pooled ones (batch, OUT_SY, OUT_SX, N_CHANNELS). An
- * offset is an index into the whole flat batch of images. A tap is one position within a window.
- * Work split: on a CPU a work-item takes one row of the result, in memory order and in vectors of WIDTH
- * channels. On a GPU it takes one vector, so that a group's loads and stores are coalesced.
- * Speed: with the sizes compiled in, the loops over a window unroll, divisions become shifts and
- * products, and edge tests vanish on an axis whose windows all lie inside the image.
+ * Layout: images are (batch, SY, SX, N_CHANNELS), pooled ones (batch, OUT_SY, OUT_SX, N_CHANNELS). An offset
+ * is an index into the whole flat batch of images. A cell is one position in an image, and a tap is one
+ * position within a window.
+ * Split: on a CPU a work-item takes one row of the result, in memory order and in vectors of WIDTH channels.
+ * On a GPU it takes one vector, so that a group's loads and stores are coalesced. The loop macros read the
+ * variables `batch`, `worker` and `workers`, so each kernel has to define them.
+ * Speed: with the sizes compiled in, the loops over a window unroll, divisions become shifts and products,
+ * and edge tests vanish on an axis whose windows all lie inside the image.
+ *
+ * See "Reading a kernel" in docs/devices.rst for the words and the macros.
  */
 #include "vector.cl"
 
@@ -54,7 +58,7 @@
  * a window's cells and a cell's windows: the parts out of `others` that part `i` out of `count` touches. */
 #define FOR_EACH_TOUCHED(other, others, i, count) \
     for (int other = (i) * (others) / (count); other * (count) < ((i) + 1) * (others); other++)
-#define FIRST_REAL(A, window) ((window) * S##A / OUT_S##A)
+#define FIRST_INSIDE(A, window) ((window) * S##A / OUT_S##A)
 #define FOR_EACH_TAP(A, at, window) FOR_EACH_TOUCHED(at, S##A, window, OUT_S##A)
 #define FOR_EACH_COVER(A, window, at) FOR_EACH_TOUCHED(window, OUT_S##A, at, S##A)
 #else
@@ -63,7 +67,7 @@
 #define NEVER_CLIPPED(A) (PAD_##A == 0 && START(A, OUT_S##A - 1) + SPAN(A) <= S##A)
 
 /* This is the coordinate of a window's first cell that is not padding. */
-#define FIRST_REAL(A, window)                                                                       \
+#define FIRST_INSIDE(A, window)                                                                     \
     (START(A, window) +                                                                             \
      (PAD_##A == 0 || START(A, window) >= 0 ? 0 : CEIL_DIV(-START(A, window), DILATION_##A) * DILATION_##A))
 

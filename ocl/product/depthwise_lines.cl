@@ -1,4 +1,5 @@
-/* Depthwise convolution on a CPU, line by line: forward, and all gradients in one pass.
+/* Depthwise convolution on a CPU, line by line. One kernel is the forward pass, and the other computes all
+ * gradients.
  *
  * Layout: images are NHWC, and filters are (vectors, taps, WIDTH). In `rings`, which is local memory, each
  * vector of channels has a ring buffer of the last RING_LINES lines. They are RING_LENGTH long, with their
@@ -11,9 +12,11 @@
  * generates:
  * - PARAMETERS and ARGUMENTS list the operands of the fused formulas.
  * - STAGE computes `staged` at `position` and `channel`: the input going forward, and the deltas going
- * backward.
+ *   backward.
  * - IMAGE computes the input `images[i]` and the `factors[i]` at `position`, for the backward pass.
  * - FETCH_STAGE and FETCH_IMAGE prefetch the same operands at `upcoming`.
+ *
+ * See "Reading a kernel" in docs/devices.rst for the words and the macros.
  */
 #include "cpu_only.cl"
 #include "activation.cl"

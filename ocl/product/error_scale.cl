@@ -4,7 +4,9 @@
  * those sort as the magnitudes do, with NaN last.
  * Split: an item of `find_peaks` takes RUN values, and launches repeat until one peak is left. On a CPU the
  * values are neighbours; on a GPU they lie a stride apart, so that neighbouring items read along memory.
- * Speed: each launch is one plain pass, and the scale never leaves the device.
+ * Speed: each launch reads its array once, and the scale never leaves the device.
+ *
+ * See "Reading a kernel" in docs/devices.rst for the words and the macros.
  */
 #include "vector.cl"
 

@@ -1,5 +1,8 @@
 /* Defines `operand`, the type of a product's factors: `dtype`, or float16 values that widen as they are
- * loaded. vload_half is part of core OpenCL, so this works on devices without float16 arithmetic too. */
+ * loaded. vload_half is part of core OpenCL, so this works on devices without float16 arithmetic too.
+ *
+ * See "Reading a kernel" in docs/devices.rst for the words and the macros.
+ */
 #include "vector.cl"
 
 #if HALF_OPERANDS

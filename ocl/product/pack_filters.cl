@@ -1,39 +1,48 @@
-/* Transposes filters, so that a product finds output channels side by side.
+/* Transposes the weights, so that the matrix product finds neighbouring filters side by side in memory.
  *
- * Layout: `weights` is (filters, depth). `packed` is (panels, depth, panel); `filters` names the filter
- * behind each packed column.
- * Split: an item is a square of WIDTH columns by WIDTH steps. The last square along the depth overlaps.
+ * Layout: `weights` has a row of `depth` values for each filter. `packed` is (panel_count, depth,
+ * panel_width), and has a column for each filter. `filter_of_column` is (panel_count, panel_width), and holds
+ * the index of each column's filter.
+ * Split: an item is a square of WIDTH filters by WIDTH weights. If WIDTH does not divide `depth`, the last
+ * square overlaps the one before.
  * Speed: a square is transposed in registers.
+ *
+ * See "Reading a kernel" in docs/devices.rst for the words and the macros.
  */
 #include "operand.cl"
 #include "square.cl"
 
 #define PARAMETERS \
     __global const operand *restrict weights, __global operand *restrict packed, \
-    __global const int *restrict filters, const int panels, const int panel, const int depth
+    __global const int *restrict filter_of_column, const int panel_count, const int panel_width, \
+    const int depth
 
 HOT transpose_squares(const int worker, const int workers, PARAMETERS) {
-    const int across = panel / WIDTH, down = depth / WIDTH;
-    FOR_SHARE(item, panels * down * across, worker, workers) {
-        const int column = item % across * WIDTH, row = item / across % down, index = item / (across * down);
-        FOR_OWN_VECTORS(step, row, depth) {
+    const int across = panel_width / WIDTH, down = depth / WIDTH; /* the squares of one panel */
+    FOR_SHARE(item, panel_count * down * across, worker, workers) {
+        const int column = item % across * WIDTH, square_row = item / across % down,
+                  panel = item / (across * down);
+        FOR_OWN_VECTORS(step, square_row, depth) {
             vec square[WIDTH];
             UNROLL for (int i = 0; i < WIDTH; i++) {
-                __global const operand *from = weights + filters[index * panel + column + i] * depth + step;
+                __global const operand *from =
+                    weights + filter_of_column[panel * panel_width + column + i] * depth + step;
                 square[i] = LOAD_OPERANDS(from);
                 PREFETCH(from + 2 * CACHE_LINE); /* The hardware cannot prefetch so many rows at once. */
             }
 #if WIDTH == 1
-            WRITE_OPERAND(packed + (index * depth + step) * panel + column, square[0]);
+            WRITE_OPERAND(packed + (panel * depth + step) * panel_width + column, square[0]);
 #else
+            /* For float16 the host sets WIDTH to 1, so here `operand` is dtype and a plain STORE will do. */
             transpose_square(square);
             UNROLL for (int i = 0; i < WIDTH; i++)
-                STORE(packed + (index * depth + step + i) * panel + column, square[i]);
+                STORE(packed + (panel * depth + step + i) * panel_width + column, square[i]);
 #endif
         }
     }
 }
 
 __kernel void pack_filters(PARAMETERS) {
-    transpose_squares(get_global_id(0), get_global_size(0), weights, packed, filters, panels, panel, depth);
+    transpose_squares(get_global_id(0), get_global_size(0), weights, packed, filter_of_column, panel_count,
+                      panel_width, depth);
 }

@@ -1,4 +1,4 @@
-/* The product of product_job.cl on a CPU.
+/* The matrix product C = A B on a CPU. product_job.cl has its formula.
  *
  * Layout: a tile of B is packed into the workspace as panels, each as wide as a register block; see
  * product_packing.cl. A is read in place, unless its steps lie too far apart.
@@ -7,6 +7,8 @@
  * Speed: a block of sums stays in registers (register_block.cl), and gets its bias and activation there. The
  * tile stays in the cache. While a band is multiplied, the next band's A and C and a share of the next tile
  * are prefetched (product_fetching.cl).
+ *
+ * See "Reading a kernel" in docs/devices.rst for the words and the macros.
  */
 #include "cpu_only.cl"
 #include "product_fetching.cl"
@@ -116,6 +118,6 @@ __kernel void product_cpu(PRODUCT_PARAMETERS, __global const Run *runs, __global
                           const int packed_rows, const int packs_b) {
     const Product p = {a, b, bias, addend, c, workspace, rows, steps, runs, edges,
                        column_stride, adjacent_steps, packed_rows, packs_b};
-    const int end = tasks[get_global_id(0) + 1];
-    for (int job = tasks[get_global_id(0)]; job < end; job++) run_job(&p, jobs + job, job + 1 == end);
+    const int end = job_edges[get_global_id(0) + 1];
+    for (int job = job_edges[get_global_id(0)]; job < end; job++) run_job(&p, jobs + job, job + 1 == end);
 }

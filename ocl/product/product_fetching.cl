@@ -1,8 +1,10 @@
-/* Prefetching for product_cpu.cl. A `PrefetchQueue` holds the ranges of memory that it will need soon, and
- * its inner loop prefetches a little of that queue at a time.
+/* Prefetching for product_cpu.cl. A `PrefetchQueue` holds the ranges of memory that the product will need
+ * soon, and the product's inner loop prefetches a little of that queue at a time.
  *
  * A core can wait for only about a dozen cache lines at once, so a burst of prefetches stalls it just as
  * loads would. Spread evenly through the inner loop, the lines arrive while it multiplies.
+ *
+ * See "Reading a kernel" in docs/devices.rst for the words and the macros.
  */
 #include "cpu_only.cl"
 #include "product_packing.cl"

@@ -1,14 +1,16 @@
-/* The product of product_job.cl on a GPU.
+/* The matrix product C = A B on a GPU. product_job.cl has its formula.
  *
  * Layout: the rows of A and the columns of B are their lines. In each, either the steps are adjacent in
  * memory (A_BY_STEPS, B_BY_STEPS) or the lines are, and A_WIDTH and B_WIDTH say how many of them lie in
  * aligned runs. WIDTH says the same of the columns of C.
- * Split: a work-group of SIDE x SIDE work-items runs one task, which is one tile of C; its jobs are the
- * runs of steps that the tile sums over. Each work-item holds ROWS x COLUMNS of the tile in registers.
- * Speed: slices of DEPTH steps pass through local memory, so a global value is read once per tile. While
- * one slice is multiplied, the next is on its way to the other buffer, and so is the table's entry for the
- * one after: no load waits for another, and a slice costs one barrier. All that a work-item fetches of an
- * operand belongs to one entry. Past an edge it reads the last value again, so fetching needs no branch.
+ * Split: a work-group of SIDE x SIDE work-items computes one tile of C. It has a job for each run of steps
+ * that the tile sums over. Each work-item holds ROWS x COLUMNS of the tile in registers.
+ * Speed: slices of DEPTH steps pass through local memory, so a global value is read once per tile. While one
+ * slice is multiplied, the next is on its way to the other buffer, and so is the table's entry for the one
+ * after: no load waits for another, and a slice costs one barrier. All that a work-item fetches of an operand
+ * belongs to one entry. Past an edge it reads the last value again, so fetching needs no branch.
+ *
+ * See "Reading a kernel" in docs/devices.rst for the words and the macros.
  */
 #include "product_job.cl"
 
@@ -102,8 +104,8 @@ __kernel __attribute__((reqd_work_group_size(ITEMS, 1, 1))) void product_gpu(PRO
     __local dtype a_slices[2][DEPTH][A_LINES + PADDING] __attribute__((aligned(4 * sizeof_dtype)));
     __local dtype b_slices[2][DEPTH][B_LINES + PADDING] __attribute__((aligned(4 * sizeof_dtype)));
     const uint item = get_local_id(0);
-    const int across = item % SIDE, down = item / SIDE, last_job = tasks[get_group_id(0) + 1] - 1;
-    int job = tasks[get_group_id(0)];
+    const int across = item % SIDE, down = item / SIDE, last_job = job_edges[get_group_id(0) + 1] - 1;
+    int job = job_edges[get_group_id(0)];
     __global const Job *tile = jobs + job;
 
     int A_lines[LOADS(A)], B_lines[LOADS(B)], A_entry, B_entry;

@@ -1,9 +1,11 @@
 /* The jobs of product_cpu.cl, and how a core packs their operands into the workspace.
  *
- * Layout: a tile of B is a chunk of steps by some panels. It is packed panel by panel, each as (steps,
- * its vectors). A band of A may be packed just before the tile, each block's rows as (steps, SLOT).
+ * Layout: a tile of B is a chunk of steps by some panels. It is packed panel by panel, each as (steps, its
+ * vectors). A band of A may be packed just before the tile, each block's rows as (steps, SLOT).
  * Speed: rows that lie a power of two apart, such as 1,024 floats, evict each other from the cache and span
  * many pages. Packed operands are contiguous, so they do neither.
+ *
+ * See "Reading a kernel" in docs/devices.rst for the words and the macros.
  */
 #include "cpu_only.cl"
 #include "product_job.cl"
@@ -89,7 +91,7 @@ APART void transpose_tile(JOB) {
     }
 }
 
-/* A register block's rows are copied as one slot of 8. The last slot starts early, to end with the rows. */
+/* A register block's rows are copied as one slot of 8. The last slot is moved back to end at the last row. */
 #define SLOT 8
 #define SLOT_START(row) MIN(row, p->packed_rows - SLOT)
 #define SLOTS_APART (DEPTH * SLOT + 16)

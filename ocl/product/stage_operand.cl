@@ -3,6 +3,8 @@
  * Layout: (batch, lines, length) on both sides, where a line is an image row with all its channels.
  * Split: an item is one line of the copy on a CPU, and one value on a GPU.
  * Speed: a line is three plain runs, which the compiler vectorises.
+ *
+ * See "Reading a kernel" in docs/devices.rst for the words and the macros.
  */
 #include "operand.cl"
 

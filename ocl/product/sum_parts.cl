@@ -1,9 +1,11 @@
-/* Adds up the parts of a split sum, always in the same order, so that results repeat to the bit.
- * It then adds `bias` and `addend`, which may be null, and applies the activation, as product_job.cl would.
+/* Adds up the parts of a split sum, always in the same order, so that results repeat to the bit. It then adds
+ * `bias` and `addend`, which may be null, and applies the activation, as product_job.cl would.
  *
  * Layout: `parts` is (count, size), in rows of `columns`. With `transposes`, the sum is stored transposed.
- * Split: an item is one vector of the sum. A team of group.cl shares its parts.
+ * Split: an item is one vector of the sum. The work-items of a team divide its parts among them.
  * Speed: it is one pass, whose reads run along memory.
+ *
+ * See "Reading a kernel" in docs/devices.rst for the words and the macros.
  */
 #include "activation.cl"
 #include "group.cl"

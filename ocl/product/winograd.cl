@@ -2,12 +2,14 @@
  *
  * Layout: images are NHWC. Transformed filters are (panels, PLANES, CHANNELS, PANEL); `edges` bounds the
  * filters of each panel.
- * Split: one work-item per core, each with scratch of its own, takes a run of tiles, CHUNK at a time.
- * Where tiles are few, `shares` work-items take the same ones and divide the panels.
- * Speed: 3x3 filters take a quarter of the multiplications at 6 points, 5x5 filters a sixth at 8. A
- * chunk is transformed, multiplied and transformed back while it is in the core's cache.
- * Once transformed, filters of many channels would be larger than the tiles. With a BAND, they are
- * transformed just before use, that many channels at a time, and never leave the cache.
+ * Split: one work-item per core, each with scratch of its own, takes a run of tiles, CHUNK at a time. Where
+ * tiles are few, `shares` work-items take the same ones and divide the panels.
+ * Speed: 3x3 filters take a quarter of the multiplications at 6 points, 5x5 filters a sixth at 8. A chunk is
+ * transformed, multiplied and transformed back while it is in the core's cache. Once transformed, filters of
+ * many channels would be larger than the tiles. If BAND is not 0, they are transformed just before use, that
+ * many channels at a time, and never leave the cache.
+ *
+ * See "Reading a kernel" in docs/devices.rst for the words and the macros.
  */
 #include "cpu_only.cl"
 #include "activation.cl"

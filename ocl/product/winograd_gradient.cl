@@ -1,11 +1,13 @@
 /* The filters' gradient by Winograd's method on a CPU: the transpose of winograd.cl.
  *
  * Layout: images are NHWC; `parts` is (splits, FILTERS, TAPS, TAPS, CHANNELS), for sum_parts.cl to add.
- * Split: one work-item per core, each with scratch of its own. A task is one split of the tiles, one band
- * of up to BAND filters and one panel of channels.
- * Speed: the sum over tiles is taken between the transforms, where it costs as few multiplications as
- * the forward pass, and a task's sums stay in the core's cache. They are transformed back only once.
- * If `keeps_errors`, a band's transformed errors are kept for its other panels.
+ * Split: one work-item per core, each with scratch of its own. An item is one split of the tiles, one band of
+ * up to BAND filters and one panel of channels.
+ * Speed: the sum over tiles is taken between the transforms, where it costs as few multiplications as the
+ * forward pass, and an item's sums stay in the core's cache. They are transformed back only once. If
+ * `keeps_errors`, a band's transformed errors are kept for its other panels.
+ *
+ * See "Reading a kernel" in docs/devices.rst for the words and the macros.
  */
 #include "cpu_only.cl"
 #include "winograd_tiles.cl"
@@ -15,7 +17,7 @@
 #define ERROR_PLANE PLANE(CHUNK * BAND + ROWS)
 #define SUM_PLANE PLANE(CEIL_DIV(BAND, ROWS) * ROWS * PANEL)
 
-/* Prefetches only the `wanted` values of each pixel, since a task reads no others. */
+/* Prefetches only the `wanted` values of each pixel, since an item reads no others. */
 INLINE void look_ahead_in_pixels(Lookahead *ahead, const int pixel, const int wanted) {
     if (pixel <= wanted)
         look_ahead(ahead);
@@ -68,14 +70,14 @@ HOT correlate_tiles(const int worker, const int workers, PARAMETERS SIZES) {
     const int chunks = keeps_errors ? CEIL_DIV(CEIL_DIV(TILES, splits), CHUNK) : 1;
     __global dtype *inputs = scratch + worker * PLANES * (INPUT_PLANE + SUM_PLANE + chunks * ERROR_PLANE);
     __global dtype *sums = inputs + PLANES * INPUT_PLANE, *spread = sums + PLANES * SUM_PLANE;
-    const int first_task = SHARE_START(splits * bands * panels, worker, workers);
+    const int first_item = SHARE_START(splits * bands * panels, worker, workers);
 
-    FOR_SHARE(task, splits * bands * panels, worker, workers) {
-        const int split = task / (bands * panels), band = task / panels % bands, panel = task % panels;
+    FOR_SHARE(item, splits * bands * panels, worker, workers) {
+        const int split = item / (bands * panels), band = item / panels % bands, panel = item % panels;
         const int filter = band_edges[band], filters = band_edges[band + 1] - filter;
         const int channel = panel_edges[panel], channels = panel_edges[panel + 1] - channel;
         const int start = SHARE_START(TILES, split, splits), end = SHARE_START(TILES, split + 1, splits);
-        const bool has_errors = keeps_errors && panel > 0 && task > first_task;
+        const bool has_errors = keeps_errors && panel > 0 && item > first_item;
 
         for (int first = start; first < end; first += CHUNK) {
             const int count = MIN(CHUNK, end - first), next = first + count;

@@ -3,8 +3,10 @@
  *
  * Layout: as in winograd.cl, but the filters are not flipped, and their panels run along the channels.
  * Split: one work-item per core takes whole images, so the tiles that overlap are added in a fixed order.
- * Speed: it tiles the layer's output, where winograd.cl would tile its input. Without padding that is
- * far fewer tiles: 4 in place of 9 for 5x5 filters on 12x12 images.
+ * Speed: this kernel tiles the layer's output, where winograd.cl would tile its input. Without padding that
+ * is far fewer tiles: 4 in place of 9 for 5x5 filters on 12x12 images.
+ *
+ * See "Reading a kernel" in docs/devices.rst for the words and the macros.
  */
 #include "cpu_only.cl"
 #include "winograd_tiles.cl"

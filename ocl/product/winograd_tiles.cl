@@ -1,7 +1,9 @@
 /* What Winograd's passes share: where tiles lie, and how they are fetched, transformed and multiplied.
  *
- * The output is cut into squares of OUTPUTS a side, numbered through the whole batch. Each reads a square
- * of POINTS a side from the input. Transformed, a chunk of tiles is PLANES matrices of (tiles, channels).
+ * The output is cut into squares of OUTPUTS a side, numbered through the whole batch. Each reads a square of
+ * POINTS a side from the input. Transformed, a chunk of tiles is PLANES matrices of (tiles, channels).
+ *
+ * See "Reading a kernel" in docs/devices.rst for the words and the macros.
  */
 #include "cpu_only.cl"
 #include "register_block.cl"

@@ -5,8 +5,10 @@
  *     outputs = collect(spread_input(line) * SCALES * evaluate(filter))
  *
  * The points are 0, pairs +p and -p, and infinity; a pair shares its even and odd partial sums. The host
- * supplies the constants, and since all loops unroll, they fold into the arithmetic.
- * Each function reads `in` and writes `out`, private arrays of vectors.
+ * supplies the constants, and since all loops unroll, they fold into the arithmetic. Each function reads `in`
+ * and writes `out`, private arrays of vectors.
+ *
+ * See "Reading a kernel" in docs/devices.rst for the words and the macros.
  */
 #include "cpu_only.cl"
 #include "vector.cl"

@@ -3,10 +3,12 @@
  * Layout: `gates` and the deltas are (BATCH, STEPS, GATES, UNITS). `memory` and `earlier` are (BATCH, STEPS,
  * UNITS); `Trace` in znicz/compute/recurrence.py says what they hold. The layer's output and initial states
  * have rows of `stride` values, of which this direction has those from `offset` on.
- * Split: samples do not depend on each other, so a group of group.cl takes SHARE of them, and never waits for
- * another group. At each step it computes one matrix product for all those samples, and then their cells.
+ * Split: samples do not depend on each other, so a group takes SHARE of them, and never waits for another
+ * group. At each step it computes one matrix product for all those samples, and then their cells.
  * Speed: the products with the input, and those for the weights' gradients, are done for all steps at once,
  * by other launches. The rest uses only the weights and the `scratch` memory, which stay in the cache.
+ *
+ * See "Reading a kernel" in docs/devices.rst for the words and the macros.
  */
 #include "recurrent_cells.cl"
 #include "recurrent_product.cl"

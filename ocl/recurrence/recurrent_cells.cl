@@ -1,5 +1,8 @@
-/* One step of an LSTM (GATES is 4) or a GRU (3), for a vector of units.
- * znicz/compute/recurrence.py has the same cells in NumPy. */
+/* One step of an LSTM (GATES is 4) or a GRU (3), for a vector of units. znicz/compute/recurrence.py has the
+ * same cells in NumPy.
+ *
+ * See "Reading a kernel" in docs/devices.rst for the words and the macros.
+ */
 #include "vector_math.cl"
 
 #define EACH_GATE(g) UNROLL for (int g = 0; g < GATES; g++)

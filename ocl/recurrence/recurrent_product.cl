@@ -3,8 +3,10 @@
  * Layout: the packed matrix has whole panels of register_block.cl, with zeros beyond its last column. On a
  * CPU it is (panels, depth, PANEL), so that all rows read a panel from one run of memory. On a GPU it is
  * (depth, panels), so that neighbours read neighbouring values.
- * Split: the work-items of a group share out the panels, and each multiplies its own by all rows.
+ * Split: the work-items of a group share out the panels, and each multiplies all rows by its own panels.
  * Speed: the weights are packed once for all steps, and a block of sums stays in registers.
+ *
+ * See "Reading a kernel" in docs/devices.rst for the words and the macros.
  */
 #include "group.cl"
 #include "register_block.cl"

@@ -1,8 +1,11 @@
 /* Softmax along an axis, or with LOGARITHM its logarithm, forward and backward.
  *
- * Layout and split: see lines.cl.
+ * Layout: see lines.cl.
+ * Split: see lines.cl.
  * Speed: a line comes from memory once, and its later passes find it in the cache. Each value costs one
  * exponential.
+ *
+ * See "Reading a kernel" in docs/devices.rst for the words and the macros.
  */
 #include "lines.cl"
 

@@ -1,7 +1,10 @@
 /* Running sums along an axis.
  *
- * Layout and split: see lines.cl. Each lane of a vector sums a line of its own.
+ * Layout: see lines.cl.
+ * Split: each lane of a vector sums a line of its own.
  * Speed: one pass, in vectors unless the axis is the last.
+ *
+ * See "Reading a kernel" in docs/devices.rst for the words and the macros.
  */
 #include "lines.cl"
 

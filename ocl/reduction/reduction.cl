@@ -6,6 +6,8 @@
  * Beside each value goes an `extra`, which the gradient needs. For an extreme it is the number of winners, or
  * the index of one, as TIES says. For a product it is the number of zeros, which the value itself leaves out.
  * Speed: one pass over the input in each direction.
+ *
+ * See "Reading a kernel" in docs/devices.rst for the words and the macros.
  */
 #include "lines.cl"
 
@@ -18,6 +20,7 @@
 #define LAST 2
 
 #define TIMES(a, b) ((a) * (b))
+/* x != x tests for NaN. As in PyTorch, a NaN counts as the extreme. */
 #define LARGER(a, b) ((a) > (b) || (a) != (a) ? (a) : (b))
 #define SMALLER(a, b) ((a) < (b) || (a) != (a) ? (a) : (b))
 #define WINS(x, extreme) ((x) == (extreme) || (x) != (x))

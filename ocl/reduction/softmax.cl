@@ -1,8 +1,10 @@
-/* Turns logits into probabilities, and finds the index of each row's largest.
+/* Turns logits into probabilities, and finds the index of each row's largest logit.
  *
  * Layout: (rows, classes).
- * Split: a group of group.cl takes one row.
+ * Split: a group takes one row.
  * Speed: exponentials, which cost the most, are taken a vector at a time.
+ *
+ * See "Reading a kernel" in docs/devices.rst for the words and the macros.
  */
 #include "group.cl"
 #include "vector_math.cl"

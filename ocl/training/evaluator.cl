@@ -1,11 +1,14 @@
 /* Losses and their gradients.
  *
  * Layout: `output` and `err_output` are (rows, values), of which the first `batch_size` rows hold samples.
- * `records` is (steps, rows, fields). A launch fills step `slot` with a record for each row. Its fields are the
- * mass, the sample weight and the loss, as evaluator_base.py explains. The weight is 1 until weighing.cl sets it.
- * Work split: softmax gives a row to a group of group.cl. MSE gives each work-item a part of a row: all of
- * it on a CPU, interleaved values on a GPU.
- * Why it is fast: loss and gradient share one launch, and the host fetches the records of many steps at once.
+ * `records` is (steps, rows, fields). A launch fills step `slot` with a record for each row. Its fields are
+ * the mass, the sample weight and the loss, as evaluator_base.py explains. The weight is 1 until weighing.cl
+ * sets it.
+ * Split: for the softmax loss, a group takes one row. For the mean squared error, a work-item takes a whole
+ * row on a CPU, and interleaved values of one on a GPU.
+ * Speed: loss and gradient share one launch, and the host fetches the records of many steps at once.
+ *
+ * See "Reading a kernel" in docs/devices.rst for the words and the macros.
  */
 #include "group.cl"
 

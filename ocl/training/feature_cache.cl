@@ -1,8 +1,10 @@
 /* Copies a minibatch's rows to and from the feature cache, a table that has a row for each sample.
  *
- * Layout: `indices` has the index of the sample in each row of `batch`, or a negative number for a row that is
- * not in use. The table's first row belongs to the sample `first_sample`.
- * Work split: see FOR_EACH_RUN in runs.cl. On a CPU, a work-item copies whole rows.
+ * Layout: `indices` has the index of the sample in each row of `batch`, or a negative number for a row that
+ * is not in use. The table's first row belongs to the sample `first_sample`.
+ * Split: see FOR_EACH_RUN in runs.cl. On a CPU, a work-item copies whole rows.
+ *
+ * See "Reading a kernel" in docs/devices.rst for the words and the macros.
  */
 #include "runs.cl"
 

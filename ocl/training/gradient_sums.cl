@@ -1,18 +1,21 @@
 /* Prepares gradients for update.cl. With ADDS it sums them over layers or minibatches, and otherwise it
  * computes their norm, for clipping.
  *
- * Layout and work: see bundles.cl. Every sum has a fixed order.
+ * Layout: see bundles.cl.
+ * Split: see bundles.cl. Every sum has a fixed order.
+ *
+ * See "Reading a kernel" in docs/devices.rst for the words and the macros.
  */
 #include "bundles.cl"
 
 #if ADDS
 
 /* A member is a `gradient` and its `total`. With `fresh`, the total starts again from zero. */
-__kernel void add_gradients(const int fresh, const dtype share, BUNDLE) {
+__kernel void add_gradients(const int fresh, const dtype weight, BUNDLE) {
     FOR_EACH_PIECE {
         TAKE_PIECE
         FOR_OWN_VALUES(store(total + at, count,
-                             (fresh ? ZERO : load(total + at, count)) + share * load(gradient + at, count)))
+                             (fresh ? ZERO : load(total + at, count)) + weight * load(gradient + at, count)))
     }
 }
 

@@ -1,7 +1,10 @@
 /* Updates the moving average of a net's arrays, or with SWAPS exchanges each array with its average.
  *
- * Layout and work split: see bundles.cl. A member is a layer's array, `value`, and its average, `shadow`.
- * Why it is fast: one launch serves many arrays, in one pass over memory.
+ * Layout: see bundles.cl. A member is a layer's array, `value`, and its average, `shadow`.
+ * Split: see bundles.cl.
+ * Speed: one launch serves many arrays, in one pass over memory.
+ *
+ * See "Reading a kernel" in docs/devices.rst for the words and the macros.
  */
 #include "bundles.cl"
 

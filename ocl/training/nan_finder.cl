@@ -2,12 +2,14 @@
  *
  * Layout: `records` is an evaluator's (steps, record_count). `extents` has a pair for each of the WATCHED
  * arrays: (row length, 1) if it has a row for each sample, and otherwise (size, 0). `findings` has a row for
- * each work-item: the first bad step, or 0, and then a flag for each array.
- * MEMBERS, ARRAYS and CHOICES are placeholders for the list of arrays, as in bundles.cl.
- * Work split: every work-item reads the step's few records. Only if one of those is bad do the work-items
- * divide the arrays' values among them.
- * Why it is fast: a healthy step reads no array, and the host learns of a bad one when it next fetches
- * the records, without waiting for it.
+ * each work-item: the first bad step, or 0, and then a flag for each array. MEMBERS, ARRAYS and CHOICES are
+ * placeholders for the list of arrays, as in bundles.cl.
+ * Split: every work-item reads the step's few records. Only if one of those is bad do the work-items divide
+ * the arrays' values among them.
+ * Speed: a healthy step reads no array, and the host learns of a bad one when it next fetches the records,
+ * without waiting for it.
+ *
+ * See "Reading a kernel" in docs/devices.rst for the words and the macros.
  */
 int holds_bad_value(__global const dtype *values, const int first, const int count, const int stride) {
     if (values)

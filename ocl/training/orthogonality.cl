@@ -1,7 +1,9 @@
 /* The gradient of the `factor_ortho` penalty, which pushes each row of `weights` away from the other rows.
  *
  * Layout: `weights` and `penalty` are (rows, columns).
- * Work split: a work-item takes a vector of columns. It sums them over the rows, and then writes the penalty.
+ * Split: a work-item takes a vector of columns. It sums them over the rows, and then writes the penalty.
+ *
+ * See "Reading a kernel" in docs/devices.rst for the words and the macros.
  */
 #include "vector.cl"
 

@@ -1,9 +1,12 @@
 /* The optimizers' update rule. veles_lite/znicz/compute/update/rule.py has the same rule for NumPy.
  *
- * Layout and work split: see bundles.cl. A member is a tensor's `value`, its `gradient` and `penalty`, and the
- * optimizer's state for it. An array that the tensor's settings do not need is null.
- * Why it is fast: one launch serves many tensors. The update is bound by memory, so each array is read once and
+ * Layout: see bundles.cl. A member is a tensor's `value`, its `gradient` and `penalty`, and the optimizer's
+ * state for it. An array that the tensor's settings do not need is null.
+ * Split: see bundles.cl.
+ * Speed: one launch serves many tensors. The update is bound by memory, so each array is read once and
  * written once, in whole vectors. The branches on settings go the same way for all values, and cost little.
+ *
+ * See "Reading a kernel" in docs/devices.rst for the words and the macros.
  */
 #include "bundles.cl"
 #include "vector_math.cl"

@@ -1,8 +1,10 @@
 /* Turns each row's own loss and gradient into those of the minibatch's weighted mean.
  *
  * Layout: `records` is (steps, rows, fields), as in evaluator.cl.
- * Work split: one work-group sums the rows' weights. Then a second launch scales all values of the gradient.
- * Why it is fast: the total stays on the device, so a step need not wait for it.
+ * Split: one work-group sums the rows' weights. Then a second launch scales all values of the gradient.
+ * Speed: the total stays on the device, so a step need not wait for it.
+ *
+ * See "Reading a kernel" in docs/devices.rst for the words and the macros.
  */
 #include "group.cl"
 #include "runs.cl"
