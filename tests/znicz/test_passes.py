@@ -140,6 +140,20 @@ def test_winograd_transforms_bands_of_filters_as_it_goes(kind):
     check_pass(device_for("cpu", vector_width=4, cores=2), kind, g, choice)
 
 
+@pytest.mark.parametrize(("taps", "points", "documented_error"), [(3, 6, 2e-6), (5, 8, 1e-5)])
+def test_winograd_rounding_errors_are_as_documented(rng, taps, points, documented_error):
+    root.common.engine.specialise = "never"
+    unit = Layer("activation_relu", device_for("cpu", vector_width=4, cores=2), np.ones((1, 4), "f4")).forward
+    g = Geometry(2, 256, 256, Axis(14, taps).same(), Axis(14, taps).same())
+    images, weights = (rng.standard_normal(shape, "f4") for shape in (g.input_shape, g.weights_shape))
+    expected = g.numpy_pass("forward", images.astype(float), weights.astype(float))
+    result = Array(np.empty(expected.shape, "f4"))
+    choice = Choice("winograd", 4, 6, 2, chunk=6, points=points)
+    launch = passes.build(PassSpec(unit, "forward", g, np.dtype("f4")), choice)
+    launch(Array(images), Array(weights), None, result)
+    assert np.abs(result.mem - expected).max() <= 3 * documented_error * np.abs(expected).max()
+
+
 @pytest.mark.parametrize("kept_bytes", [0, 1 << 20])
 def test_winograd_gradient_over_several_bands_panels_and_chunks(monkeypatch, kept_bytes):
     monkeypatch.setattr(winograd, "_KEPT_ERROR_BYTES", kept_bytes)
