@@ -1,5 +1,7 @@
 """The two kinds of move behind layers such as slice, pad and resize, in NumPy and on the device.
 
+A *move* is a linear map without parameters from one array to another.
+
 `Copying` copies a strided block, with ``move.cl``. `Mixing` makes each output a weighted sum of a few inputs,
 with ``mix.cl``. The reverse of either is a move of the same kind, and is its gradient.
 """
@@ -99,7 +101,7 @@ class Copying(NamedTuple):
         for axis, part in enumerate(self.target_index):
             indices = range(target.shape[axis])[part]
             low, high = sorted((indices[0], indices[-1])) if indices else (0, 0)
-            if high - low + 1 != len(indices):  # A stride leaves gaps, so all that remains is filled first.
+            if high - low + 1 != len(indices):  # A strided block has gaps, so its whole span is filled.
                 yield target
                 return
             before, target, after = np.split(target, (low, high + 1), axis)
@@ -229,7 +231,7 @@ def _offset_of(view: np.ndarray, base: np.ndarray) -> int:
 
 
 class Table(NamedTuple):
-    """A sparse matrix that maps an axis of `length` values to one of `size`.
+    """A sparse matrix that maps a source axis of `length` values to a target axis of `size` values.
 
     Entry i adds ``weights[i]`` times the value at ``sources[i]`` to ``targets[i]``. The targets are sorted.
     """
@@ -301,9 +303,9 @@ class Mixing(NamedTuple):
             np.moveaxis(target, axis, 0)[~table.has_entries] = self.fill
 
     def launcher(self, unit: Any, source_shape: Shape, target_shape: Shape) -> Launch:
-        if (passes := self._in_two_passes(unit, source_shape)) is None:
+        if (halves := self._in_two_launches(unit, source_shape)) is None:
             return self.kernel(unit, source_shape, target_shape)
-        first_move, second_move = passes
+        first_move, second_move = halves
         tables = first_move.tables
         shape = tuple(tables[axis].size if axis in tables else size for axis, size in enumerate(source_shape))
         first = first_move.kernel(unit, source_shape, shape)
@@ -311,11 +313,12 @@ class Mixing(NamedTuple):
         between = unit.allocate("between_", shape, unit.input.dtype)
         return lambda source, target: (first(source, between), second(between, target))
 
-    def _in_two_passes(self, unit: Any, shape: Shape) -> tuple[Mixing, Mixing] | None:
+    def _in_two_launches(self, unit: Any, shape: Shape) -> tuple[Mixing, Mixing] | None:
         """Split the move in two if that is faster, as it is on a CPU with too few channels for a vector.
 
-        The slow pass along the last axis then runs on the side that has fewer rows, and the other pass
-        works on whole rows. That pays only if the number of rows at least doubles or halves.
+        One launch then mixes the last axis, which is slow, and the other mixes whole rows, which is fast. The
+        slow one goes first if the rows grow in number, and last if they shrink, so it gets the fewer rows.
+        That pays only if the number of rows at least doubles or halves.
         """
         if len(self.tables) < 2 or self.fill or unit.device.profile != "cpu":
             return None

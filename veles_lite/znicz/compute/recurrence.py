@@ -2,7 +2,7 @@
 
 The equations and the order of the gates are PyTorch's. ``recurrent_cells.cl`` has the same cells in OpenCL.
 *Units* here are the elements of the hidden state, so their number is PyTorch's ``hidden_size``. *Deltas* are
-the gradients at the gates' pre-activations.
+the gradients with respect to the gates' pre-activations.
 """
 
 from __future__ import annotations
@@ -24,7 +24,8 @@ RETURNS = ("all", "last", "cell")
 #: A work-group takes several samples through the steps together. On a CPU, more than this would push the
 #: weights out of the core's cache.
 _MOST_CPU_SAMPLES = 48
-#: A GPU's work-group reads all weights at each step, so on a full device it takes up to this many.
+#: A GPU's work-group reads all weights at each step. If the batch is large enough to fill the device, a group
+#: takes up to this many samples, which then share those reads.
 _MOST_GPU_SAMPLES = 4
 #: Each group's scratch memory is a multiple of this many values, so that no two share a cache line.
 _SCRATCH_ALIGNMENT = 64
@@ -150,7 +151,7 @@ class Trace(NamedTuple):
 
 
 class Direction(NamedTuple):
-    """One pass of a recurrent layer through the steps. A bidirectional layer has two."""
+    """One direction in which a recurrent layer goes through the steps. A bidirectional layer has two."""
 
     cell: Cell
     units: int

@@ -21,7 +21,7 @@ from veles_lite.support.arithmetic import ceil_div
 
 #: The limit on coordinates, spans and strides, so that kernels can add a few of them in 32-bit integers.
 _LONGEST = 2**29
-#: The forward and the backward pass are in one program, so that a layer costs one build.
+#: The files of the forward and the backward pass. They go into one program, so that a layer costs one build.
 _BOTH_PASSES = ("pooling", "gradient_descent_pooling")
 
 
@@ -171,7 +171,7 @@ class Windows:
         return isinstance(self.rows, AdaptiveAxis)
 
     def verified(self, unit: object) -> Windows:
-        """Return the windows if there are any and each holds a real cell, or raise `BadFormatError`."""
+        """Return the windows, or raise `BadFormatError` if there are none or one holds only padding."""
         for name, axis in (("height", self.rows), ("width", self.columns)):
             if fault := axis.fault():
                 raise BadFormatError(

@@ -10,7 +10,7 @@ from veles_lite.settings import Configurable, number, one_of, optional, setting,
 
 #: The settings that the bias can override, with a setting of the same name plus ``_bias``.
 _BIAS_OVERRIDES = ("learning_rate", "weights_decay", "l1_vs_l2", "gradient_moment")
-_SHARE, _DECAY_RATE = number(0, 1), number(0, 1, below=True)
+_FRACTION, _DECAY_RATE = number(0, 1), number(0, 1, below=True)
 
 
 class UpdateSettings(Configurable):
@@ -24,10 +24,10 @@ class UpdateSettings(Configurable):
     learning_rate_bias: float | None = setting(None, "The learning rate of the bias.", number(0))
     weights_decay: float = setting(0.0, "The strength of weight decay.", number(0))
     weights_decay_bias: float | None = setting(0.0, "The weight decay of the bias.", optional(number(0)))
-    l1_vs_l2: float = setting(0.0, "The share of weight decay that is L1, and not L2.", _SHARE)
-    l1_vs_l2_bias: float | None = setting(None, "The share of L1 in the decay of the bias.", _SHARE)
-    gradient_moment: float = setting(0.0, "The momentum of 'sgd' and 'nesterov'.", _SHARE)
-    gradient_moment_bias: float | None = setting(None, "The momentum of the bias.", _SHARE)
+    l1_vs_l2: float = setting(0.0, "The share of weight decay that is L1, and not L2.", _FRACTION)
+    l1_vs_l2_bias: float | None = setting(None, "The share of L1 in the decay of the bias.", _FRACTION)
+    gradient_moment: float = setting(0.0, "The momentum of 'sgd' and 'nesterov'.", _FRACTION)
+    gradient_moment_bias: float | None = setting(None, "The momentum of the bias.", _FRACTION)
     factor_ortho: float = setting(0.0, "The strength of a penalty that pushes filters apart.", number(0))
     accumulate_gradient: bool = setting(False, "Whether gradients pass through an accumulator first.")
     acc_alpha: float = setting(0.0, "The weight of the new gradient in the accumulator.", number())
@@ -70,7 +70,7 @@ class Rule(NamedTuple):
 
 
 class Step(NamedTuple):
-    """What changes from one update to the next, in the order of the struct in ``update.cl``."""
+    """The coefficients that change between updates, in the order of the struct in ``update.cl``."""
 
     #: The factor that a schedule applies to the learning rate.
     rate_factor: float
@@ -85,14 +85,14 @@ class Step(NamedTuple):
 def rule_of(unit: UpdateSettings, is_bias: bool) -> Rule:
     """Return the coefficients for a unit's parameter. All but biases follow the settings of the weights."""
     overrides = (getattr(unit, f"{name}_bias") if is_bias else None for name in _BIAS_OVERRIDES)
-    rate, decay, l1_share, momentum = (
+    rate, decay, l1_fraction, momentum = (
         float(getattr(unit, name) if override is None else override)
         for name, override in zip(_BIAS_OVERRIDES, overrides, strict=True)
     )
     return Rule(
         rate=rate,
-        l2=decay * (1 - l1_share),
-        l1=decay * l1_share / 2,
+        l2=decay * (1 - l1_fraction),
+        l1=decay * l1_fraction / 2,
         decoupled=unit.optimizer == "adamw",
         moment=float(unit.adam_beta1) if uses_adam(unit) else momentum,
         nesterov=unit.optimizer == "nesterov",
