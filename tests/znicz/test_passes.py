@@ -9,17 +9,19 @@ import pytest
 from tests.support import Layer, assert_close, device_for
 from veles_lite.config import root
 from veles_lite.memory import Array
+from veles_lite.znicz.activation_functions import Activation
 from veles_lite.znicz.compute.product import candidates, passes, product_cpu, winograd
 from veles_lite.znicz.compute.product.geometry import Axis, Geometry
-from veles_lite.znicz.compute.product.task import Choice, Task
+from veles_lite.znicz.compute.product.spec import Choice, PassSpec, panel_edges
+from veles_lite.znicz.compute.product.split_sums import output_adder
 
 
 def check_pass(device, kind, g, choice=None, keeps_filters=False):
     """Compare a pass with NumPy. It runs twice, since the second run may use what the first has packed."""
     rng, unit = np.random.default_rng(0), Layer("activation_relu", device, np.ones((1, 4), "f4")).forward
-    task = Task(unit, kind, g, np.dtype("f4"), keeps_filters=keeps_filters)
-    choice = choice or passes.choose(task, "direct")
-    run = passes.build(task, choice)
+    spec = PassSpec(unit, kind, g, np.dtype("f4"), keeps_filters=keeps_filters)
+    choice = choice or passes.choose(spec, "direct")
+    run = passes.build(spec, choice)
     first = g.output_shape if kind == "transposed" else g.input_shape
     second = Array(rng.standard_normal(g.output_shape if kind == "gradient" else g.weights_shape, "f4"))
     for _ in range(2):
@@ -31,7 +33,7 @@ def check_pass(device, kind, g, choice=None, keeps_filters=False):
         else:
             bias, addend = (rng.standard_normal(s, "f4") for s in (expected.shape[-1], expected.shape))
             expected = expected + bias + addend
-            assert passes.takes_addend(task, choice.algorithm)
+            assert passes.takes_addend(spec, choice.algorithm)
             run(source, second, Array(bias), result, Array(addend))
         assert_close(result, expected)
 
@@ -79,14 +81,33 @@ def test_every_tile_of_a_gpu(kind, g):
         check_pass(device_for("gpu"), kind, g, Choice("direct", 1, rows, columns, depth, 2, side=side))
 
 
+@pytest.mark.parametrize(("count", "filters"), [(1, 1), (3, 8)])
+def test_added_parts_get_the_bias_the_addend_and_the_activation(ocl_device, rng, count, filters):
+    unit = Layer("activation_relu", ocl_device, np.ones((1, 4), "f4")).forward
+    spec = PassSpec(unit, "forward", Geometry(5, 2, filters), np.dtype("f4"), activation=Activation("tanh"))
+    parts = rng.standard_normal((count, 5, filters), "f4")
+    bias, addend = rng.standard_normal(filters, "f4"), rng.standard_normal((5, filters), "f4")
+    expected = spec.activation.value(parts.sum(0) + bias + addend)
+    result = Array(np.full((5, filters), np.nan, "f4"))
+    output_adder(spec, count)(Array(parts), result, Array(bias), Array(addend))
+    assert_close(result, expected)
+
+
+def test_the_last_panel_is_one_of_the_widest():
+    assert panel_edges(38, 4, 3) == [0, 8, 20, 28, 38]
+    for length, most_vectors in itertools.product(range(4, 100), (2, 3, 4)):
+        vectors = np.ceil(np.diff(panel_edges(length, 4, most_vectors)) / 4)
+        assert vectors[-1] == vectors.max() <= most_vectors
+
+
 def test_a_recorded_split_is_kept_on_a_card_of_another_size():
-    g, tasks = Geometry(32, 512, 512, Axis(4, 3, 1, 1, 1, 1), Axis(4, 3, 1, 1, 1, 1)), []
+    g, specs = Geometry(32, 512, 512, Axis(4, 3, 1, 1, 1, 1), Axis(4, 3, 1, 1, 1, 1)), []
     for cores in (132, 8):
         unit = Layer("activation_relu", device_for("gpu", cores=cores), np.ones((1, 4), "f4")).forward
-        tasks.append(Task(unit, "forward", g, np.dtype("f4")))
-    large, small = map(passes.choose, tasks)
+        specs.append(PassSpec(unit, "forward", g, np.dtype("f4")))
+    large, small = map(passes.choose, specs)
     assert large.splits > small.splits
-    assert passes.choose(tasks[1], recorded=dataclasses.asdict(large)).splits == large.splits
+    assert passes.choose(specs[1], recorded=dataclasses.asdict(large)).splits == large.splits
 
 
 @pytest.mark.parametrize("cores", [1, 3, 7])
@@ -117,6 +138,20 @@ def test_winograd_transforms_bands_of_filters_as_it_goes(kind):
     g = Geometry(1, 10, 15, Axis(7, 3, 1, 1, 1, 1), Axis(5, 3, 1, 1, 1, 1))
     choice = Choice("winograd", 4, 6, 2, chunk=6, points=4, band=5)
     check_pass(device_for("cpu", vector_width=4, cores=2), kind, g, choice)
+
+
+@pytest.mark.parametrize(("taps", "points", "documented_error"), [(3, 6, 2e-6), (5, 8, 1e-5)])
+def test_winograd_rounding_errors_are_as_documented(rng, taps, points, documented_error):
+    root.common.engine.specialise = "never"
+    unit = Layer("activation_relu", device_for("cpu", vector_width=4, cores=2), np.ones((1, 4), "f4")).forward
+    g = Geometry(2, 256, 256, Axis(14, taps).same(), Axis(14, taps).same())
+    images, weights = (rng.standard_normal(shape, "f4") for shape in (g.input_shape, g.weights_shape))
+    expected = g.numpy_pass("forward", images.astype(float), weights.astype(float))
+    result = Array(np.empty(expected.shape, "f4"))
+    choice = Choice("winograd", 4, 6, 2, chunk=6, points=points)
+    launch = passes.build(PassSpec(unit, "forward", g, np.dtype("f4")), choice)
+    launch(Array(images), Array(weights), None, result)
+    assert np.abs(result.mem - expected).max() <= 3 * documented_error * np.abs(expected).max()
 
 
 @pytest.mark.parametrize("kept_bytes", [0, 1 << 20])

@@ -2,7 +2,7 @@
 
 The equations and the order of the gates are PyTorch's. ``recurrent_cells.cl`` has the same cells in OpenCL.
 *Units* here are the elements of the hidden state, so their number is PyTorch's ``hidden_size``. *Deltas* are
-the gradients at the gates' pre-activations.
+the gradients with respect to the gates' pre-activations.
 """
 
 from __future__ import annotations
@@ -16,14 +16,16 @@ import numpy as np
 from veles_lite.memory import Array
 from veles_lite.support.arithmetic import ceil_div, round_up
 from veles_lite.znicz.compute.product.candidates import register_blocks
-from veles_lite.znicz.compute.product.task import Task, packed_copy
+from veles_lite.znicz.compute.product.spec import PassSpec
+from veles_lite.znicz.compute.product.stages import packed_copy
 
 #: What a layer can return, in the order of the kernels' ``ALL_STEPS``, ``LAST_HIDDEN`` and ``LAST_CELL``.
 RETURNS = ("all", "last", "cell")
 #: A work-group takes several samples through the steps together. On a CPU, more than this would push the
 #: weights out of the core's cache.
 _MOST_CPU_SAMPLES = 48
-#: A GPU's work-group reads all weights at each step, so on a full device it takes up to this many.
+#: A GPU's work-group reads all weights at each step. If the batch is large enough to fill the device, a group
+#: takes up to this many samples, which then share those reads.
 _MOST_GPU_SAMPLES = 4
 #: Each group's scratch memory is a multiple of this many values, so that no two share a cache line.
 _SCRATCH_ALIGNMENT = 64
@@ -149,7 +151,7 @@ class Trace(NamedTuple):
 
 
 class Direction(NamedTuple):
-    """One pass of a recurrent layer through the steps. A bidirectional layer has two."""
+    """One direction in which a recurrent layer goes through the steps. A bidirectional layer has two."""
 
     cell: Cell
     units: int
@@ -237,24 +239,24 @@ class Direction(NamedTuple):
 class DirectionKernel:
     """Takes a batch through all steps of one direction, forward or backward, in a single launch.
 
-    `task` is the layer's product with its input, which gives the device and the sizes.
+    `spec` is the layer's product with its input, which gives the device and the sizes.
     """
 
-    def __init__(self, task: Task, direction: Direction, is_backward: bool) -> None:
-        device, batch = task.device, task.geometry.batch
+    def __init__(self, spec: PassSpec, direction: Direction, is_backward: bool) -> None:
+        device, batch = spec.device, spec.geometry.batch
         units, gates, is_gpu = direction.units, direction.cell.gates, device.profile == "gpu"
         # Each step multiplies a row of `depth` values for each sample by a matrix with `columns` columns.
         depth, columns = (gates * units, units) if is_backward else (units, gates * units)
-        width, group_samples = device.lanes(task.dtype, units), _samples_per_group(task)
+        width, group_samples = device.lanes(spec.dtype, units), _samples_per_group(spec)
         rows, vectors = (
-            (group_samples, 1) if is_gpu else _register_block(task, group_samples, ceil_div(columns, width))
+            (group_samples, 1) if is_gpu else _register_block(spec, group_samples, ceil_div(columns, width))
         )
-        program = task.unit.build_program(
+        program = spec.unit.build_program(
             {"WIDTH": width, "ROWS": rows, "COLUMNS": vectors, "GATES": gates, "BACKWARD": is_backward}
-            | task.hot_defines,
-            dtype=task.dtype,
+            | spec.hot_defines,
+            dtype=spec.dtype,
             sources=["recurrence"],
-            sizes={"BATCH": batch, "STEPS": task.geometry.x.size, "UNITS": units, "SHARE": group_samples},
+            sizes={"BATCH": batch, "STEPS": spec.geometry.x.size, "UNITS": units, "SHARE": group_samples},
         )
         panel = vectors * width
         padded_columns, groups = round_up(columns, panel), ceil_div(batch, group_samples)
@@ -262,21 +264,22 @@ class DirectionKernel:
         step_stride, column_stride = (units, 1) if is_backward else (1, units)
         pack.bind_last(depth, columns, step_stride, column_stride)
         # All layers that share the recurrent weights share their packed copy too.
-        recurrent_task = dataclasses.replace(task, weights=direction.arrays_of(task.unit).recurrent_weights)
+        recurrent_spec = dataclasses.replace(spec, weights=direction.arrays_of(spec.unit).recurrent_weights)
         layout = ("recurrent", is_backward, panel, device.profile)
-        self._packed = packed_copy(recurrent_task, layout, (depth, padded_columns), task.dtype).stage(pack)
+        self._packed = packed_copy(recurrent_spec, layout, (depth, padded_columns), spec.dtype).as_stage(pack)
 
-        # The kernels' SLOTS: two for the state, and going backward also the sums for the biases.
+        # Each sample has SLOTS rows of scratch memory. Two hold its state, and in the backward pass the
+        # others hold its sums for the biases.
         slots = (2 + gates + 1 if is_backward else 2) * round_up(units, width)
         # A group's scratch memory holds the result and the left operand of its product, and the slots.
         product_size = round_up(group_samples, rows) * (padded_columns + depth)
         scratch_size = round_up(product_size + group_samples * slots, _SCRATCH_ALIGNMENT)
         self._kernel = program.kernel("walk_backward" if is_backward else "walk_forward")
         self._kernel.in_groups(
-            groups, padded_columns // panel if is_gpu else group_samples * depth * task.geometry.pixels
+            groups, padded_columns // panel if is_gpu else group_samples * depth * spec.geometry.pixels
         )
         self._kernel.bind_last(
-            task.shared_scratch("recurrence", groups, scratch_size),
+            spec.shared_scratch("recurrence", groups, scratch_size),
             scratch_size,
             RETURNS.index(direction.returns),
             int(direction.reverses),
@@ -291,16 +294,16 @@ class DirectionKernel:
         self._kernel(*arrays, samples, *lengths, self._packed(weights))
 
 
-def _samples_per_group(task: Task) -> int:
+def _samples_per_group(spec: PassSpec) -> int:
     """Return how many samples go through the steps together."""
-    batch, device = task.geometry.batch, task.device
+    batch, device = spec.geometry.batch, spec.device
     if device.profile == "gpu":
         return max(1, min(_MOST_GPU_SAMPLES, batch // device.group_slots))
     groups = round_up(ceil_div(batch, _MOST_CPU_SAMPLES), device.cores)
     return ceil_div(batch, groups)
 
 
-def _register_block(task: Task, samples: int, vectors: int) -> tuple[int, int]:
+def _register_block(spec: PassSpec, samples: int, vectors: int) -> tuple[int, int]:
     """Return the rows and vectors of the register block that covers one step's product most cheaply."""
 
     def cost(block: tuple[int, int]) -> float:
@@ -309,4 +312,4 @@ def _register_block(task: Task, samples: int, vectors: int) -> tuple[int, int]:
         blocks = ceil_div(samples, rows) * ceil_div(vectors, columns)
         return blocks * (max(_SUMS_IN_FLIGHT, rows * columns) + loads)
 
-    return min(register_blocks(task), key=cost)
+    return min(register_blocks(spec), key=cost)
