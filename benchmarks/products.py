@@ -48,8 +48,8 @@ def rows(device: OpenCLDevice) -> Iterator[Row]:
 
 
 def _convolution(unit: AcceleratedUnit, g: Geometry, kind: str) -> Work:
-    task = PassSpec(unit, kind, g, _FLOAT)
-    run = passes.build(task, passes.choose(task, "direct"))
+    spec = PassSpec(unit, kind, g, _FLOAT)
+    run = passes.build(spec, passes.choose(spec, "direct"))
     shapes = {
         "forward": (g.input_shape, g.weights_shape, g.output_shape),
         "transposed": (g.output_shape, g.weights_shape, g.input_shape),

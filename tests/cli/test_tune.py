@@ -40,14 +40,14 @@ def test_tune_keeps_a_winner_for_each_pass(tmp_path, cache, capsys):
 def test_a_wrong_candidate_is_rejected_and_the_winner_is_used_later(cache, monkeypatch):
     unit = make_layer()
     assert not cache.exists()
-    (task,) = unit.pass_tasks()
-    default, rival = passes.shortlist(task, "auto", 2)
+    (spec,) = unit.pass_specs()
+    default, rival = passes.shortlist(spec, "auto", 2)
     build = passes.build
     with monkeypatch.context() as patch:
         patch.setattr(
-            passes, "build", lambda task, choice: print if choice == default else build(task, choice)
+            passes, "build", lambda spec, choice: print if choice == default else build(spec, choice)
         )
-        outcome = passes.tune(task, [default, rival])
+        outcome = passes.tune(spec, [default, rival])
     assert (outcome.winner, outcome.rejected) == (rival, [default])
     assert make_layer().kernel_choices["forward"] == vars(rival) != unit.kernel_choices["forward"]
 
@@ -57,8 +57,8 @@ def test_a_wrong_candidate_is_rejected_and_the_winner_is_used_later(cache, monke
 )
 def test_a_damaged_record_falls_back_to_the_default(cache, damage):
     unit = make_layer()
-    (task,) = unit.pass_tasks()
-    passes.remember(task, passes.shortlist(task, "auto", 2)[1])
+    (spec,) = unit.pass_specs()
+    passes.remember(spec, passes.shortlist(spec, "auto", 2)[1])
     (record,) = cache.glob("*.json")
     record.write_text(damage(record.read_text()))
     assert make_layer().kernel_choices == unit.kernel_choices
@@ -71,8 +71,8 @@ def test_a_shared_shape_is_tuned_for_the_layer_that_may_use_any_algorithm(tmp_pa
     (tmp_path / "net.py").write_text(workflow)
     offered = []
 
-    def last_direct_wins(task, choices):
-        offered.append((task.kind, {choice.algorithm for choice in choices}))
+    def last_direct_wins(spec, choices):
+        offered.append((spec.kind, {choice.algorithm for choice in choices}))
         direct = [choice for choice in choices if choice.algorithm == "direct"]
         return passes.Outcome((direct or choices)[-1], 1.0, 1.0, [])
 

@@ -70,10 +70,10 @@ def test_a_resume_keeps_the_kernels_that_the_run_had(path, monkeypatch):
     first = new_run(epochs=1)
     first.initialize(device=device)
     save_snapshot(first, path)
-    task = first["conv"].pass_tasks()[0]
-    default, other = passes.allowed_choices(task, "auto")[:2]
+    spec = first["conv"].pass_specs()[0]
+    default, other = passes.allowed_choices(spec, "auto")[:2]
     monkeypatch.setattr(
-        passes, "_tuned", lambda asked: vars(other) if asked.geometry == task.geometry else None
+        passes, "_read_tuning_record", lambda asked: vars(other) if asked.geometry == spec.geometry else None
     )
     second = new_run(epochs=1)
     second.initialize(device=device)

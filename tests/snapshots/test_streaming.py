@@ -202,7 +202,7 @@ def test_lengths_say_where_sequences_end(rng):
 
 def test_a_huge_batch_is_refused_before_anything_is_allocated(monkeypatch):
     net = Net.from_layers([{"type": "conv", "n_kernels": 4096, "kx": 1, "ky": 1}], (32, 32, 1))
-    monkeypatch.delattr("veles_lite.prediction.predictor.revive")
+    monkeypatch.delattr("veles_lite.prediction.predictor.build_trained")
     for batch_size, message in ((10**8, "above the limit"), (10**6, "GiB")):
         with pytest.raises(ConfigError, match=f"{message}.* Lower batch_size"):
             load_model(net, device="numpy", batch_size=batch_size)

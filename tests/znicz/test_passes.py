@@ -16,10 +16,10 @@ from veles_lite.znicz.compute.product.spec import Choice, PassSpec, panel_edges
 from veles_lite.znicz.compute.product.split_sums import output_adder
 
 
-def check_pass(device, kind, g, choice=None, keeps_filters=False):
+def check_pass(device, kind, g, choice=None, keeps_packed_weights=False):
     """Compare a pass with NumPy. It runs twice, since the second run may use what the first has packed."""
     rng, unit = np.random.default_rng(0), Layer("activation_relu", device, np.ones((1, 4), "f4")).forward
-    spec = PassSpec(unit, kind, g, np.dtype("f4"), keeps_filters=keeps_filters)
+    spec = PassSpec(unit, kind, g, np.dtype("f4"), keeps_packed_weights=keeps_packed_weights)
     choice = choice or passes.choose(spec, "direct")
     run = passes.build(spec, choice)
     first = g.output_shape if kind == "transposed" else g.input_shape
@@ -112,7 +112,7 @@ def test_a_recorded_split_is_kept_on_a_card_of_another_size():
 
 @pytest.mark.parametrize("cores", [1, 3, 7])
 @pytest.mark.parametrize(
-    ("kind", "settings", "keeps_filters"),
+    ("kind", "settings", "keeps_packed_weights"),
     [
         ("forward", {}, False),
         ("forward", {}, True),
@@ -122,13 +122,15 @@ def test_a_recorded_split_is_kept_on_a_card_of_another_size():
         ("gradient", {"splits": 2, "algorithm": "thin"}, False),
     ],
 )
-def test_many_tiles_and_bands_on_any_number_of_cores(monkeypatch, cores, kind, settings, keeps_filters):
+def test_many_tiles_and_bands_on_any_number_of_cores(
+    monkeypatch, cores, kind, settings, keeps_packed_weights
+):
     monkeypatch.setattr(product_cpu, "_TILE_BYTES", 4096)
     monkeypatch.setattr(product_cpu, "_TURN_ROWS", 8)
     monkeypatch.setattr(product_cpu, "_MOST_A_STRIDE", 0 if cores > 1 else 768)
     g = Geometry(3, 37, 53, Axis(13, 3, 2, 1, 1, 1), Axis(12, 3, 2, 1, 2, 0))
     choice = Choice("direct", 4, 6, 2, chunk=50).changed(**settings)
-    check_pass(device_for("cpu", vector_width=4, cores=cores), kind, g, choice, keeps_filters)
+    check_pass(device_for("cpu", vector_width=4, cores=cores), kind, g, choice, keeps_packed_weights)
 
 
 @pytest.mark.kernels

@@ -20,7 +20,7 @@ from veles_lite.error import UserError
 from veles_lite.estimators import data, pretrained
 from veles_lite.estimators.data import EstimatorLoader, FittedPreprocessing
 from veles_lite.export.saving import save
-from veles_lite.loader.formats.options import IMPLIED
+from veles_lite.loader.formats.options import IMPLIED_SETTINGS_KEY
 from veles_lite.loader.formats.sequence_samples import LAYOUTS
 from veles_lite.loader.formats.tables.table import is_frame
 from veles_lite.net import Net
@@ -202,7 +202,7 @@ class NetEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
             else self._later_loader_config()
         )
         if is_first and net is not None:
-            loader_config[IMPLIED] = loader_settings_for(net)
+            loader_config[IMPLIED_SETTINGS_KEY] = loader_settings_for(net)
         return StandardWorkflow(
             layers=(lambda loader: self._make_layers(loader, problem, net)) if is_first else self._net,
             loader_factory=lambda flow: EstimatorLoader(

@@ -21,7 +21,7 @@ from veles_lite.loader import (
     loader_class,
 )
 from veles_lite.loader.formats.dataset import spaced_rows
-from veles_lite.loader.formats.options import IMPLIED
+from veles_lite.loader.formats.options import IMPLIED_SETTINGS_KEY
 from veles_lite.loader.pipeline.operation import Operation
 from veles_lite.net import Net
 from veles_lite.net.layer_list import as_dict
@@ -152,8 +152,10 @@ class FineTuning(StandardWorkflow):
         config["pipeline"] = [*flips, *(config.get("pipeline") or ()), *model_input.pipeline()]
         channels = recipe.channels_of(backbone)
         reading = model_input.loader_settings() | {"image_size": backbone.size, "channels": channels}
-        if IMPLIED in (keywords := keywords_of(loader_class(loader_name))):
-            return config | {IMPLIED: reading}  # These are defaults, which the user's settings override.
+        if IMPLIED_SETTINGS_KEY in (keywords := keywords_of(loader_class(loader_name))):
+            return config | {
+                IMPLIED_SETTINGS_KEY: reading
+            }  # These are defaults, which the user's settings override.
         return {name: value for name, value in reading.items() if name in keywords} | config
 
     def _prune_backward(self) -> None:

@@ -13,7 +13,7 @@ from veles_lite.loader.datasets import Summary, findings_for_task
 from veles_lite.loader.formats import open_dataset
 from veles_lite.loader.formats.dataset import Dataset
 from veles_lite.loader.formats.mask_classes import MaskOptions
-from veles_lite.loader.formats.options import IMPLIED, Settings, declared_options
+from veles_lite.loader.formats.options import IMPLIED_SETTINGS_KEY, Settings, declared_options
 from veles_lite.loader.formats.sequences import SequenceOptions
 from veles_lite.loader.formats.tables.options import TableOptions
 from veles_lite.loader.fullbatch import FullBatchLoader
@@ -32,8 +32,10 @@ class _DatasetLoader(FullBatchLoader):
     """
 
     def __init__(self, workflow: Workflow | None, **kwargs: Any) -> None:
-        # IMPLIED is the keyword of a dict of default reading settings, such as a pretrained model's.
-        self._settings = {name: kwargs.pop(name) for name in (*declared_options(), IMPLIED) if name in kwargs}
+        # The implied settings are a dict of default reading settings, such as a pretrained model's.
+        self._settings = {
+            name: kwargs.pop(name) for name in (*declared_options(), IMPLIED_SETTINGS_KEY) if name in kwargs
+        }
         super().__init__(workflow, **kwargs)
         Settings(self._settings)  # This refuses a bad value now, rather than at `initialize`.
 
@@ -70,7 +72,12 @@ class ArrayLoader(_DatasetLoader):
     """
 
     MAPPING = "arrays"
-    KEYWORDS = (*TableOptions.declared(), *MaskOptions.declared(), *SequenceOptions.declared(), IMPLIED)
+    KEYWORDS = (
+        *TableOptions.declared(),
+        *MaskOptions.declared(),
+        *SequenceOptions.declared(),
+        IMPLIED_SETTINGS_KEY,
+    )
     SAMPLES_ARE_FIXED = True
 
     def __init__(
@@ -99,7 +106,7 @@ class FileLoader(_DatasetLoader):
     """
 
     MAPPING = "file"
-    KEYWORDS = (*declared_options(), IMPLIED)
+    KEYWORDS = (*declared_options(), IMPLIED_SETTINGS_KEY)
     SAMPLES_ARE_FIXED = True
 
     def __init__(

@@ -25,7 +25,7 @@ _WORK_FRACTION = 0.75
 _M_ARENA_MAX = -8
 
 
-def share_freed_memory() -> None:
+def use_one_heap() -> None:
     """Have all threads allocate from one heap. Call it before any are started.
 
     By default glibc gives each thread a heap, and keeps freed memory there. Each heap would then grow to the

@@ -114,7 +114,7 @@ class Activation:
 
         Only the functions without a layer type are tried, since the others are not written as expressions.
         """
-        numbers = [each.leaf for each in terms.in_order([term]) if each.is_number]
+        numbers = [each.leaf for each in terms.topological_order([term]) if each.is_number]
         for name in _WITHOUT_LAYER_TYPE:
             with contextlib.suppress(ConfigError):
                 found = cls(name, *(numbers[:2] if name == "clip" else ()))

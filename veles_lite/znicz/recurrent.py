@@ -96,7 +96,7 @@ class _RecurrentUnit(PassRunner):
         lengths = given.clip(0, x.shape[1]) if table is None else table[given]
         return x, np.where(np.arange(len(x)) < self.current_batch_size, lengths, 0)
 
-    def _product_task(self, kind: str, of_state: bool = False) -> PassSpec:
+    def _product_spec(self, kind: str, of_state: bool = False) -> PassSpec:
         """Return a pass of the dense layer from all steps of the input, or of the state, to the gates."""
         (batch, steps, channels), first = Value.of(self.input).sequence_shape(self), self.directions_[0]
         depth, outputs = first.units if of_state else channels, first.cell.gates * first.units
@@ -179,9 +179,9 @@ class Recurrent(Join, _RecurrentUnit):
 
     def ocl_init(self) -> None:
         super().ocl_init()
-        (task,) = self.pass_tasks()
-        self._kernels_ = [DirectionKernel(task, each, is_backward=False) for each in self.directions_]
-        self._gates_ = None if self.traces_ else task.shared_scratch("gates", *task.result_shape)
+        (spec,) = self.pass_specs()
+        self._kernels_ = [DirectionKernel(spec, each, is_backward=False) for each in self.directions_]
+        self._gates_ = None if self.traces_ else spec.shared_scratch("gates", *spec.result_shape)
 
     def ocl_run(self) -> None:
         initial = self._initial_states(self.inputs)
@@ -194,7 +194,7 @@ class Recurrent(Join, _RecurrentUnit):
             kernel(parameters.recurrent_weights, self.current_batch_size, self._length_arguments(), *arrays)
 
     def work(self) -> tuple[int, int]:
-        flops = sum(self._product_task("forward", of_state).geometry.flops for of_state in (False, True))
+        flops = sum(self._product_spec("forward", of_state).geometry.flops for of_state in (False, True))
         return len(self.directions_) * flops, super().work()[1]
 
     def over_padding(self) -> Padding | None:
@@ -263,8 +263,8 @@ class Recurrent(Join, _RecurrentUnit):
             allocate("gates", self.CELL.gates * units), allocate("memory", units), allocate("earlier", units)
         )
 
-    def pass_tasks(self) -> list[PassSpec]:
-        return [self._product_task("forward")]
+    def pass_specs(self) -> list[PassSpec]:
+        return [self._product_spec("forward")]
 
 
 class LSTM(Recurrent):
@@ -328,19 +328,19 @@ class GDRecurrent(GDJoin, _RecurrentUnit):
 
     def ocl_init(self) -> None:
         super().ocl_init()
-        task, first = self._product_task("gradient"), self.directions_[0]
-        batch, gate_values, shape = task.geometry.batch, task.geometry.filters, task.geometry.output_shape
-        self._kernels_ = [DirectionKernel(task, each, is_backward=True) for each in self.directions_]
+        spec, first = self._product_spec("gradient"), self.directions_[0]
+        batch, gate_values, shape = spec.geometry.batch, spec.geometry.filters, spec.geometry.output_shape
+        self._kernels_ = [DirectionKernel(spec, each, is_backward=True) for each in self.directions_]
         # The deltas are the gradients at the gates, once for the input's part and once for the state's. An
         # LSTM just adds both parts, so one array serves for both.
-        deltas = task.shared_scratch("deltas", *shape)
-        self._deltas_ = deltas, deltas if first.cell is LSTM_CELL else task.shared_scratch("gates", *shape)
+        deltas = spec.shared_scratch("deltas", *shape)
+        self._deltas_ = deltas, deltas if first.cell is LSTM_CELL else spec.shared_scratch("gates", *shape)
         # The kernel sums both kinds of deltas over each sample's steps. Their sums over the batch are the
         # gradients of the two biases.
-        self._totals_ = task.scratch((batch, gate_values)), task.scratch((batch, gate_values))
-        self._sum_over_batch_ = parts_adder(task, batch, gate_values)
+        self._totals_ = spec.scratch((batch, gate_values)), spec.scratch((batch, gate_values))
+        self._sum_over_batch_ = parts_adder(spec, batch, gate_values)
         # The first of two directions leaves its part of err_input here, and the second adds its own to that.
-        self._partial_ = task.scratch(self.input.shape) if first.total > 1 and self.need_err_input else None
+        self._partial_ = spec.scratch(self.input.shape) if first.total > 1 and self.need_err_input else None
 
     def ocl_run(self) -> None:
         err_states = self._initial_states(self.err_inputs if self.need_err_input else [])
@@ -364,13 +364,13 @@ class GDRecurrent(GDJoin, _RecurrentUnit):
                 self._passes_["transposed"](deltas, parameters.weights, None, target, addend)
 
     def work(self) -> tuple[int, int]:
-        products = [self._product_task("forward", of_state=True), *self.pass_tasks()]
-        return len(self.directions_) * sum(task.geometry.flops for task in products), super().work()[1]
+        products = [self._product_spec("forward", of_state=True), *self.pass_specs()]
+        return len(self.directions_) * sum(spec.geometry.flops for spec in products), super().work()[1]
 
-    def pass_tasks(self) -> list[PassSpec]:
-        tasks = []
+    def pass_specs(self) -> list[PassSpec]:
+        specs = []
         if self.need_gradient_weights:
-            tasks += [self._product_task("gradient"), self._product_task("gradient", of_state=True)]
+            specs += [self._product_spec("gradient"), self._product_spec("gradient", of_state=True)]
         if self.need_err_input:
-            tasks.append(self._product_task("transposed"))
-        return tasks
+            specs.append(self._product_spec("transposed"))
+        return specs

@@ -17,7 +17,7 @@ from veles_lite.accelerated_units import AcceleratedWorkflow
 from veles_lite.backends import Device, device_from
 from veles_lite.error import ConfigError, GraphError, LoaderError, MissingAttributeError
 from veles_lite.loader import TEST, loader_class
-from veles_lite.loader.formats.options import IMPLIED
+from veles_lite.loader.formats.options import IMPLIED_SETTINGS_KEY
 from veles_lite.net import Net
 from veles_lite.net.integers import integer_inputs
 from veles_lite.net.layer_list import as_dict, listed, resolve_layers
@@ -350,9 +350,9 @@ class StandardWorkflow(AcceleratedWorkflow):
         if "ignore_label" in evaluator_config and "ignore_label" in keywords:
             config.setdefault("ignore_label", evaluator_config.pop("ignore_label"))
         is_net_given = self.net_units is not None and not self.net_units.is_from_list
-        if is_net_given and IMPLIED in keywords and not task.PER_PIXEL:
-            # The settings under IMPLIED are defaults, which the user's own override.
-            config.setdefault(IMPLIED, signatures.loader_settings_for(self.net_units.net))
+        if is_net_given and IMPLIED_SETTINGS_KEY in keywords and not task.PER_PIXEL:
+            # The implied settings are defaults, which the user's own override.
+            config.setdefault(IMPLIED_SETTINGS_KEY, signatures.loader_settings_for(self.net_units.net))
         return self._make_unit(cls, "loader", config)
 
     def _fit_net_to_loss(self) -> None:

@@ -59,10 +59,10 @@ def run(arguments: argparse.Namespace) -> int:
     from veles_lite.serving import server
     from veles_lite.serving.app import Service
     from veles_lite.serving.batches import load_batches
-    from veles_lite.serving.memory import share_freed_memory
+    from veles_lite.serving.memory import use_one_heap
     from veles_lite.serving.requests import Limits
 
-    share_freed_memory()
+    use_one_heap()
     log, token = logging.getLogger("veles_lite"), os.environ.get(_TOKEN_VARIABLE, "").strip()
     limits = Limits(
         body_bytes=arguments.max_body_mb << 20,

@@ -63,8 +63,8 @@ def _passes_by_shape(job: Job) -> list[list[tuple[PassRunner, PassSpec]]]:
     groups: dict[object, list[tuple[PassRunner, PassSpec]]] = {}
     for unit in job.workflow.walk():
         if isinstance(unit, PassRunner) and unit.device is job.device:  # A unit may be kept on NumPy.
-            for task in unit.pass_tasks():
-                groups.setdefault((task.kind, task.geometry, task.operand), []).append((unit, task))
+            for spec in unit.pass_specs():
+                groups.setdefault((spec.kind, spec.geometry, spec.operand), []).append((unit, spec))
     return list(groups.values())
 
 
@@ -73,19 +73,19 @@ def _tune_shape(group: list[tuple[PassRunner, PassSpec]], candidates: int) -> No
     from veles_lite.znicz.compute.product import passes
 
     # A layer with algorithm="auto" uses any cached winner, so that winner must have beaten all algorithms.
-    unit, task = next(((unit, task) for unit, task in group if unit.algorithm == "auto"), group[0])
-    outcome = passes.tune(task, passes.shortlist(task, unit.algorithm, candidates))
+    unit, spec = next(((unit, spec) for unit, spec in group if unit.algorithm == "auto"), group[0])
+    outcome = passes.tune(spec, passes.shortlist(spec, unit.algorithm, candidates))
     if outcome.winner is None:
-        raise DeviceError(f"No kernel computes the {task.kind} pass of {unit} right on {unit.device}.")
-    line = f"{unit.name:<28}{task.kind:<12}{outcome.winner.algorithm:<10}{outcome.seconds * 1e3:9.3f} ms"
+        raise DeviceError(f"No kernel computes the {spec.kind} pass of {unit} right on {unit.device}.")
+    line = f"{unit.name:<28}{spec.kind:<12}{outcome.winner.algorithm:<10}{outcome.seconds * 1e3:9.3f} ms"
     if outcome.default_seconds is not None:
         line += f"  {outcome.default_seconds / outcome.seconds:.2f}x the default"
     if outcome.rejected:
         line += f"  ({len(outcome.rejected)} rejected for wrong results)"
     print(printable(line), flush=True)
-    for unit, task in group:
-        if outcome.winner not in passes.allowed_choices(task, unit.algorithm):
+    for unit, spec in group:
+        if outcome.winner not in passes.allowed_choices(spec, unit.algorithm):
             say(
-                f"The {task.kind} pass of {unit.name} keeps its default: it has the same shape, "
+                f"The {spec.kind} pass of {unit.name} keeps its default: it has the same shape, "
                 f"but its algorithm {unit.algorithm!r} rules the winner out."
             )

@@ -61,7 +61,11 @@ def _with_dedicated_layers(net: Net, activations: Collection[str]) -> Net:
         if _is_sum(node) and len(set(map(net.value_of, node.inputs))) == 1:
             found.append(with_type(node, "add"))
         for function in activations if len(node.inputs) == 1 else ():
-            slopes = [term.leaf for term in terms.in_order([_term(node)]) if term.is_number and term.leaf > 0]
+            slopes = [
+                term.leaf
+                for term in terms.topological_order([_term(node)])
+                if term.is_number and term.leaf > 0
+            ]
             alpha = {"alpha": slopes[0]} if function == "leaky_relu" and slopes else {}
             text = f"{function}(x0, {slopes[0]!r})" if alpha else f"{function}(x0)"
             with contextlib.suppress(ConfigError):  # A leaky_relu without a slope does not parse.

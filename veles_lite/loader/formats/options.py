@@ -15,7 +15,7 @@ from veles_lite.settings import one_of
 from veles_lite.support.spelling import nearest_hint
 
 #: The keyword of a dict of default reading settings, such as those of a pretrained model.
-IMPLIED = "implied_settings"
+IMPLIED_SETTINGS_KEY = "implied_settings"
 _groups: dict[str, type[Options]] = {}
 
 
@@ -92,7 +92,7 @@ class Settings:
 
     def __init__(self, given: Mapping[str, Any] | None = None, who: str = "The loader") -> None:
         given, known = dict(given or {}), declared_options()
-        implied = given.pop(IMPLIED, None) or {}
+        implied = given.pop(IMPLIED_SETTINGS_KEY, None) or {}
         given = {name: value for name, value in given.items() if value is not None or name not in implied}
         self._given = {**implied, **given}
         #: The names of the settings that come from ``implied_settings`` alone.

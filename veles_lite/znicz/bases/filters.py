@@ -56,7 +56,7 @@ class PassRunner(AcceleratedUnit):
     #: The kind of device that the choices were made for, "cpu" or "gpu".
     _profile_: str | None = None
 
-    def pass_tasks(self) -> list[PassSpec]:
+    def pass_specs(self) -> list[PassSpec]:
         """Return the passes that the unit runs."""
         raise NotImplementedError
 
@@ -83,16 +83,16 @@ class PassRunner(AcceleratedUnit):
     def _choose_and_build(self, recorded: Mapping[str, Any]) -> None:
         algorithm = self._required_algorithm()
         chosen = [
-            (task, passes.choose(task, algorithm, recorded.get(task.key))) for task in self.pass_tasks()
+            (spec, passes.choose(spec, algorithm, recorded.get(spec.key))) for spec in self.pass_specs()
         ]
-        self.kernel_choices = {task.key: dataclasses.asdict(choice) for task, choice in chosen}
+        self.kernel_choices = {spec.key: dataclasses.asdict(choice) for spec, choice in chosen}
         self._build(chosen)
 
     def _required_algorithm(self) -> str:
         return self.algorithm
 
     def _build(self, chosen: list[tuple[PassSpec, Choice]]) -> None:
-        self._passes_ = {task.key: passes.build(task, choice) for task, choice in chosen}
+        self._passes_ = {spec.key: passes.build(spec, choice) for spec, choice in chosen}
 
 
 class _FilterUnit(PassRunner, Fusible):
@@ -127,15 +127,15 @@ class _FilterUnit(PassRunner, Fusible):
             return False
         return (
             self.geometry_.is_depthwise
-            and bool(self.pass_tasks())
-            and depthwise.has_line_kernels(self._task("forward"))
+            and bool(self.pass_specs())
+            and depthwise.has_line_kernels(self._spec("forward"))
         )
 
     def _required_algorithm(self) -> str:
         # A fused depthwise layer must use the line kernels, whatever a snapshot or tuning has chosen.
         return "depthwise" if self.fusion_ and self._can_use_line_kernels(self.fusion_) else self.algorithm
 
-    def _task(self, kind: str, activation: Activation | None = None) -> PassSpec:
+    def _spec(self, kind: str, activation: Activation | None = None) -> PassSpec:
         """Return the description of the pass `kind`, from which its kernels are chosen and built."""
         is_float16, activation = self.input_precision == "float16", activation or Activation()
         return PassSpec(
@@ -209,12 +209,12 @@ class FilterLayer(Activated, _FilterUnit):
     def work(self) -> tuple[int, int]:
         return self.geometry_.flops, self.input.nbytes + self.weights.nbytes + self.output.nbytes
 
-    def pass_tasks(self) -> list[PassSpec]:
+    def pass_specs(self) -> list[PassSpec]:
         residual = self.fusion_ and self.fusion_.residual
-        task = self._task(self._kind, residual.activation if residual else self.activation)
+        spec = self._spec(self._kind, residual.activation if residual else self.activation)
         # Only a layer that never trains may keep its packed filters between runs. In a workflow that trains,
         # `training` is a Bool that is linked to the loader, and so is not the plain False.
-        return [dataclasses.replace(task, keeps_filters=self.training is False)]
+        return [dataclasses.replace(spec, keeps_packed_weights=self.training is False)]
 
     def can_sum(self, array: Array, sums: ChannelSums, fusion: Fusion) -> bool:
         """The line kernels can compute the sums of the forward pass, which are those without factors."""
@@ -223,7 +223,7 @@ class FilterLayer(Activated, _FilterUnit):
     def can_add_residual(self, array: Array) -> bool:
         # The kernel adds before it applies an activation, so the layer must not have one of its own.
         is_plain = self.activation.is_linear and not self.TRAITS.gives_probabilities
-        return is_plain and passes.takes_addend(self._task(self._kind), self.algorithm)
+        return is_plain and passes.takes_addend(self._spec(self._kind), self.algorithm)
 
     def with_scaling(self, node: Node, scaling: Scaling) -> Node | None:
         # Scaled weights would round differently to float16, so such a layer takes no scaling.
@@ -345,8 +345,8 @@ class FilterGradient(GradientDescentBase, _FilterUnit):
         nbytes = self.input.nbytes + self.weights.nbytes + self.err_output.nbytes
         return count * self.geometry_.flops, count * nbytes
 
-    def pass_tasks(self) -> list[PassSpec]:
-        return [self._task(kind) for kind in self._needed_passes()]
+    def pass_specs(self) -> list[PassSpec]:
+        return [self._spec(kind) for kind in self._needed_passes()]
 
     def sums_of(self, array: Array, fusion: Fusion) -> ChannelSums | None:
         """Let the writer of `err_output` multiply it by the activation's slope, and sum it for the bias."""
@@ -380,19 +380,19 @@ class FilterGradient(GradientDescentBase, _FilterUnit):
         ]
 
     def _build(self, chosen: list[tuple[PassSpec, Choice]]) -> None:
-        fusion, task = self.fusion_ or UNFUSED, self._task("gradient", self.activation)
+        fusion, spec = self.fusion_ or UNFUSED, self._spec("gradient", self.activation)
         self._lines_: depthwise.LinesBackward | None = None
         is_depthwise = all(choice.algorithm == "depthwise" for _, choice in chosen)
         if is_depthwise and self._can_use_line_kernels(fusion):  # One kernel then gives all the gradients.
-            self._lines_ = depthwise.LinesBackward(task)
+            self._lines_ = depthwise.LinesBackward(spec)
             return
         super()._build(chosen)
         if fusion.sums_read is None:
-            self._deltas_: Callable[..., Array] = Deltas(task, self._output_shape())
+            self._deltas_: Callable[..., Array] = Deltas(spec, self._output_shape())
         else:
-            self._deltas_ = fused_deltas(task, fusion.sums_read)
+            self._deltas_ = fused_deltas(spec, fusion.sums_read)
         self._error_scale_ = (
-            ErrorScale(task, self._output_shape(), self._result_arrays()) if task.rounds_to_float16 else None
+            ErrorScale(spec, self._output_shape(), self._result_arrays()) if spec.rounds_to_float16 else None
         )
 
     def _run_line_kernel(self, kernel: depthwise.LinesBackward, gradient_bias: Array | None) -> None:

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 
 from veles_lite.znicz.compute.formula.parsing import expand_formula
 from veles_lite.znicz.compute.formula.primitives import PRIMITIVES
-from veles_lite.znicz.compute.formula.terms import Term, call, in_order, name, number
+from veles_lite.znicz.compute.formula.terms import Term, call, name, number, topological_order
 
 
 def gradients(result: Term, names: Sequence[str], result_gradient: Term) -> list[Term]:
     """Return the loss's gradient with respect to each of `names`, from that with respect to `result`."""
     gradient_of = {result: result_gradient}
-    for term in reversed(in_order([result])):
+    for term in reversed(topological_order([result])):
         if not term.arguments or term not in gradient_of:
             continue
         for argument, rule in zip(term.arguments, PRIMITIVES[term.function].gradients, strict=True):

@@ -79,7 +79,7 @@ def call(function: str, *arguments: Term) -> Term:
     return Term(function, arguments)
 
 
-def in_order(results: Iterable[Term]) -> list[Term]:
+def topological_order(results: Iterable[Term]) -> list[Term]:
     """Return all terms that `results` need in topological order: each once, and after its arguments."""
     # The search keeps its own stack, since derivatives can be nested deeper than Python may recurse.
     done: dict[Term, None] = {}
@@ -94,7 +94,7 @@ def in_order(results: Iterable[Term]) -> list[Term]:
 
 def names_in(results: Iterable[Term]) -> list[str]:
     """Return the variables that `results` use, each once."""
-    return [term.leaf for term in in_order(results) if isinstance(term.leaf, str)]
+    return [term.leaf for term in topological_order(results) if isinstance(term.leaf, str)]
 
 
 def evaluate_with(results: Sequence[Term], compute: Callable[..., Any]) -> list[Any]:
@@ -103,7 +103,7 @@ def evaluate_with(results: Sequence[Term], compute: Callable[..., Any]) -> list[
     ``compute(term, *argument_values)`` gives the value of one term, and is called once for each.
     """
     values: dict[Term, Any] = {}
-    order = in_order(results)
+    order = topological_order(results)
     last_user = {argument: term for term in order for argument in term.arguments}
     for term in order:
         values[term] = compute(term, *(values[argument] for argument in term.arguments))

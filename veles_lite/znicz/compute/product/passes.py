@@ -99,7 +99,7 @@ def _estimated_choice(spec: PassSpec, allowed: list[Choice]) -> Choice:
     the order of any sum, so the results do not depend on which pass came first.
     """
     best, weights = allowed[0], spec.weights
-    if weights is None or not spec.keeps_filters or best.is_gpu_product:
+    if weights is None or not spec.keeps_packed_weights or best.is_gpu_product:
         return best
     if weights.nbytes < _LEAST_SHARED_BYTES:
         return best

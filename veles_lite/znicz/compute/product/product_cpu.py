@@ -136,7 +136,7 @@ def build(spec: PassSpec, product: IndexMap, choice: Choice) -> Launcher:
         kernel = program.kernel("product_cpu").over([len(job_edges) - 1], [1])
         return kernel.bind_last(*tables, workspace, *strides, packs_b)
 
-    if not spec.keeps_filters:
+    if not spec.keeps_packed_weights:
         workspace = spec.shared_scratch("tiles", schedule.workspace_size)
         return kernel_for(schedule.jobs, schedule.job_edges, workspace, packs_b=True)
 
@@ -182,7 +182,7 @@ class _Schedule:
         sheets = list(self._sheets())
         if self.packed_rows:  # A packed band of A needs steps of its own in the table.
             self._band_steps = product.steps.add(np.arange(self._depth) * _SLOT, np.zeros(self._depth))
-        self._kept_chunks = self._lay_out_kept_chunks(sheets) if spec.keeps_filters else {}
+        self._kept_chunks = self._lay_out_kept_chunks(sheets) if spec.keeps_packed_weights else {}
         for share in self._share_among_cores(sheets):
             self._add_core(share)
 
@@ -314,7 +314,7 @@ class _Schedule:
         for jobs in tiles:
             job = jobs[0]
             depth = job.end_step - job.first_step
-            if self._spec.keeps_filters:
+            if self._spec.keeps_packed_weights:
                 chunk_offset = self._kept_chunks[job.b_base, job.first_step, job.end_step] if depth else 0
                 offset = chunk_offset + self.edges[job.first_panel] * depth
             else:

@@ -100,7 +100,7 @@ class PassSpec:
     activation: Activation = dataclasses.field(default_factory=Activation)
     #: Whether a packed copy of the weights is kept between launches. That pays where they seldom change, as
     #: in prediction. Otherwise they are packed anew for each launch; see `stages`.
-    keeps_filters: bool = False
+    keeps_packed_weights: bool = False
     #: A prefix for `key`, where a unit has two passes of one kind. For example, an LSTM has a ``"gradient"``
     #: for the weights of its input, and a ``"recurrent gradient"`` for those of its state.
     role: str = ""

@@ -109,7 +109,7 @@ def packing_stage(
     renewed only when the weights change. Otherwise each call packs into the shared scratch memory for
     `purpose`. That memory cannot hold float16, so float16 weights always get a copy.
     """
-    if spec.keeps_filters or spec.rounds_to_float16:
+    if spec.keeps_packed_weights or spec.rounds_to_float16:
         return packed_copy(spec, (purpose, layout), shape, spec.operand).as_stage(pack, before)
     scratch = spec.shared_scratch(purpose, *shape)
 

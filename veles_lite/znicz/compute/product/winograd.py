@@ -156,7 +156,7 @@ def _filter_stage(
     panels, panel_width = len(edges) - 1, choice.panel_width
     if spec.kind == "forward":
         # Without a band, only the transformed filters are worth keeping, and not the packed ones before them.
-        packing = spec if choice.band else dataclasses.replace(spec, keeps_filters=False)
+        packing = spec if choice.band else dataclasses.replace(spec, keeps_packed_weights=False)
         columns = vector_starts(edges, choice)[..., None] + np.arange(choice.width)
         pack = filter_panels_stage(packing, columns.reshape(panels, -1), choice.width)
         origins = np.arange(panels)[:, None] * g.depth * panel_width + np.arange(0, panel_width, choice.width)
