@@ -153,9 +153,8 @@ class FineTuning(StandardWorkflow):
         channels = recipe.channels_of(backbone)
         reading = model_input.loader_settings() | {"image_size": backbone.size, "channels": channels}
         if IMPLIED_SETTINGS_KEY in (keywords := keywords_of(loader_class(loader_name))):
-            return config | {
-                IMPLIED_SETTINGS_KEY: reading
-            }  # These are defaults, which the user's settings override.
+            # These are defaults, which the user's settings override.
+            return config | {IMPLIED_SETTINGS_KEY: reading}
         return {name: value for name, value in reading.items() if name in keywords} | config
 
     def _prune_backward(self) -> None:

@@ -310,7 +310,7 @@ class GDConcat(GDJoin):
     TRAITS = inherited_traits()
     LAYER = Concat
 
-    axis: int | None
+    axis: int | None = None
 
     def numpy_run(self) -> None:
         if self.need_err_input:
