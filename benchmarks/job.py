@@ -33,7 +33,7 @@ class _Run(NamedTuple):
 
 def rows(device: OpenCLDevice, data: str | None = None) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder:
-        source = str(Path(data).resolve() if data else _full_sized_data(Path(folder)))
+        source = str(Path(data).resolve() if data else _full_sized_data(Path(folder, "data")))
         ours = [
             "-m",
             "veles_lite",
@@ -72,6 +72,7 @@ def _full_sized_data(folder: Path) -> Path:
     """Return the folder of the downloaded MNIST, or else of the bundled sample repeated to that size."""
     if MNIST.folder.is_dir():
         return MNIST.folder
+    folder.mkdir()
     with np.load(MNIST) as sample:
         for part, stem, count in (("train", "train", 60000), ("test", "t10k", 10000)):
             for key, kind, shape in (("x", "images-idx3", (count, 28, 28)), ("y", "labels-idx1", (count,))):
