@@ -21,9 +21,14 @@ def device_for(backend, **options):
     return NumpyDevice() if backend == "numpy" else OpenCLDevice(profile=backend, **options)
 
 
+MIRRORS = ("in_place", "mapped", "copied")
+
+
 @functools.cache
-def device_that_maps():
-    """Return a device that shares the host's memory but has to map it, as an integrated GPU does."""
+def device_with_mirrors(kind):
+    """Return a device for one of `MIRRORS`. A "mapped" one shares the host's memory, as an integrated GPU."""
+    if kind != "mapped":
+        return device_for("cpu", zero_copy=kind == "in_place")
     device = OpenCLDevice(profile="cpu", zero_copy=True)
     device.works_in_place = False
     return device

@@ -8,17 +8,15 @@ import numpy as np
 import pytest
 
 from tests.engine.adder import Adder, adder
-from tests.support import device_for, device_that_maps
+from tests.support import MIRRORS, device_with_mirrors
 from veles_lite.backends import NumpyDevice
 from veles_lite.error import BadFormatError
 from veles_lite.memory import Array, aligned_zeros
 
 
-@pytest.fixture(params=["in_place", "mapped", "copied"])
+@pytest.fixture(params=MIRRORS)
 def device(request):
-    if request.param == "mapped":
-        return device_that_maps()
-    return device_for("cpu", zero_copy=request.param == "in_place")
+    return device_with_mirrors(request.param)
 
 
 @pytest.fixture

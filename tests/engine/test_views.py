@@ -6,19 +6,17 @@ import numpy as np
 import pytest
 
 from tests.gpu.cards import CARDS, device_like
-from tests.support import Layer, assert_close, device_for, device_that_maps
+from tests.support import MIRRORS, Layer, assert_close, device_for, device_with_mirrors
 from veles_lite.error import BadFormatError
 from veles_lite.memory import Array
 
 
-@pytest.fixture(params=["numpy", "in_place", "mapped", "copied"])
+@pytest.fixture(params=["numpy", *MIRRORS])
 def device(request):
     """NumPy, and OpenCL with and without sharing the host's memory."""
     if request.param == "numpy":
         return device_for("numpy")
-    if request.param == "mapped":
-        return device_that_maps()
-    return device_for("cpu", zero_copy=request.param == "in_place")
+    return device_with_mirrors(request.param)
 
 
 @pytest.mark.kernels

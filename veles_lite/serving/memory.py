@@ -40,7 +40,8 @@ class Budget:
 
     def __init__(self, total: int) -> None:
         self.total = total
-        self.max_per_request = self.max_for_new_work = int(total * _WORK_FRACTION)
+        #: The most that one request may hold. New work also starts only if all requests stay within it.
+        self.max_per_request = int(total * _WORK_FRACTION)
         self.condition = threading.Condition()
         self.used = 0
         #: The requests that wait for memory, each with the value to which `used` must fall before it goes on.
@@ -80,7 +81,7 @@ class Reservation:
         """Reserve `nbytes` until the request ends, for a heavy step. Wait for them if need be."""
         # Once a request's work has begun, it and the others may fill the whole budget, because finishing it
         # frees memory. Its own limit still holds.
-        limit = self._budget.total if self._is_working else self._budget.max_for_new_work
+        limit = self._budget.total if self._is_working else self._budget.max_per_request
         self._reserve(nbytes, what, limit, may_wait=True)
         self._is_working = True
 
