@@ -38,6 +38,8 @@ Shapes = dict[str, tuple[int, ...]]
 Settings = dict[str, Any]
 #: The setting that gives a dense layer its number of outputs. For a net's head, the data fills it in.
 SIZE = "output_sample_shape"
+#: The values of ``input_precision``. A layer with that setting lists those that it takes under this name.
+INPUT_PRECISIONS = ("ieee", "fast", "bfloat16", "float16")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -19,7 +19,7 @@ from veles_lite.error import ConfigError, GraphError
 from veles_lite.net import heads
 from veles_lite.net.input_checks import GivenLengths, checked_batches, checked_inputs, require_one_length
 from veles_lite.net.integers import with_integer_inputs
-from veles_lite.net.layer import SIZE
+from veles_lite.net.layer import INPUT_PRECISIONS, SIZE
 from veles_lite.net.layer_list import INPUT, node_of, resolve_layers
 from veles_lite.net.node import Node
 from veles_lite.net.parameters import FoldedParameters, Parameters
@@ -29,7 +29,7 @@ from veles_lite.net.shapes import with_shapes, with_state
 from veles_lite.net.signature import signature_of
 from veles_lite.net.source import Arrangement, End, Source, state_dict, with_state_dict
 from veles_lite.net.value import Value
-from veles_lite.settings import integer
+from veles_lite.settings import integer, one_of
 from veles_lite.signature import Signature
 from veles_lite.support.spelling import nearest_hint
 from veles_lite.support.text import table
@@ -61,8 +61,8 @@ class Net:
         self.seed = prng.current_seed() if seed is None else seed
         #: The names and layouts that the net has in the model that it was imported from.
         self.source = Source()
-        #: At most one entry: the `device` argument of the last call, with the runner on that device.
-        self._runners: dict[Device | str, Runner] = {}
+        #: At most one entry: the `device` and `input_precision` of the last call, with the runner for them.
+        self._runners: dict[tuple[Device | str, str | None], Runner] = {}
 
     @classmethod
     def from_layers(
@@ -99,13 +99,15 @@ class Net:
         device: Device | str | None = None,
         training: bool = False,
         lengths: GivenLengths = None,
+        input_precision: str | None = None,
     ) -> Any:
         """Return the output for a batch of any size: an ndarray, or a tuple if the net has several outputs.
 
         `lengths` are the lengths of padded sequences: those of the first input, or a dict by input name.
+        `input_precision` is as in `with_input_precision`.
         """
         batches, padded = checked_inputs(self, inputs, lengths)
-        with self._executable(batches, device, training=training, padded=padded) as executable:
+        with self._executable(batches, device, training, input_precision, padded=padded) as executable:
             results = executable.run(batches)
         ends = zip(self.outputs_as_in_source(), results, strict=True)
         results = [end.to_source(result, has_batch=True) for (end, _), result in ends]
@@ -118,13 +120,15 @@ class Net:
         device: Device | str | None = None,
         training: bool = False,
         lengths: GivenLengths = None,
+        input_precision: str | None = None,
     ) -> dict[str, np.ndarray]:
         """Return the gradient of each parameter that learns, summed over the batch.
 
         `err_output` is the gradient at the output, or a tuple of them if the net has several outputs.
         """
+        options: dict[str, Any] = {"lengths": lengths, "input_precision": input_precision}
         return self._gradients(
-            inputs, err_output, device, training, of_inputs=False, lengths=lengths, source=self.source
+            inputs, err_output, device, training, of_inputs=False, source=self.source, **options
         )
 
     def plan(self, batch_size: int, *, training: bool = False, device: Device | str | None = None) -> Plan:
@@ -303,6 +307,23 @@ class Net:
         net = self.replace(*(user.changed(inputs=rerouted(user.inputs)) for user in self.users(name)))
         return net.changed(nodes=(n for n in net.nodes if n.name != name), outputs=rerouted(self.outputs))
 
+    def with_input_precision(self, name: str | None, *, overrides: bool = True) -> Net:
+        """Return a net whose matrix products have that ``input_precision``. None changes nothing.
+
+        Without `overrides`, a layer that names a precision of its own keeps it.
+        """
+        if name is None:
+            return self
+        one_of(*INPUT_PRECISIONS)(name, "input_precision")
+        given = {"input_precision": name}
+        return self.replace(
+            *(
+                node.changed(settings={**node.settings, **given} if overrides else {**given, **node.settings})
+                for node in self.nodes
+                if name in getattr(node.unit_class, "INPUT_PRECISIONS", ())
+            )
+        )
+
     def with_signature(self, signature: Signature) -> Net:
         """Return a copy with another signature."""
         return self.changed(self.source.changed(signature=signature))
@@ -337,6 +358,7 @@ class Net:
         of_inputs: bool,
         lengths: GivenLengths = None,
         source: Source | None = None,
+        input_precision: str | None = None,
     ) -> dict[str, np.ndarray]:
         """Return gradients in the names and layouts of `source`, or else in the net's own.
 
@@ -347,19 +369,24 @@ class Net:
         errors = checked_batches("an err_output", given, self.outputs_as_in_source())
         require_one_length([*batches, *errors])
         mode = {"backward": True, "of_inputs": of_inputs, "padded": padded}
-        with self._executable(batches, device, training, **mode) as executable:
+        with self._executable(batches, device, training, input_precision, **mode) as executable:
             return (source or Source()).named(executable.gradients(batches, errors))
 
     @contextlib.contextmanager
     def _executable(
-        self, batches: list[np.ndarray], device: Device | str | None, training: bool, **mode: Any
+        self,
+        batches: list[np.ndarray],
+        device: Device | str | None,
+        training: bool,
+        input_precision: str | None,
+        **mode: Any,
     ) -> Iterator[Executable]:
         """Yield a cached or new executable that suits `batches`, after checking their samples."""
         count = len(batches[0])
         size = max(1, count if training else min(count, _EVALUATION_BATCH_SIZE))
-        key = device or root.common.engine.backend
+        key = device or root.common.engine.backend, input_precision
         if (runner := self._runners.get(key)) is None:
-            runner = Runner(self.require_complete(), device_from(device))
+            runner = Runner(self.require_complete().with_input_precision(input_precision), device_from(device))
             self._runners = {key: runner}
         with runner.executable(Mode(size, bool(training), **mode)) as executable:
             executable.input_checks.check(batches)

@@ -70,6 +70,7 @@ class StandardWorkflow(AcceleratedWorkflow):
     `feature_cache_mb` limits the memory for caching the output of the frozen first layers.
     `keep` says which layers' outputs and gradients stay readable. It is ``"all"``, ``"needed"`` for only
     those that training needs, or a list of further layers. The default is ``"needed"`` only for a `Net`.
+    `input_precision` is that setting for all layers with matrix products. In a list, a layer's own one wins.
     """
 
     def __init__(
@@ -90,6 +91,7 @@ class StandardWorkflow(AcceleratedWorkflow):
         feature_cache_mb: float | None = None,
         keep: str | Sequence[str] | None = None,
         moving_average: float | None = None,
+        input_precision: str | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(workflow, **kwargs)
@@ -97,6 +99,7 @@ class StandardWorkflow(AcceleratedWorkflow):
         self.feature_cache_mb = optional(number(0))(feature_cache_mb, "feature_cache_mb", "the workflow")
         self.gd_config = as_dict(gd_config, "gd_config")
         self.memory_policy = MemoryPolicy(keep)
+        self.input_precision = input_precision
 
         # The net. If `layers` is a function, there is none until `initialize` has read the data.
         self._make_layers = layers if callable(layers) else None
@@ -322,7 +325,9 @@ class StandardWorkflow(AcceleratedWorkflow):
     def _set_net(self, layers: _Layers) -> None:
         """Make `layers` the workflow's net."""
         self.net_units = NetUnits(layers)
-        self.net_units.net = signatures.with_stored_inputs(self.net_units.net)
+        net = signatures.with_stored_inputs(self.net_units.net)
+        overrides = not self.net_units.is_from_list
+        self.net_units.net = net.with_input_precision(self.input_precision, overrides=overrides)
         if self.memory_policy.keep is None:
             self.memory_policy.keep = "all" if self.net_units.is_from_list else "needed"
 

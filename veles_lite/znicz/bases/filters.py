@@ -23,7 +23,7 @@ from veles_lite.backends import Device
 from veles_lite.error import BadFormatError, MissingAttributeError
 from veles_lite.memory import Array
 from veles_lite.net.fusion import UNFUSED, ChannelSums, Fusible, Fusion
-from veles_lite.net.layer import Scaling, Shapes, inherited_traits
+from veles_lite.net.layer import INPUT_PRECISIONS, Scaling, Shapes, inherited_traits
 from veles_lite.net.node import Node
 from veles_lite.net.onnx import FLOAT, FLOAT16, Builder
 from veles_lite.net.value import Value
@@ -159,10 +159,13 @@ class FilterLayer(Activated, _FilterUnit):
 
     TRAITS = inherited_traits(static=True)
 
+    #: What `Net.with_input_precision` may set.
+    INPUT_PRECISIONS = INPUT_PRECISIONS
+
     input_precision: str = setting(
         "ieee",
-        'The precision of the operands; "float16" rounds them to half precision, and sums in float32.',
-        one_of("ieee", "tf32", "float16"),
+        'How exact the operands are: "fast" is at least as exact as "bfloat16". Sums are always float32.',
+        one_of(*INPUT_PRECISIONS, "tf32"),
     )
     algorithm: str = setting(
         "auto",
