@@ -10,9 +10,9 @@ from veles_lite.accelerated_units import AcceleratedUnit
 from veles_lite.backends import OpenCLDevice
 from veles_lite.memory import Array
 from veles_lite.znicz.compute.product import passes
-from veles_lite.znicz.compute.product.direct import Product, Stack
 from veles_lite.znicz.compute.product.geometry import Axis, Geometry
 from veles_lite.znicz.compute.product.spec import PassSpec
+from veles_lite.znicz.compute.product.stacks import Product, Stack
 
 _TARGET = 0.85
 _FLOAT = np.dtype(np.float32)

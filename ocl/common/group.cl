@@ -54,4 +54,3 @@
 /* These loop over this work-item's share of `count` values. */
 #define FOR_IN_GROUP(i, count) for (int i = PLACE_ALONG(0); i < (count); i += SIZE_ALONG(0))
 #define FOR_IN_TEAM(i, count) for (int i = PLACE_ALONG(1); i < (count); i += SIZE_ALONG(1))
-#define PLUS(a, b) ((a) + (b))

@@ -62,13 +62,6 @@
 #define FOR_PLACES(from, to) \
     for (int index = (from) + MEMBER * WIDTH, at = OFFSET(index); index < (to); index += STRIDE, at = OFFSET(index))
 
-/* NARROW_n reduces the n lanes of a vector to one value, by halving it repeatedly. */
-#define NARROW_1(OP, v, result) result = v;
-#define NARROW_2(OP, v, result) result = OP(v.lo, v.hi);
-#define NARROW_4(OP, v, result) const JOIN(dtype, 2) two = OP(v.lo, v.hi); NARROW_2(OP, two, result)
-#define NARROW_8(OP, v, result) const JOIN(dtype, 4) four = OP(v.lo, v.hi); NARROW_4(OP, four, result)
-#define NARROW_16(OP, v, result) const JOIN(dtype, 8) eight = OP(v.lo, v.hi); NARROW_8(OP, eight, result)
-
 /* Reduces the partial results of one line over the lanes and the team, and gives the result to all. */
 #if TEAM > 1
 #define GATHER(OP, v) ACROSS_GROUP(team_values, v, OP); { JOIN(NARROW_, WIDTH)(OP, v, v) }

@@ -30,6 +30,7 @@
 #endif
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define PLUS(a, b) ((a) + (b))
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
 
 /* PoCL compiles a kernel for the nearest processor that its LLVM knows, which can mean AVX2 and half the
@@ -131,6 +132,13 @@ typedef ivec __attribute__((aligned(4))) loose_ivec;
 #define LANES_8 (ivec)(0, 1, 2, 3, 4, 5, 6, 7)
 #define LANES_16 (ivec)(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15)
 #define LANES (JOIN(LANES_, WIDTH))
+
+/* NARROW_n reduces the n lanes of a vector to one value, by halving it repeatedly. */
+#define NARROW_1(OP, v, result) result = v;
+#define NARROW_2(OP, v, result) result = OP(v.lo, v.hi);
+#define NARROW_4(OP, v, result) const JOIN(dtype, 2) two = OP(v.lo, v.hi); NARROW_2(OP, two, result)
+#define NARROW_8(OP, v, result) const JOIN(dtype, 4) four = OP(v.lo, v.hi); NARROW_4(OP, four, result)
+#define NARROW_16(OP, v, result) const JOIN(dtype, 8) eight = OP(v.lo, v.hi); NARROW_8(OP, eight, result)
 
 /* An axis of `length` >= WIDTH is covered by VECTORS(length) vectors. If the last one would run past the
  * end, it is moved back and overlaps the one before, so no loop is needed for a remainder. The same work-item

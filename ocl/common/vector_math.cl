@@ -36,13 +36,15 @@ VECTOR_BUILTIN(rint)
 VECTOR_BUILTIN_2(pow)
 VECTOR_BUILTIN_2(fmod)
 
-INLINE vec vec_abs(const vec x) { return x < 0 ? -x : x; }
-
 #if WIDTH == 1
 #define BITS_AS(type, v) JOIN(as_, type)(v)
 #else
 #define BITS_AS(type, v) NAME_AT_WIDTH(as_, type)(v)
 #endif
+
+INLINE vec vec_abs(const vec x) {
+    return BITS_AS(dtype, BITS_AS(mask_lane, x) & ~BITS_AS(mask_lane, (vec)REAL(-0.0)));
+}
 
 /* Rounds to the nearest float16. `power` is the power of two in x, and a float16's last bit is 2^-10 of that.
  * Adding and subtracting `shift` rounds away all lower bits. */
@@ -55,6 +57,14 @@ INLINE vec vec_float16(const vec x) {
     return x < 0 ? -rounded : rounded;
 }
 
+#if sizeof_dtype == 4
+/* Rounds to the nearest bfloat16, which is the upper half of a float. A tie goes to the even neighbour. */
+INLINE vec vec_bfloat16(const vec x) {
+    const vec rounded = BITS_AS(float, (BITS_AS(uint, x) + 0x7fff + (BITS_AS(uint, x) >> 16 & 1)) & 0xffff0000);
+    return x == x ? rounded : (vec)NAN;
+}
+#endif
+
 #if sizeof_dtype == 8 || GPU_PROFILE
 VECTOR_BUILTIN(exp)
 VECTOR_BUILTIN(tanh)
@@ -65,16 +75,18 @@ VECTOR_BUILTIN(erfc)
  * slower. */
 
 /* Computes exp(x) as 2^n exp(r), with the whole number n that leaves |r| <= ln(2) / 2. Adding 1.5 * 2^23
- * rounds n into the lowest bits. The scale is 2^(n - 1), which keeps n = 128 finite. Results below 2.5e-38
- * are 0. The polynomial is summed in pairs of terms, since one long chain of products would leave the core
- * waiting. */
-INLINE vec vec_exp(const vec x) {
-    const vec rounded = x * 1.44269504f + 12582912.0f, n = rounded - 12582912.0f;
+ * rounds n into the lowest bits, and a further 126 makes them the exponent of 2^(n - 1). That scale keeps
+ * n = 128 finite, and is 0 for n = -126, so results below 2e-38 are 0. The polynomial is the nearest one to
+ * 2 exp(r), within 3e-9 of its value. The limits are written so that NaN passes through. */
+INLINE vec vec_exp(vec x) {
+    const vec least = -87.3f, most = 88.9f;
+    x = least > x ? least : x;
+    x = most < x ? most : x;
+    const vec rounded = x * 1.44269504f + 12583038.0f, n = rounded - 12583038.0f;
     const vec r = x - n * 0.693145752f - n * 1.42860677e-6f, s = r * r;
-    const vec tail = (1 / 12.0f + r * (1 / 60.0f)) + s * (1 / 360.0f + r * (1 / 2520.0f));
-    const vec twice = 2 + (2 * r + s * ((1 + r * (1 / 3.0f)) + s * tail));
-    const vec scale = BITS_AS(float, (BITS_AS(uint, rounded) + 126) << 23);
-    return x < -86.6f ? (vec)0 : x > 88.9f ? (vec)INFINITY : twice * scale;
+    const vec tail = (0.083336775f + r * 0.0167374223f) + s * 0.00276292208f;
+    const vec twice = (2 + 2 * r) + s * ((0.999999869f + r * 0.333330414f) + s * tail);
+    return twice * BITS_AS(float, BITS_AS(uint, rounded) << 23);
 }
 
 /* Near 0, where the quotient cancels, this is Taylor's series. */

@@ -93,7 +93,9 @@ APART void queue_tile(PrefetchQueue *queue, JOB, const long share, const long en
         (job[-1].first_step != job->first_step || job[-1].a_base != job->a_base))
         QUEUE_EACH(p->a + job->a_base + p->rows[job->first_row].x, JOB_STEPS + step, 0, steps,
                       job->end_row - job->first_row);
-    if (!p->packs_b)
+    if (!p->packs_b && IN_PAIRS)
+        QUEUE(p->strips + job->strips_offset + step * columns / 2, steps * columns / 2);
+    else if (!p->packs_b)
         QUEUE(p->workspace + job->tile_offset + step * columns, steps * columns);
     else if (p->column_stride == 1)
         QUEUE_EACH(b, JOB_STEPS + step, 1, steps, columns);

@@ -26,12 +26,13 @@ typedef struct {
     int tile_offset;           /* where in the workspace the tile is */
     int blocks_before, blocks; /* the register blocks of rows in the tile's earlier jobs, and in all of them */
     int next_tile;             /* how many jobs further on the core's next tile begins, or 0 */
+    int strips_offset, shares_offset; /* where in `strips` the narrowed tile is; see pair_strips.cl */
 } Job;
 
 typedef struct {
     __global const operand *a, *b;
     __global const dtype *bias, *addend;
-    __global dtype *c, *workspace;
+    __global dtype *c, *workspace, *strips;
     __global const int2 *rows, *steps;
     __global const Run *runs;
     __global const int *edges; /* the bounds of the panels' columns */
@@ -90,6 +91,8 @@ APART void transpose_tile(JOB) {
         }
     }
 }
+
+INLINE void pack_tile(JOB) { p->column_stride == 1 ? copy_tile(p, job) : transpose_tile(p, job); }
 
 /* A register block's rows are copied as one slot of 8. The last slot is moved back to end at the last row. */
 #define SLOT 8

@@ -1,4 +1,4 @@
-/* Copies images into the form that a product reads: with a border of zeros, in float16, or both.
+/* Copies images into the form that a product reads: with a border of zeros, rounded to 16 bits, or both.
  *
  * Layout: (batch, lines, length) on both sides, where a line is an image row with all its channels.
  * Split: an item is one line of the copy on a CPU, and one value on a GPU.
@@ -7,6 +7,13 @@
  * See "Reading a kernel" in docs/devices.rst for the words and the macros.
  */
 #include "operand.cl"
+#include "vector_math.cl"
+
+#if ROUNDS_TO_BFLOAT16
+#define ROUNDED(x) vec_bfloat16(x)
+#else
+#define ROUNDED(x) (x)
+#endif
 
 __kernel void stage_operand(__global const dtype *restrict source, __global operand *restrict staged,
                             const int batch, const int lines, const int length, const int top, const int left,
@@ -19,7 +26,7 @@ __kernel void stage_operand(__global const dtype *restrict source, __global oper
         __global operand *to = staged + line * staged_length;
         int x = first;
         for (; x < (inside ? MIN(end, left) : end); x++) WRITE_OPERAND(to + x, (dtype)0);
-        for (; x < MIN(end, left + length); x++) WRITE_OPERAND(to + x, source[from + x]);
+        for (; x < MIN(end, left + length); x++) WRITE_OPERAND(to + x, ROUNDED(source[from + x]));
         for (; x < end; x++) WRITE_OPERAND(to + x, (dtype)0);
     }
 }

@@ -386,7 +386,9 @@ class Net:
         size = max(1, count if training else min(count, _EVALUATION_BATCH_SIZE))
         key = device or root.common.engine.backend, input_precision
         if (runner := self._runners.get(key)) is None:
-            runner = Runner(self.require_complete().with_input_precision(input_precision), device_from(device))
+            runner = Runner(
+                self.require_complete().with_input_precision(input_precision), device_from(device)
+            )
             self._runners = {key: runner}
         with runner.executable(Mode(size, bool(training), **mode)) as executable:
             executable.input_checks.check(batches)

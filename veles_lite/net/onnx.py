@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple, Protocol
 
 #: The element types of ``onnx.TensorProto``, repeated here so that layers need not import onnx.
-FLOAT, INT32, INT64, BOOL, FLOAT16, DOUBLE = 1, 6, 7, 9, 10, 11
+FLOAT, INT32, INT64, BOOL, FLOAT16, DOUBLE, BFLOAT16 = 1, 6, 7, 9, 10, 11, 16
 
 
 class Port(NamedTuple):
@@ -38,6 +38,12 @@ class Builder(Protocol):
     def node(self, operator: str, *inputs: Any, **attributes: Any) -> str: ...
 
     def node_with_outputs(self, count: int, operator: str, *inputs: Any, **attributes: Any) -> list[str]: ...
+
+
+def with_rounding(graph: Builder, name: str, input_precision: str) -> str:
+    """Return the name of a float32 operand after the rounding that `input_precision` asks for, if any."""
+    narrow = {"float16": FLOAT16, "bfloat16": BFLOAT16}.get(input_precision)
+    return name if narrow is None else graph.node("Cast", graph.node("Cast", name, to=narrow), to=FLOAT)
 
 
 def planar(graph: Builder, x: Port) -> str:

@@ -6,16 +6,18 @@ with NumPy or with a kernel.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from veles_lite.error import ConfigError
 from veles_lite.memory import Array
 from veles_lite.net.layer import Shapes, inherited_traits
-from veles_lite.net.onnx import Builder, Port, in_unit_layout
+from veles_lite.net.onnx import Builder, Port, in_unit_layout, with_rounding
 from veles_lite.net.value import Value
-from veles_lite.settings import boolean, setting
-from veles_lite.znicz.compute.product.direct import Product, Stack
+from veles_lite.settings import boolean, one_of, setting
+from veles_lite.znicz.compute.product.spec import require_float32_if_rounded
+from veles_lite.znicz.compute.product.stacks import Product, Stack
 from veles_lite.znicz.joins import GDJoin, Join
 
 __all__ = ["GDMatMul", "MatMul"]
@@ -29,9 +31,16 @@ class MatMul(Join):
 
     MAPPING = "matmul"
     TRAITS = inherited_traits(backward_reads=("input",))
+    #: What `Net.with_input_precision` may set.
+    INPUT_PRECISIONS = ("ieee", "fast", "bfloat16")
 
     transpose_a: bool = setting(False, "Whether the first input's last two axes are swapped first.", boolean)
     transpose_b: bool = setting(False, "Whether the second input's last two axes are swapped first.", boolean)
+    input_precision: str = setting(
+        "ieee",
+        'How exact the operands are: "fast" is at least as exact as "bfloat16". Sums are always float32.',
+        one_of(*INPUT_PRECISIONS),
+    )
 
     def shapes_for(self, *inputs: Value) -> tuple[Value, Shapes]:
         self._require("whose samples have two axes or more", min(len(x.shape) for x in inputs) > 2, inputs)
@@ -43,7 +52,8 @@ class MatMul(Join):
         return inputs[0].channels_last((*map(max, leading_sizes), a.rows, b.columns)), {}
 
     def allocate_arrays(self, shapes: Shapes) -> None:
-        self._product_ = Product(*_as_stacks(self, self.inputs), self.output.shape)
+        require_float32_if_rounded(self, self.input_precision, self.input.dtype)
+        self._product_ = Product(*_as_stacks(self, self.inputs), self.output.shape, self.input_precision)
 
     def numpy_run(self) -> None:
         self.output.assign(self._product_.by_numpy(*(array.mem for array in self.inputs)))
@@ -66,6 +76,7 @@ class MatMul(Join):
     def to_onnx(self, graph: Builder, *inputs: Port) -> Port:
         def operand(x: Port, stack: Stack) -> str:
             name = in_unit_layout(graph, x, *stack.shape[1:])  # Both operands get the same number of axes.
+            name = with_rounding(graph, name, self.input_precision)
             if not stack.is_transposed:
                 return name
             *leading_axes, row_axis, column_axis = range(len(stack.shape))
@@ -95,6 +106,7 @@ class GDMatMul(GDJoin):
 
     transpose_a: bool
     transpose_b: bool
+    input_precision: str = "ieee"
 
     def numpy_run(self) -> None:
         for product, left, right, result in self._input_gradients():
@@ -118,15 +130,16 @@ class GDMatMul(GDJoin):
             return
         (a, b), errors = _as_stacks(self, self.inputs), Stack(self.output.shape)
         (a_array, b_array), (err_a, err_b) = self.inputs, self.err_inputs
+        product = functools.partial(Product, precision=self.input_precision)
         # An input that is stored transposed gets its gradient transposed too, by (x @ y).T = y.T @ x.T.
         if a.is_transposed:
-            yield _InputGradient(Product(b, errors.transposed(), a.shape), b_array, self.err_output, err_a)
+            yield _InputGradient(product(b, errors.transposed(), a.shape), b_array, self.err_output, err_a)
         else:
-            yield _InputGradient(Product(errors, b.transposed(), a.shape), self.err_output, b_array, err_a)
+            yield _InputGradient(product(errors, b.transposed(), a.shape), self.err_output, b_array, err_a)
         if b.is_transposed:
-            yield _InputGradient(Product(errors.transposed(), a, b.shape), self.err_output, a_array, err_b)
+            yield _InputGradient(product(errors.transposed(), a, b.shape), self.err_output, a_array, err_b)
         else:
-            yield _InputGradient(Product(a.transposed(), errors, b.shape), a_array, self.err_output, err_b)
+            yield _InputGradient(product(a.transposed(), errors, b.shape), a_array, self.err_output, err_b)
 
 
 def _as_stacks(unit: MatMul | GDMatMul, inputs: Sequence[Array | Value]) -> tuple[Stack, Stack]:

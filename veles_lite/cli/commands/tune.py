@@ -64,7 +64,9 @@ def _passes_by_shape(job: Job) -> list[list[tuple[PassRunner, PassSpec]]]:
     for unit in job.workflow.walk():
         if isinstance(unit, PassRunner) and unit.device is job.device:  # A unit may be kept on NumPy.
             for spec in unit.pass_specs():
-                groups.setdefault((spec.kind, spec.geometry, spec.operand), []).append((unit, spec))
+                groups.setdefault((spec.kind, spec.geometry, spec.dtype, spec.precision), []).append(
+                    (unit, spec)
+                )
     return list(groups.values())
 
 

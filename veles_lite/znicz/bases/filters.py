@@ -20,12 +20,12 @@ import numpy as np
 
 from veles_lite.accelerated_units import AcceleratedUnit
 from veles_lite.backends import Device
-from veles_lite.error import BadFormatError, MissingAttributeError
+from veles_lite.error import MissingAttributeError
 from veles_lite.memory import Array
 from veles_lite.net.fusion import UNFUSED, ChannelSums, Fusible, Fusion
 from veles_lite.net.layer import INPUT_PRECISIONS, Scaling, Shapes, inherited_traits
 from veles_lite.net.node import Node
-from veles_lite.net.onnx import FLOAT, FLOAT16, Builder
+from veles_lite.net.onnx import Builder, with_rounding
 from veles_lite.net.value import Value
 from veles_lite.settings import one_of, setting
 from veles_lite.workflow import Workflow
@@ -35,7 +35,13 @@ from veles_lite.znicz.compute.formula.producers import Producer, batch_argument
 from veles_lite.znicz.compute.product import depthwise, passes
 from veles_lite.znicz.compute.product.deltas import Deltas, ErrorScale, fused_deltas, rounded_errors
 from veles_lite.znicz.compute.product.geometry import Geometry
-from veles_lite.znicz.compute.product.spec import Choice, PassSpec
+from veles_lite.znicz.compute.product.spec import (
+    ROUNDED_TYPES,
+    Choice,
+    PassSpec,
+    require_float32_if_rounded,
+    rounded,
+)
 from veles_lite.znicz.gradient_base import GradientDescentBase
 
 __all__ = ["FilterGradient", "FilterLayer"]
@@ -137,14 +143,14 @@ class _FilterUnit(PassRunner, Fusible):
 
     def _spec(self, kind: str, activation: Activation | None = None) -> PassSpec:
         """Return the description of the pass `kind`, from which its kernels are chosen and built."""
-        is_float16, activation = self.input_precision == "float16", activation or Activation()
+        precision, activation = self.input_precision, activation or Activation()
         return PassSpec(
-            self, kind, self.geometry_, self.input.dtype, is_float16, activation, weights=self.weights
+            self, kind, self.geometry_, self.input.dtype, precision, activation, weights=self.weights
         )
 
     def _round_operand(self, values: np.ndarray) -> np.ndarray:
         """Return an operand with the rounding that `input_precision` asks for."""
-        return values.astype(np.float16).astype(values.dtype) if self.input_precision == "float16" else values
+        return rounded(values, self.input_precision)
 
     def _output_shape(self) -> tuple[int, ...]:
         """Return the shape of the layer's output as NHWC images."""
@@ -192,10 +198,7 @@ class FilterLayer(Activated, _FilterUnit):
         return "weights" not in self.data_links or bool(self.weights)
 
     def allocate_arrays(self, shapes: Shapes) -> None:
-        if self.input_precision == "float16" and self.input.dtype != np.float32:
-            raise BadFormatError(
-                f"input_precision='float16' of {self} needs float32, not {self.input.dtype}."
-            )
+        require_float32_if_rounded(self, self.input_precision, self.input.dtype)
         g = self.geometry_ = self.geometry_for(*map(Value.of, self.input_arrays()))
         fan_in, fan_out = g.depth, g.taps * g.group_filters
         if self.is_transposed:
@@ -229,8 +232,8 @@ class FilterLayer(Activated, _FilterUnit):
         return is_plain and passes.takes_addend(self._spec(self._kind), self.algorithm)
 
     def with_scaling(self, node: Node, scaling: Scaling) -> Node | None:
-        # Scaled weights would round differently to float16, so such a layer takes no scaling.
-        if self.input_precision == "float16" or not node.state:
+        # Scaled weights would round differently, so a layer that rounds them takes no scaling.
+        if self.input_precision in ROUNDED_TYPES or not node.state:
             return None
         weights, (scale, shift, activation) = node.state["weights"], scaling
         state = {
@@ -265,8 +268,7 @@ class FilterLayer(Activated, _FilterUnit):
 
     def _onnx_operands(self, graph: Builder, x: str) -> tuple[str, np.ndarray, list[np.ndarray]]:
         """Return the input and the weights as the layer rounds them, and a list with its bias, if any."""
-        if self.input_precision == "float16":
-            x = graph.node("Cast", graph.node("Cast", x, to=FLOAT16), to=FLOAT)
+        x = with_rounding(graph, x, self.input_precision)
         return x, self._round_operand(self.weights.mem), [self.bias.mem] if self.bias else []
 
 
@@ -313,13 +315,13 @@ class FilterGradient(GradientDescentBase, _FilterUnit):
         if self.current_batch_size < len(deltas):
             deltas = deltas.copy()
             deltas[self.current_batch_size :] = 0
-        rounded = rounded_errors(deltas) if self.input_precision == "float16" else deltas
+        errors = rounded_errors(deltas) if self.input_precision == "float16" else self._round_operand(deltas)
         if self.need_err_input:
             weights = self._round_operand(self.weights.mem)
-            self.err_input.assign(g.numpy_pass(self._kind, rounded, weights).reshape(self.input.shape))
+            self.err_input.assign(g.numpy_pass(self._kind, errors, weights).reshape(self.input.shape))
         if self.need_gradient_weights:
             x = self._round_operand(self.input.mem)
-            operands = (rounded, x) if self.is_transposed else (x, rounded)
+            operands = (errors, x) if self.is_transposed else (x, errors)
             self.gradient_weights.assign(g.numpy_pass("gradient", *operands).reshape(self.weights.shape))
             if self.bias:
                 self.gradient_bias.assign(deltas.reshape(-1, deltas.shape[-1]).sum(axis=0))

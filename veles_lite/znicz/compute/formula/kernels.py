@@ -153,6 +153,17 @@ def _vector_width(unit: AcceleratedUnit, last: _Axis, offsets: Mapping[str, int]
     return unit.device.lanes(unit.program_dtype(None), length)
 
 
+def _gains_by_two_registers(unit: AcceleratedUnit, code: str, width: int, length: int) -> bool:
+    """Whether a vector should span two of a CPU's registers.
+
+    In a function such as exp, each operation waits for the one before. With two registers, the operations of
+    two such chains take turns.
+    """
+    is_float32 = unit.program_dtype(None).itemsize == 4
+    fits = unit.device.profile == "cpu" and is_float32 and 1 < width < 16 and length % (2 * width) == 0
+    return fits and any(f"vec_{name}(" in code for name in ("exp", "tanh", "erf", "erfc"))
+
+
 def _axes(shapes: Shapes, shape: Shape) -> list[_Axis]:
     """Return the axes of `shape` that are longer than 1, each with the operands that run along it."""
     axes = []
@@ -215,8 +226,11 @@ def _build(
     # A `SummingMap` writes two arrays: its first result, and the partial sums of all the others.
     pointers = 2 if "CHANNEL_SUMS" in macros else len(results)
     declarations |= {f"result{index}": "__global dtype *" for index in range(pointers)}
+    width = _vector_width(unit, axes[-1], offsets)
+    if "SUMS" not in macros and _gains_by_two_registers(unit, code, width, axes[-1].size):
+        width *= 2
     macros |= {
-        "WIDTH": _vector_width(unit, axes[-1], offsets),
+        "WIDTH": width,
         "USE_AVX512": unit.device.uses_avx512,
         "PARAMETERS": ", ".join(f"{kind} {argument}" for argument, kind in declarations.items()),
         "ARGUMENTS": ", ".join(declarations),

@@ -17,6 +17,8 @@ Modules:
 - `candidates` ranks the ways to compute a pass. `passes` chooses one of them and builds it.
 - `direct`, `winograd` and `depthwise` are the algorithms.
 - `direct` writes a pass as tables of offsets (`index_maps`), which `product_cpu` or `product_gpu` runs.
+- `stacks` multiplies the matmul layer's matrices in the same way.
+- `pairs` knows the instructions with which `product_cpu` multiplies in 16 bits.
 - `stages` converts operands for the kernels, and `split_sums` adds up results that come in parts.
 - `deltas` prepares the errors for the two backward passes.
 """

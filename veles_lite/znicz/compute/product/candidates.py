@@ -17,7 +17,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from veles_lite.support.arithmetic import ceil_div, round_up
-from veles_lite.znicz.compute.product import index_maps, winograd
+from veles_lite.znicz.compute.product import index_maps, pairs, winograd
 from veles_lite.znicz.compute.product.geometry import Axis, Geometry
 from veles_lite.znicz.compute.product.spec import Choice, PassSpec, panel_edges
 
@@ -36,6 +36,12 @@ _CHUNKS = (512, 256, 1024)
 #: columns. The second list is for a gradient whose sum is split among the cores.
 _GRADIENT_CHUNKS = (256, 128, 512)
 _SPLIT_GRADIENT_CHUNKS = (128, 64, 256)
+#: The same for a product in pairs, by whether it is a gradient. None may exceed `pairs.MOST_DEPTH`.
+_PAIR_CHUNKS = {False: (512, 256), True: (256, 512, 128)}
+#: In pairs: the cost of a step of one vector of sums, and that of narrowing one vector of an operand.
+_PAIR_COST, _NARROWING_COST = 0.82, 14
+#: In pairs, starting and storing a register block costs as much as this many steps.
+_PAIR_OVERHEAD_STEPS = 16
 #: The part of a core's second-level cache that is safe to count on.
 _CACHE_BYTES = 768 * 1024
 #: The cost of transforming one vector of a Winograd tile.
@@ -194,6 +200,22 @@ def _rate_cpu_products(spec: PassSpec) -> _Rated:
                 cost += 4 * g.filters * g.depth + padded_copy
             for rank, chunk in enumerate(chunks):
                 yield cost * _TIE_BREAK**rank, choice.changed(algorithm=algorithm, chunk=chunk, splits=splits)
+        if algorithm == "direct":
+            for step_cost, choice in _rate_pairs(spec, rows, columns):
+                for rank, chunk in enumerate(_PAIR_CHUNKS[spec.kind == "gradient"]):
+                    cost = blocks * step_cost * (steps + _PAIR_OVERHEAD_STEPS) * _TIE_BREAK**rank
+                    yield cost, choice.changed(chunk=chunk, splits=splits)
+
+
+def _rate_pairs(spec: PassSpec, rows: int, columns: int) -> _Rated:
+    """Rate the products in pairs of 16-bit values, by the cost of one step over `rows` by `columns` sums."""
+    for arithmetic, width in pairs.forms(spec):
+        if columns < 2 * width:
+            continue
+        choice = Choice("direct", width, rows=4, columns=width // 4, arithmetic=arithmetic)
+        vectors = ceil_div(columns, width)
+        narrowed = ceil_div(rows, width) + (0 if spec.keeps_packed_weights else vectors)
+        yield _PAIR_COST * round_up(rows, choice.rows) * vectors + _NARROWING_COST * narrowed, choice
 
 
 def _rate_direct_blocks(spec: PassSpec, rows: int, columns: int) -> _Rated:

@@ -27,7 +27,7 @@ from veles_lite.znicz.compute.formula.producers import Argument, Producer, argum
 from veles_lite.znicz.compute.product.geometry import Axis, Geometry
 from veles_lite.znicz.compute.product.spec import Choice, Launcher, PassSpec
 from veles_lite.znicz.compute.product.split_sums import SplitSum
-from veles_lite.znicz.compute.product.stages import filter_panels_stage, float16_stage
+from veles_lite.znicz.compute.product.stages import filter_panels_stage, rounding_stage
 
 #: A *run* is the neighbouring sums that a work-item keeps in registers. This is its length in the general
 #: kernels, by kernel profile.
@@ -65,7 +65,7 @@ def build(spec: PassSpec, choice: Choice) -> Launcher:
     runs = batch * height * ceil_div(length, run)
     kernel = _general_kernel(spec, choice, "depthwise_images")
     kernel.spread(runs * (g.channels // choice.width), choice.width * g.taps * run)
-    stage_source = float16_stage(spec, source_shape)
+    stage_source = rounding_stage(spec, "source", source_shape)
     # One panel with all filters as its columns gives the layout (taps, channels).
     stage_weights = filter_panels_stage(spec, np.arange(g.filters)[None], most_lanes=1)
 
@@ -81,7 +81,8 @@ def build_gradient(spec: PassSpec, choice: Choice) -> Launcher:
     kernel = _general_kernel(spec, choice, "depthwise_filters")
     runs = choice.splits * g.y.taps * ceil_div(g.x.taps, _RUN_LENGTHS[spec.device.profile])
     kernel.spread(runs * (g.channels // choice.width), choice.width * g.pixels * g.taps // runs)
-    stage_images, stage_errors = float16_stage(spec, g.input_shape), float16_stage(spec, g.output_shape)
+    stage_images = rounding_stage(spec, "images", g.input_shape)
+    stage_errors = rounding_stage(spec, "errors", g.output_shape)
     total = SplitSum(spec, choice.splits, g.taps * g.channels, transposed_columns=g.channels)
 
     def launch(images: Array, errors: Array, result: Array) -> None:
@@ -112,7 +113,7 @@ def has_line_kernels(spec: PassSpec) -> bool:
     """
     g = spec.geometry
     is_deconvolution = getattr(spec.unit, "is_transposed", False)
-    if spec.device.profile != "cpu" or spec.rounds_to_float16 or is_deconvolution:
+    if spec.device.profile != "cpu" or spec.rounds_operands or is_deconvolution:
         return False
     # The narrowest band needs two rings in local memory: its own, and one for an overlapping last vector.
     ring_vectors = g.y.taps * (g.x.padded + _MOST_SPARE_PIXELS) + g.taps + _EXTRA_SUMS

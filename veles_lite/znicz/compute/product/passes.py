@@ -25,7 +25,8 @@ from veles_lite.memory import Array
 from veles_lite.support.files import cache_folder, replacing
 from veles_lite.znicz.compute.product import depthwise, direct, winograd
 from veles_lite.znicz.compute.product.candidates import MOST_GPU_SPLITS, candidates
-from veles_lite.znicz.compute.product.spec import Choice, Launcher, PassSpec
+from veles_lite.znicz.compute.product.geometry import Geometry
+from veles_lite.znicz.compute.product.spec import Choice, Launcher, PassSpec, rounded
 
 #: The module that implements each algorithm. ``"thin"`` is a variant of ``"direct"`` for the weights'
 #: gradient of a layer with few channels. ``"overlap"`` is ``"winograd"``'s variant for the input's gradient.
@@ -49,10 +50,15 @@ _VARIANTS = {"thin": _Variant("gradient", "direct"), "overlap": _Variant("transp
 
 #: How far a tuned kernel's result may be from NumPy's, as a fraction of the largest value.
 _TOLERANCE = {"float32": 1e-4, "float64": 1e-10}
+_TOLERANCE_IN_PAIRS = 2**-8
 #: A candidate is timed in this many rounds of about this length, and the median counts.
 _TUNING_ROUNDS, _ROUND_SECONDS = 7, 0.005
 #: The default's time is multiplied by this, so that another choice cannot win by the noise of timing alone.
 _DEFAULT_ADVANTAGE = 0.97
+#: The same for floating point against 16 bits, which must be clearly quicker to be worth their rounding.
+_FLOAT_ADVANTAGE = 0.87
+#: The dense layer by which the arithmetics are compared.
+_TYPICAL_PRODUCT = Geometry(768, 384, 384)
 
 #: For each Array of weights that is kept packed, the `Choice.columns` of the first pass that packed it.
 _FIRST_COLUMNS: WeakKeyDictionary[Array, int] = WeakKeyDictionary()
@@ -87,8 +93,31 @@ def choose(spec: PassSpec, algorithm: str = "auto", recorded: Mapping[str, Any] 
     return (
         _stored_choice(spec, allowed, recorded)
         or _stored_choice(spec, allowed, _read_tuning_record(spec))
-        or _estimated_choice(spec, allowed)
+        or _estimated_choice(spec, _in_quickest_form(spec, allowed))
     )
+
+
+def ranked_choices(spec: PassSpec, algorithm: str) -> list[Choice]:
+    """Return the choices that are worth taking without tuning, the cheapest first."""
+    return _in_quickest_form(spec, allowed_choices(spec, algorithm))
+
+
+def _in_quickest_form(spec: PassSpec, choices: list[Choice]) -> list[Choice]:
+    """Return the `choices` that are in floating point, or in the form that is the quickest on the device.
+
+    Some processors have an instruction for pairs, and are no quicker with it. So one typical product is
+    timed in each form, once for each device.
+    """
+    if not any(choice.is_in_pairs for choice in choices):
+        return choices
+    typical = PassSpec(spec.unit, "forward", _TYPICAL_PRODUCT, spec.dtype, spec.precision)
+    allowed = allowed_choices(typical, "direct")
+    if (best := _stored_choice(typical, allowed, _read_tuning_record(typical))) is None:
+        forms = {choice.form: choice for choice in reversed(allowed)}
+        default = next(choice for choice in allowed if not choice.is_in_pairs)
+        rivals = [choice for choice in forms.values() if choice.is_in_pairs]
+        best = tune(typical, [default, *rivals], _FLOAT_ADVANTAGE).winner or default
+    return [choice for choice in choices if not choice.is_in_pairs or choice.form == best.form]
 
 
 def _estimated_choice(spec: PassSpec, allowed: list[Choice]) -> Choice:
@@ -142,11 +171,13 @@ def _stored_choice(spec: PassSpec, allowed: list[Choice], fields: Any) -> Choice
     """
     if not isinstance(fields, Mapping) or type(splits := fields.get("splits")) is not int:
         return None
+    fields = {"arithmetic": "float", **fields}  # A choice in floating point need not name it.
     choice = next((c for c in allowed if dataclasses.asdict(c) == {**fields, "splits": c.splits}), None)
     if choice is None:
         # In a gradient other than Winograd's, and in any product on a GPU, the splits alone fix the order
         # of the sums. So any candidate of the same algorithm gives the stored choice's results.
-        same_algorithm = (c for c in allowed if c.algorithm == fields.get("algorithm") and not c.is_winograd)
+        floats = (c for c in allowed if not (c.is_winograd or c.is_in_pairs))
+        same_algorithm = (c for c in floats if c.algorithm == fields.get("algorithm"))
         choice = next((c for c in same_algorithm if spec.kind == "gradient" or c.is_gpu_product), None)
     if choice is None:
         return None
@@ -179,14 +210,14 @@ def shortlist(spec: PassSpec, algorithm: str, count: int) -> list[Choice]:
     and the list takes the best of each family, then the second best of each, and so on.
     """
     families = defaultdict(list)
-    for choice in allowed_choices(spec, algorithm):
+    for choice in ranked_choices(spec, algorithm):
         gpu_settings = (choice.chunk, choice.splits > 1) if choice.is_gpu_product else ()
-        families[choice.algorithm, choice.points, choice.width, gpu_settings].append(choice)
+        families[choice.algorithm, choice.points, choice.form, gpu_settings].append(choice)
     interleaved = itertools.chain(*itertools.zip_longest(*families.values()))
     return [choice for choice in interleaved if choice is not None][:count]
 
 
-def tune(spec: PassSpec, choices: list[Choice]) -> Outcome:
+def tune(spec: PassSpec, choices: list[Choice], advantage: float = _DEFAULT_ADVANTAGE) -> Outcome:
     """Check `choices` against NumPy, time the correct ones in alternating rounds, and remember the best."""
     operands = _random_operands(spec)
     expected = spec.geometry.numpy_pass(spec.kind, *(operand.astype(float) for operand in operands))
@@ -210,7 +241,8 @@ def tune(spec: PassSpec, choices: list[Choice]) -> Outcome:
         launch = build(spec, choice)
         result.assign(np.nan)
         seconds(launch, 1)  # The first launch may compile, so its time is not used.
-        if np.abs(result.mem - expected).max() <= _TOLERANCE[spec.dtype.name] * np.abs(expected).max():
+        tolerance = _TOLERANCE_IN_PAIRS if choice.is_in_pairs else _TOLERANCE[spec.dtype.name]
+        if np.abs(result.mem - expected).max() <= tolerance * np.abs(expected).max():
             correct[choice] = launch, max(1, round(_ROUND_SECONDS / seconds(launch, 1)))
     rejected = [choice for choice in choices if choice not in correct]
     if not correct:
@@ -219,7 +251,7 @@ def tune(spec: PassSpec, choices: list[Choice]) -> Outcome:
         [seconds(launch, repeats) for launch, repeats in correct.values()] for _ in range(_TUNING_ROUNDS)
     ]
     times = dict(zip(correct, np.median(rounds, axis=0).tolist(), strict=True))
-    winner = min(times, key=lambda c: times[c] * (_DEFAULT_ADVANTAGE if c == choices[0] else 1))
+    winner = min(times, key=lambda c: times[c] * (advantage if c == choices[0] else 1))
     remember(spec, winner)
     return Outcome(winner, times[winner], times.get(choices[0]), rejected)
 
@@ -238,7 +270,7 @@ def _random_operands(spec: PassSpec) -> list[np.ndarray]:
         second = rng.standard_normal(g.output_shape)
     else:
         second = rng.standard_normal(g.weights_shape) * g.depth**-0.5
-    return [first.astype(spec.operand), second.astype(spec.operand)]
+    return [rounded(operand.astype(spec.dtype), spec.precision) for operand in (first, second)]
 
 
 def _read_tuning_record(spec: PassSpec) -> Any:
@@ -251,5 +283,6 @@ def _read_tuning_record(spec: PassSpec) -> Any:
 def _record_path(spec: PassSpec) -> Path:
     device = spec.device
     hardware = device.name, device.runtime, device.profile, device.cores, device.vector_width(spec.dtype)
-    key = repr((hardware, spec.kind, tuple(spec.geometry), spec.operand.name))
+    precision = spec.dtype.name if spec.precision == "ieee" else spec.precision
+    key = repr((hardware, spec.kind, tuple(spec.geometry), precision))
     return cache_folder() / "tuning" / f"{hashlib.sha256(key.encode()).hexdigest()[:24]}.json"

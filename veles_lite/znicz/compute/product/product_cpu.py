@@ -20,6 +20,7 @@ import numpy as np
 from veles_lite.kernels import Kernel
 from veles_lite.memory import Array
 from veles_lite.support.arithmetic import ceil_div, round_up
+from veles_lite.znicz.compute.product import pairs
 from veles_lite.znicz.compute.product.index_maps import Block, IndexMap, clip_runs, merge_runs
 from veles_lite.znicz.compute.product.spec import Choice, Launcher, PassSpec, panel_edges
 from veles_lite.znicz.compute.product.stages import packed_copy
@@ -39,6 +40,8 @@ _FEW_PANELS, _MOST_A_STRIDE_FOR_FEW = 3, 2048
 _TURN_ROWS = 384
 #: The rows of A that are packed together. It must equal the kernel's ``SLOT``.
 _SLOT = 8
+#: In pairs, this many zeros follow the shares of a tile.
+_SPARE_SHARES = 4
 #: The float32 values in a cache line.
 _CACHE_LINE = 16
 #: Where A stays in the cache, tiles are made narrower, but not narrower than this.
@@ -72,6 +75,8 @@ class _Job(NamedTuple):
     blocks_before: int = 0
     blocks: int = 0
     next_tile: int = 0
+    strips_offset: int = 0
+    shares_offset: int = 0
 
 
 class _Run(NamedTuple):
@@ -126,15 +131,21 @@ def build(spec: PassSpec, product: IndexMap, choice: Choice) -> Launcher:
     """Return a function of A, B, the bias, the addend and C that launches the product."""
     schedule = _Schedule(spec, product, choice)
     defines = choice.block_defines | spec.activation.defines | spec.hot_defines | {"BAND": schedule.band}
-    program = spec.program("product_cpu", defines)
+    program = spec.program("product_cpu", defines | pairs.defines(spec, choice))
     rows, steps = spec.table(product.rows.array()), spec.table(product.steps.array())
     runs, edges = spec.table(schedule.runs), spec.table(schedule.edges)
     strides = product.column_stride, schedule.adjacent_steps, schedule.packed_rows
 
-    def kernel_for(jobs: list[_Job], job_edges: list[int], workspace: Array, packs_b: bool) -> Kernel:
+    def kernel_for(jobs: list[_Job], job_edges: list[int], tiles: Array, packs_b: bool) -> Kernel:
+        # A product in pairs has a second buffer, for its bands of A and its tiles in float32.
+        buffers = (
+            (spec.shared_scratch("bands", schedule.bands_size), tiles)
+            if choice.is_in_pairs
+            else (tiles, None)
+        )
         tables = rows, steps, spec.table(jobs), spec.table(job_edges), runs, edges
         kernel = program.kernel("product_cpu").over([len(job_edges) - 1], [1])
-        return kernel.bind_last(*tables, workspace, *strides, packs_b)
+        return kernel.bind_last(*tables, *buffers, *strides, packs_b)
 
     if not spec.keeps_packed_weights:
         workspace = spec.shared_scratch("tiles", schedule.workspace_size)
@@ -170,14 +181,14 @@ class _Schedule:
         most_stride = _MOST_A_STRIDE_FOR_FEW if len(self.edges) - 1 < _FEW_PANELS else _MOST_A_STRIDE
         has_large_stride = np.ptp(first_steps) * spec.dtype.itemsize > most_stride
         packs_a = rows_are_adjacent and has_large_stride and rows >= _SLOT and not spec.rounds_to_float16
-        #: The number of rows of A if the kernel packs them, and otherwise 0.
-        self.packed_rows = rows if packs_a else 0
+        #: The number of rows of A if the kernel packs them in float32, and otherwise 0.
+        self.packed_rows = rows if packs_a and not choice.is_in_pairs else 0
         self.jobs: list[_Job] = []
         #: The first run is a dummy, because OpenCL has no empty buffers.
         self.runs = [_Run(0, 0, 0)]
         #: Core i runs the jobs from ``job_edges[i]`` to ``job_edges[i + 1]``.
         self.job_edges = [0]
-        self.workspace_size = 0
+        self.workspace_size = self.bands_size = 0
         self._depth, self._tile_panels = self._tile_shape()
         sheets = list(self._sheets())
         if self.packed_rows:  # A packed band of A needs steps of its own in the table.
@@ -188,19 +199,22 @@ class _Schedule:
 
     def kept_layout(self) -> Hashable:
         """Return a key that is equal for schedules that can share one packed copy of the weights."""
-        spec, panels = self._spec, (tuple(self.edges), self._choice.width)
+        spec, panels = self._spec, (tuple(self.edges), self._choice.form)
         return (
             "tiles",
             spec.kind,
             spec.geometry.taps,
-            spec.rounds_to_float16,
             panels,
             tuple(self._kept_chunks),
         )
 
     def packing_jobs(self) -> tuple[list[_Job], list[int]]:
         """Return a job without rows for each tile, which only packs it, and where each core's jobs end."""
-        tiles = {(job.tile_offset, job.end_step): job for job in self.jobs}
+        if self._choice.is_in_pairs:  # A kept chunk has one set of shares, so it is narrowed as a whole.
+            tiles = {(job.shares_offset, job.end_step): job for job in self.jobs if job.first_panel == 0}
+            tiles = {key: job._replace(end_panel=len(self.edges) - 1) for key, job in tiles.items()}
+        else:
+            tiles = {(job.tile_offset, job.end_step): job for job in self.jobs}
         jobs = [job._replace(end_row=job.first_row, blocks_before=0) for job in tiles.values()]
         cores = min(len(jobs), len(self.job_edges) - 1)
         return jobs, [len(jobs) * core // cores for core in range(cores + 1)]
@@ -211,13 +225,23 @@ class _Schedule:
         A chunk's panels lie one after another. So unlike the tiles, the offsets depend on neither the batch
         size nor the number of cores.
         """
-        chunks = {(s.blocks[0].b_base, chunk.start, chunk.stop) for s in sheets for chunk in s.chunks}
-        columns, offsets = self._vector_count(0, len(self.edges) - 1) * self._choice.width, {}
+        chunks = {(s.blocks[0].b_base, c.start, c.stop) for s in sheets for c in s.chunks or [range(0)]}
+        vectors, offsets = self._vector_count(0, len(self.edges) - 1), {}
         for b_base, start, stop in sorted(chunks):
             offsets[b_base, start, stop] = self.workspace_size
-            self.workspace_size += _round_to_cache_lines(columns * (stop - start))
+            self.workspace_size += _round_to_cache_lines(self._packed_size(vectors, stop - start))
         self.workspace_size = max(1, self.workspace_size)
         return offsets
+
+    def _packed_size(self, vectors: int, depth: int) -> int:
+        """Return the room that the first `vectors` of a tile take. In pairs, its shares come before them."""
+        if not self._choice.is_in_pairs:
+            return vectors * self._choice.width * depth
+        return _round_to_cache_lines(depth + _SPARE_SHARES) + vectors * self._strip_size(depth)
+
+    def _strip_size(self, depth: int) -> int:
+        """Return the room for a vector of rows or columns in pairs, with its line of units."""
+        return (ceil_div(depth, 2) + 1) * self._choice.width
 
     def _vector_count(self, first_panel: int, end_panel: int) -> int:
         """Return how many vectors the panels from `first_panel` to `end_panel` have together."""
@@ -232,10 +256,10 @@ class _Schedule:
         is_one_tile = (
             steps <= 2 * choice.chunk and steps * product.columns * spec.dtype.itemsize <= _TILE_BYTES
         )
-        most = steps if is_one_tile else min(steps, choice.chunk)
+        most = steps if is_one_tile and not choice.is_in_pairs else min(steps, choice.chunk)
         depth = ceil_div(steps, ceil_div(steps, most))
         rows = sum(len(block.rows) for block in product.blocks if block.b_base == product.blocks[0].b_base)
-        columns = _TILE_BYTES // spec.dtype.itemsize // depth
+        columns = _TILE_BYTES // (2 if choice.is_in_pairs else spec.dtype.itemsize) // depth
         if rows * steps * spec.dtype.itemsize <= _CACHED_A_BYTES and not product.sums_over_pixels:
             columns = min(columns, max(_LEAST_TILE_COLUMNS, rows))
         count = ceil_div(panels, max(1, columns // choice.panel_width))
@@ -311,26 +335,41 @@ class _Schedule:
         # after its packed band of A.
         slots = self.band // self._choice.rows if self.packed_rows else 0
         offset = self.workspace_size + _round_to_cache_lines(slots * (self._depth * _SLOT + _CACHE_LINE))
+        floats_offset = self._add_room_for_floats() if self._choice.is_in_pairs else 0
         for jobs in tiles:
-            job = jobs[0]
+            job, skipped = jobs[0], 0
             depth = job.end_step - job.first_step
             if self._spec.keeps_packed_weights:
-                chunk_offset = self._kept_chunks[job.b_base, job.first_step, job.end_step] if depth else 0
-                offset = chunk_offset + self.edges[job.first_panel] * depth
+                offset = self._kept_chunks[job.b_base, job.first_step, job.end_step]
+                skipped = self._vector_count(0, job.first_panel)
             else:
-                size = self._vector_count(job.first_panel, job.end_panel) * self._choice.width * depth
+                size = self._packed_size(self._vector_count(job.first_panel, job.end_panel), depth)
                 self.workspace_size = max(self.workspace_size, offset + _round_to_cache_lines(size), 1)
-            self.jobs += self._complete_jobs(jobs, offset, is_last=jobs is tiles[-1])
+            start = offset + self._packed_size(skipped, depth)
+            places = {"tile_offset": start}
+            if self._choice.is_in_pairs:
+                places = {"tile_offset": floats_offset, "strips_offset": start, "shares_offset": offset}
+            self.jobs += self._complete_jobs(jobs, places, is_last=jobs is tiles[-1])
         self.job_edges.append(len(self.jobs))
 
-    def _complete_jobs(self, jobs: list[_Job], offset: int, is_last: bool) -> Iterator[_Job]:
-        """Yield the jobs of the tile at `offset`, each with its share of prefetching the next tile."""
+    def _add_room_for_floats(self) -> int:
+        """Make room for one core of a product in pairs, and return the offset of its tile in float32.
+
+        Before that tile lie a table of rows and the strips of a band; see ``product_pairs.cl``.
+        """
+        choice = self._choice
+        band = 2 * (self.band + choice.rows) + self.band // choice.width * self._strip_size(self._depth)
+        offset = self.bands_size + _round_to_cache_lines(band)
+        vectors = max(itertools.starmap(self._vector_count, itertools.pairwise(self._tile_panels)))
+        self.bands_size = offset + _round_to_cache_lines(vectors * choice.width * self._depth)
+        return offset
+
+    def _complete_jobs(self, jobs: list[_Job], places: dict[str, int], is_last: bool) -> Iterator[_Job]:
+        """Yield a tile's jobs with its `places`, each with its share of prefetching the next tile."""
         done = [0, *itertools.accumulate(ceil_div(x.end_row - x.first_row, self._choice.rows) for x in jobs)]
         for index, job in enumerate(jobs):
             next_tile = 0 if is_last else len(jobs) - index
-            yield job._replace(
-                tile_offset=offset, blocks_before=done[index], blocks=done[-1], next_tile=next_tile
-            )
+            yield job._replace(**places, blocks_before=done[index], blocks=done[-1], next_tile=next_tile)
 
     def _jobs_by_tile(self, sheet: _Sheet) -> list[list[_Job]]:
         """Return the jobs of each tile. A block with nothing to sum still gets a job, to write its zeros."""

@@ -13,11 +13,13 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from veles_lite.accelerated_units import AcceleratedUnit
 from veles_lite.backends import OpenCLDevice
+from veles_lite.error import BadFormatError
 from veles_lite.kernels import Kernel, Program
 from veles_lite.memory import Array, aligned_zeros, refuse_oversized
 from veles_lite.support.arithmetic import ceil_div
@@ -26,6 +28,9 @@ from veles_lite.znicz.compute.product.geometry import Geometry
 
 #: A function that launches the kernels of a pass.
 Launcher = Callable[..., None]
+
+#: The precisions that round the operands, with their types.
+ROUNDED_TYPES = {"float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
 
 #: For each workflow, its scratch Arrays by purpose, each with the version that it had when it was allocated.
 _SHARED_SCRATCH: WeakKeyDictionary[object, dict[Hashable, tuple[Array, int | None]]] = WeakKeyDictionary()
@@ -59,6 +64,18 @@ class Choice:
     band: int = 0
     #: The direct product on a GPU has work-groups of ``side * side`` work-items. It is 0 for other kernels.
     side: int = 0
+    #: ``"float"``, or ``"int16"`` or ``"bfloat16"`` for a direct product in pairs of 16-bit values.
+    arithmetic: str = "float"
+
+    @property
+    def is_in_pairs(self) -> bool:
+        """Whether the pass is computed by ``product_pairs.cl``."""
+        return self.arithmetic != "float"
+
+    @property
+    def form(self) -> tuple[str, int]:
+        """The arithmetic and the width, which together decide the instruction that multiplies."""
+        return self.arithmetic, self.width
 
     @property
     def is_winograd(self) -> bool:
@@ -94,8 +111,8 @@ class PassSpec:
     kind: str
     geometry: Geometry
     dtype: np.dtype
-    #: Whether both operands are rounded to float16 before they are multiplied.
-    rounds_to_float16: bool = False
+    #: The layer's ``input_precision``.
+    precision: str = "ieee"
     #: The function that is applied to the result as it is stored.
     activation: Activation = dataclasses.field(default_factory=Activation)
     #: Whether a packed copy of the weights is kept between launches. That pays where they seldom change, as
@@ -115,6 +132,16 @@ class PassSpec:
     @property
     def device(self) -> OpenCLDevice:
         return self.unit.device
+
+    @property
+    def rounds_operands(self) -> bool:
+        """Whether the kernels read rounded copies of both operands."""
+        return self.precision in ROUNDED_TYPES
+
+    @property
+    def rounds_to_float16(self) -> bool:
+        """Whether those copies are stored as float16. Values in bfloat16 are stored as float32."""
+        return self.precision == "float16"
 
     @property
     def operand(self) -> np.dtype:
@@ -150,7 +177,7 @@ class PassSpec:
         array.initialize(self.device)
         return array
 
-    def shared_scratch(self, purpose: str, *shape: int) -> Array:
+    def shared_scratch(self, purpose: str, *shape: int, dtype: np.dtype | None = None) -> Array:
         """Return a flat buffer that is large enough for `shape`. Its contents last while this unit runs.
 
         All units of a workflow use the same buffer for a `purpose`, so it is paid for once and stays in
@@ -158,16 +185,17 @@ class PassSpec:
         """
         owner = self.unit if self.unit.workflow is None else self.unit.workflow
         buffers = _SHARED_SCRATCH.setdefault(owner, {})
-        key, size = (purpose, self.dtype, self.device), math.prod(shape)
+        dtype = self.dtype if dtype is None else dtype
+        key, size = (purpose, dtype, self.device), math.prod(shape)
         array, version_when_new = buffers.get(key, (Array(), None))
         if array.size < size:
-            refuse_oversized(f"The work space of {self.unit}", shape, self.dtype, self.device)
+            refuse_oversized(f"The work space of {self.unit}", shape, dtype, self.device)
             # An unused Array grows in place, so that the units that hold it go on sharing it. A used one must
             # be replaced instead, because a kernel refuses an Array whose size has changed since a launch.
             has_been_used = array.version != version_when_new
             if has_been_used:
                 array = Array()
-            array.reset(aligned_zeros(size, self.dtype))
+            array.reset(aligned_zeros(size, dtype))
             array.initialize(self.device)
             buffers[key] = array, array.version
         return array
@@ -177,6 +205,22 @@ class PassSpec:
         array = Array(np.array(values, np.int32))
         array.initialize(self.device)
         return array
+
+
+def rounded(values: np.ndarray, precision: str) -> np.ndarray:
+    """Return an operand with the rounding that `precision` asks for, in its own dtype.
+
+    ``"fast"`` only allows a kernel to round, so NumPy does not.
+    """
+    if precision not in ROUNDED_TYPES:
+        return values
+    return values.astype(ROUNDED_TYPES[precision]).astype(values.dtype)
+
+
+def require_float32_if_rounded(unit: AcceleratedUnit, precision: str, dtype: np.dtype) -> None:
+    """Refuse a `precision` that rounds the operands, unless they are float32."""
+    if precision in ROUNDED_TYPES and dtype != np.float32:
+        raise BadFormatError(f"input_precision={precision!r} of {unit} needs float32, not {dtype}.")
 
 
 def panel_edges(length: int, width: int, most_vectors: int) -> list[int]:

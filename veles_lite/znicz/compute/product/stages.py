@@ -3,10 +3,10 @@
 A `Stage` is a function that takes an operand and returns its converted copy. It is built once, with its
 kernel and its buffer, and is called before each launch of the pass::
 
-    round_images = float16_stage(spec, spec.geometry.input_shape)  # While the unit is initialized.
+    round_images = rounding_stage(spec, "images", g.input_shape)  # While the unit is initialized.
     kernel(round_images(images), ...)  # In each step.
 
-There are three conversions: rounding to float16, adding a border of zeros, and *packing*, which reorders
+There are three conversions: rounding to 16 bits, adding a border of zeros, and *packing*, which reorders
 weights so that a kernel reads them in sequence. A stage with nothing to do returns the operand itself.
 """
 
@@ -60,7 +60,7 @@ def packed_copy(spec: PassSpec, layout: Hashable, shape: tuple[int, ...], dtype:
     """
     if spec.weights is None:
         return DerivedArray(spec.scratch(shape, dtype))
-    key = spec.weights, (layout, shape, dtype)
+    key = spec.weights, (layout, shape, dtype, spec.rounds_operands and spec.precision)
     if (packed := _PACKED_WEIGHTS.get(key)) is None:
         packed = _PACKED_WEIGHTS[key] = DerivedArray(spec.scratch(shape, dtype))
     return packed
@@ -71,28 +71,31 @@ def packed_bytes(weights: Array) -> int:
     return sum(packed.array.nbytes for (source, _), packed in _PACKED_WEIGHTS.items() if source is weights)
 
 
-def float16_stage(spec: PassSpec, shape: tuple[int, ...]) -> Stage:
-    """Return a stage that rounds an operand of `shape` to float16, if the pass asks for that."""
-    if not spec.rounds_to_float16:
+def rounding_stage(spec: PassSpec, purpose: str, shape: tuple[int, ...]) -> Stage:
+    """Return a stage that rounds an operand of `shape`, if the pass asks for that.
+
+    The two operands of a pass need a different `purpose` each.
+    """
+    if not spec.rounds_operands:
         return _unchanged
     kernel = _rounding_kernel(spec, rows=shape[0], length=math.prod(shape[1:]))
-    return DerivedArray(spec.scratch(shape, spec.operand)).as_stage(kernel)
+    return _into(spec.shared_scratch(f"rounded {purpose}", *shape, dtype=spec.operand), kernel)
 
 
-def float16_weights_stage(spec: PassSpec) -> Stage:
-    """Like `float16_stage`, but for the weights. All passes over the same weights share the rounded copy."""
-    if not spec.rounds_to_float16:
+def rounded_weights_stage(spec: PassSpec) -> Stage:
+    """Like `rounding_stage`, but for the weights. All passes over the same weights share the rounded copy."""
+    if not spec.rounds_operands:
         return _unchanged
     g = spec.geometry
     kernel = _rounding_kernel(spec, rows=g.filters, length=g.depth)
-    return packed_copy(spec, "float16", g.weights_shape, spec.operand).as_stage(kernel)
+    return packed_copy(spec, "rounded", g.weights_shape, spec.operand).as_stage(kernel)
 
 
 def padding_stage(spec: PassSpec) -> Stage:
-    """Return a stage that puts the layer's padding around the images. It rounds as `float16_stage` does."""
+    """Return a stage that puts the layer's padding around the images. It rounds as `rounding_stage` does."""
     g = spec.geometry
     if g.with_padding_included() == g:
-        return float16_stage(spec, g.input_shape)
+        return rounding_stage(spec, "images", g.input_shape)
     # The kernel sees an image as a matrix, each of whose rows is a line of pixels with all their channels.
     shape = g.batch, g.y.size, g.x.size * g.channels
     padded = g.y.padded, g.x.padded * g.channels
@@ -107,17 +110,12 @@ def packing_stage(
 
     The result has `shape`. If the pass keeps its filters, the result is a `packed_copy` in `layout`, which is
     renewed only when the weights change. Otherwise each call packs into the shared scratch memory for
-    `purpose`. That memory cannot hold float16, so float16 weights always get a copy.
+    `purpose`.
     """
-    if spec.keeps_packed_weights or spec.rounds_to_float16:
+    if spec.keeps_packed_weights:
         return packed_copy(spec, (purpose, layout), shape, spec.operand).as_stage(pack, before)
-    scratch = spec.shared_scratch(purpose, *shape)
-
-    def repack(weights: Array) -> Array:
-        pack(before(weights), scratch)
-        return scratch
-
-    return repack
+    repack = _into(spec.shared_scratch(purpose, *shape, dtype=spec.operand), pack)
+    return lambda weights: repack(before(weights))
 
 
 def filter_panels_stage(spec: PassSpec, filter_of_column: np.ndarray, most_lanes: int) -> Stage:
@@ -138,7 +136,17 @@ def filter_panels_stage(spec: PassSpec, filter_of_column: np.ndarray, most_lanes
     kernel.spread(squares, elements_each=width**2)
     kernel.bind_last(spec.table(filter_of_column), panel_count, panel_width, depth)
     layout, shape = filter_of_column.tobytes(), (panel_count, depth, panel_width)
-    return packing_stage(spec, "packed filters", layout, kernel, shape, before=float16_weights_stage(spec))
+    return packing_stage(spec, "packed filters", layout, kernel, shape, before=rounded_weights_stage(spec))
+
+
+def _into(scratch: Array, kernel: Kernel) -> Stage:
+    """Return a stage in which `kernel` converts the operand into `scratch`, at every call."""
+
+    def convert(source: Array) -> Array:
+        kernel(source, scratch)
+        return scratch
+
+    return convert
 
 
 def _unchanged(array: Array) -> Array:
@@ -160,5 +168,5 @@ def _copying_kernel(
     # An item of the kernel is a whole row of the copy on a CPU, and one value on a GPU.
     item_size = padded[1] if spec.device.profile == "cpu" else 1
     items = shape[0] * math.prod(padded) // item_size
-    kernel = spec.kernel("stage_operand", {}).spread(items, elements_each=item_size)
-    return kernel.bind_last(*shape, *corner, *padded)
+    kernel = spec.kernel("stage_operand", {"ROUNDS_TO_BFLOAT16": spec.precision == "bfloat16"})
+    return kernel.spread(items, elements_each=item_size).bind_last(*shape, *corner, *padded)

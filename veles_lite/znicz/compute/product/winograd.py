@@ -25,8 +25,8 @@ from veles_lite.znicz.compute.product.split_sums import SplitSum
 from veles_lite.znicz.compute.product.stages import (
     Stage,
     filter_panels_stage,
-    float16_weights_stage,
     packing_stage,
+    rounded_weights_stage,
 )
 
 #: The positive interpolation points for each side of a tile. Points near 1 keep rounding errors small.
@@ -38,7 +38,7 @@ _KEPT_ERROR_BYTES = 4 << 20
 def applies(spec: PassSpec) -> bool:
     """Whether Winograd's method can compute the pass."""
     g = spec.geometry
-    if spec.device.profile != "cpu" or spec.rounds_to_float16:
+    if spec.device.profile != "cpu" or spec.rounds_operands:
         return False
     is_plain = g.groups == g.y.stride == g.x.stride == g.y.dilation == g.x.dilation == 1
     return is_plain and g.y.taps == g.x.taps and 2 <= g.y.taps < max(POINTS)
@@ -162,7 +162,7 @@ def _filter_stage(
         origins = np.arange(panels)[:, None] * g.depth * panel_width + np.arange(0, panel_width, choice.width)
         strides = g.channels * panel_width, panel_width
     else:  # The columns of this pass are the layer's channels, which lie side by side in the weights.
-        pack, origins, tap_stride = float16_weights_stage(spec), vector_starts(edges, choice), g.filters
+        pack, origins, tap_stride = rounded_weights_stage(spec), vector_starts(edges, choice), g.filters
         if choice.algorithm != "overlap":  # The filters are flipped by reading their taps backwards.
             origins, tap_stride = origins + (g.taps - 1) * g.filters, -g.filters
         strides = tap_stride, g.taps * g.filters
