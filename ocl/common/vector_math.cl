@@ -96,13 +96,14 @@ INLINE vec vec_tanh(const vec x) {
     return s < 0.09f ? series : 1 - 2 / (vec_exp(2 * x) + 1);
 }
 
-/* The polynomial interpolates erfc(z) exp(z^2) / t at Chebyshev points, to 2e-7 of its value. */
+/* The quotient is the nearest one to erfc(z) exp(z^2), within 6e-9 of its value. Beyond z = 9.4, exp gives 0.
+ * Its two polynomials and the exponential are three short chains of products, which run side by side. */
 INLINE vec vec_erfc(const vec x) {
-    const vec t = 2 / (2 + vec_abs(x));
-    vec sum = -0.493863649f + t * (0.28776831f - t * 0.059714919f);
-    sum = 0.204853655f + t * (-0.0318417578f + t * (0.285697711f + t * sum));
-    sum = 0.282082674f + t * (0.282445042f + t * (0.242572893f + t * sum));
-    const vec tail = t * sum * vec_exp(-x * x);
+    const vec most = 9.4f, z = most < vec_abs(x) ? most : vec_abs(x);
+    const vec above = 1 + z * (1.23032709f + z * (0.723065564f + z * (0.225118255f + z * 0.0319224824f)));
+    const vec below =
+        1 + z * (2.35870659f + z * (2.38457418f + z * (1.30941488f + z * (0.399041851f + z * 0.0565802977f))));
+    const vec tail = above / below * vec_exp(-(x * x));
     return x < 0 ? 2 - tail : tail;
 }
 
