@@ -16,6 +16,7 @@ _PARTS = (
     "gradients",
     "sequences",
     "inference",
+    "prediction",
     "serving",
     "products",
     "pooling",
@@ -35,7 +36,7 @@ _TITLES = (
     "Peak",
     "Copy",
 )
-_LINE = "{:<42}{:>10}{:>10}  {:<15}{:>6} {:<13}{:>11}{:>14}{:>8}{:>8}"
+_LINE = "{:<50}{:>10}{:>10}  {:<15}{:>6} {:<13}{:>11}{:>14}{:>8}{:>8}"
 
 
 def main() -> None:
@@ -43,9 +44,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=_PARTS, default=_PARTS, help="the parts to run")
     parser.add_argument("--nets", nargs="+", choices=NETS, help="the nets to train and to predict with")
     parser.add_argument("--models", nargs="+", help="the real nets, by their names in torchvision or timm")
-    parser.add_argument(
-        "--batch", type=int, help="for the real nets, in place of their own; they are then only trained"
-    )
+    parser.add_argument("--batch", type=int, help="for the real nets, in place of their own")
     parser.add_argument("--no-cold", action="store_true", help="leave out the start with no kernel cached")
     parser.add_argument("-d", "--device", metavar="PLATFORM:DEVICE", help="on a GPU, PyTorch runs on CUDA")
     parser.add_argument(
@@ -68,6 +67,7 @@ def main() -> None:
         | {"batch": arguments.batch},
         "training": nets,
         "inference": nets,
+        "prediction": {"nets": arguments.models},
         "serving": {"nets": arguments.models, "selector": arguments.device},
         "pooling": {"compiled": nets["compiled"]},
         "formulas": {"compiled": nets["compiled"]},

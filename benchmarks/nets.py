@@ -13,13 +13,16 @@ from veles_lite.znicz.standard_workflow import StandardWorkflow
 
 LEARNING_RATE, MOMENTUM = 0.001, 0.9
 REAL_CLASSES = 8
+#: The name of a BERT with the sizes of MiniLM-L6.
+BERT = "bert"
+_VOCABULARY, _TOKENS = 30522, 128
 _DATA_BYTES = 16 << 20
 
 Layer = dict[str, Any]
 
 
 class Net(NamedTuple):
-    sample_shape: tuple[int, int, int]
+    sample_shape: tuple[int, ...]
     batch: int
     #: A list of layers, or an imported net.
     layers: Any
@@ -77,7 +80,7 @@ NETS = {
 
 
 def real_module(name: str) -> Any:
-    """Return that model of torchvision, or else of timm. It has the same weights in every process."""
+    """Return `BERT`, or that model of torchvision or else of timm. Every process gets the same weights."""
     import torch
 
     from veles_lite.importing.hub.libraries import import_torchvision
@@ -86,11 +89,40 @@ def real_module(name: str) -> Any:
     from torchvision import models
 
     torch.manual_seed(0)
+    if name == BERT:
+        return _bert()
     if name in models.list_models():
         return models.get_model(name, num_classes=REAL_CLASSES)
     import timm
 
     return timm.create_model(name, num_classes=REAL_CLASSES)
+
+
+def real_samples(name: str, count: int) -> np.ndarray:
+    """Return random inputs for a real net, in PyTorch's layout."""
+    rng = np.random.default_rng(0)
+    if name == BERT:
+        return rng.integers(0, _VOCABULARY, (count, _TOKENS))
+    return rng.standard_normal((count, 3, 224, 224), np.float32)
+
+
+def _bert() -> Any:
+    import torch
+    import transformers
+
+    class Logits(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            sizes = {"hidden_size": 384, "intermediate_size": 1536, "vocab_size": _VOCABULARY}
+            counts = {"num_hidden_layers": 6, "num_attention_heads": 12, "num_labels": REAL_CLASSES}
+            self.model = transformers.BertForSequenceClassification(
+                transformers.BertConfig(**sizes, **counts)
+            )
+
+        def forward(self, tokens: Any) -> Any:
+            return self.model(tokens).logits
+
+    return Logits()
 
 
 class _Brake(Unit):
@@ -105,7 +137,7 @@ class _Brake(Unit):
 
 
 class Trainer:
-    """The real workflow, with its loader, evaluator and update, on random images."""
+    """The real workflow, with its loader, evaluator and update, on random images or tokens."""
 
     def __init__(
         self, net: Net, device: Device, classes: int = 10, data_bytes: int = _DATA_BYTES, **reading: Any
@@ -115,7 +147,8 @@ class Trainer:
         )
         count = batches * net.batch
         rng = np.random.default_rng(0)
-        self.images = rng.integers(0, 256, (count, *net.sample_shape), np.uint8)
+        values, dtype = (_VOCABULARY, np.int32) if len(net.sample_shape) == 1 else (256, np.uint8)
+        self.images = rng.integers(0, values, (count, *net.sample_shape), dtype)
         arrays = {"x_train": self.images, "y_train": np.arange(count) % classes}
         self.workflow = StandardWorkflow(
             layers=net.layers,

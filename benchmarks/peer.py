@@ -1,5 +1,6 @@
 """A workflow's net in PyTorch, with the same weights."""
 
+import sys
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -11,9 +12,12 @@ from torch import nn
 
 from benchmarks.timing import Work
 from veles_lite.backends import Device
+from veles_lite.znicz.compute.product.pairs import processor_flags
 from veles_lite.znicz.standard_workflow import StandardWorkflow
 
 LAYOUTS = {"NCHW": torch.contiguous_format, "channels-last": torch.channels_last}
+#: How far our results may be from a peer's, by ``input_precision``. The second is bfloat16's last place.
+TOLERANCE = {"ieee": 1e-3, "fast": 2**-7}
 _ACTIVATIONS = {"linear": nn.Identity, "relu": lambda: nn.ReLU(inplace=True)}
 
 
@@ -24,6 +28,11 @@ def torch_device(device: Device) -> torch.device:
     if not torch.cuda.is_available():
         raise SystemExit(f"To compare on {device.name}, install a build of PyTorch for that GPU.")
     return exact(torch.device("cuda"))
+
+
+def has_bfloat16() -> bool:
+    """Whether the processor multiplies in bfloat16, so that ``torch.autocast`` is a peer of ``"fast"``."""
+    return "avx512_bf16" in processor_flags()
 
 
 def exact(device: torch.device) -> torch.device:
@@ -163,3 +172,15 @@ def in_onnxruntime(module: Any, images: torch.Tensor, path: Path) -> Work:
         providers.insert(0, "CUDAExecutionProvider")
     session, feed = onnxruntime.InferenceSession(path, options, providers), {"images": images.cpu().numpy()}
     return Work(lambda: session.run(None, feed)[0])
+
+
+def in_openvino(path: Path, inputs: np.ndarray) -> Work:
+    """Return the work of an ONNX file's net on the CPU, in float32."""
+    sys.modules.setdefault("openvino_telemetry", None)  # Importing OpenVINO would otherwise report home.
+    import openvino
+
+    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": torch.get_num_threads()}
+    # A virtual machine may present its cores as threads of one core, and OpenVINO would then use only one.
+    settings |= {"PERFORMANCE_HINT": "LATENCY", "ENABLE_HYPER_THREADING": True}
+    request = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
+    return Work(lambda: request.infer([inputs], share_inputs=True)[0])

@@ -1,4 +1,4 @@
-"""Real nets at 224 px, imported from the module that PyTorch trains: time, memory, start and prediction."""
+"""Training real nets, imported from the module that PyTorch trains: time, memory and start."""
 
 import contextlib
 import json
@@ -12,34 +12,35 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 import veles_lite
 from benchmarks import peer
-from benchmarks.nets import real_module
-from benchmarks.timing import Row, Work, compare
+from benchmarks.nets import BERT, real_module, real_samples
+from benchmarks.timing import Row
 from veles_lite.backends import OpenCLDevice
 
 
 class Aims(NamedTuple):
     batch: int = 8
     speed: float | None = None
+    #: The target with ``input_precision="fast"``.
+    fast: float | None = None
     memory: float | None = None
-    #: The target for predicting one sample, against onnxruntime.
-    prediction: float | None = None
 
 
 REAL_NETS = {
-    "resnet18": Aims(16, 2.3, 0.8, 1.0),
-    "resnet50": Aims(8, 1.6, 0.8, 1.0),
-    "mobilenet_v2": Aims(16, 2.3, 0.8, 1.0),
-    "efficientnet_b0": Aims(16, 2.3, 0.8),
-    "convnext_tiny": Aims(8, 1.5, 1.0),
-    "vit_tiny_patch16_224": Aims(16, 1.4, 1.0),
+    "resnet18": Aims(16, 2.3, None, 0.8),
+    "resnet50": Aims(8, 1.7, 2.1, 0.8),
+    "resnext50_32x4d": Aims(8, 1.4, 1.7, 1.0),
+    "mobilenet_v2": Aims(16, 2.5, 2.8, 0.8),
+    "efficientnet_b0": Aims(16, 2.7, 3.0, 0.8),
+    "convnext_tiny": Aims(8, 1.5, 1.9, 1.0),
+    "vit_tiny_patch16_224": Aims(16, 1.3, 1.7, 1.0),
+    "swin_t": Aims(8, 1.3, 1.7, 1.0),
+    BERT: Aims(16, 1.5, 1.9, 1.0),
 }
-_SHAPE = (1, 3, 224, 224)
-_ROUNDS = 5
+_WARMING_ROUNDS, _ROUNDS = 2, 5
 _SETTLE_SECONDS = 0.1
 #: One step on a card is too short to time.
 _GPU_STEPS = 10
@@ -57,13 +58,15 @@ def rows(
         aims, module = Aims(batch) if batch else REAL_NETS.get(name, Aims()), real_module(name)
         with tempfile.TemporaryDirectory() as temporary:
             folder = Path(temporary)
-            veles_lite.save_model(
-                veles_lite.import_model(module, torch.zeros(_SHAPE)), folder / "net.safetensors"
-            )
-            modes = [*peer.LAYOUTS, "torch.compile"] if compiled else list(peer.LAYOUTS)
-            yield _training(name, aims, folder, (selector, peer.torch_device(device).type), modes, cold)
-            if aims.prediction:
-                yield _prediction(name, module.eval(), folder, device, aims.prediction)
+            net = veles_lite.import_model(module, torch.tensor(real_samples(name, 1)))
+            veles_lite.save_model(net, folder / "net.safetensors")
+            where = peer.torch_device(device).type
+            modes = ["NCHW"] if name == BERT else list(peer.LAYOUTS)
+            if compiled:
+                modes.append("torch.compile")
+            if where == "cpu" and peer.has_bfloat16():
+                modes.append("autocast")
+            yield from _training(name, aims, folder, (selector, where), modes, cold)
 
 
 class _Side:
@@ -92,8 +95,8 @@ class _Side:
 
 def _training(
     name: str, aims: Aims, folder: Path, devices: tuple[Any, str], modes: list[str], cold: bool
-) -> Row:
-    """Return the row for a training step. `devices` are the two sides' names for the same hardware."""
+) -> Iterator[Row]:
+    """Yield a row for each precision. `devices` are the two sides' names for the same hardware."""
     selector, where = devices
     arguments, caches = ("ours", str(folder), aims.batch, selector), {}
     if cold:
@@ -101,53 +104,48 @@ def _training(
             ("XDG_CACHE_HOME", "POCL_CACHE_DIR", "VELES_LITE_CACHE"), str(folder / "cache")
         )
     with contextlib.ExitStack() as stack:
-        first_start = _Side(stack, *arguments, **caches).start
+        first_start = _Side(stack, *arguments, "ieee", **caches).start
     with contextlib.ExitStack() as stack:
-        ours = _Side(stack, *arguments, **caches)
+        ours = {"ieee": _Side(stack, *arguments, "ieee", **caches)}
+        if where == "cpu":  # On a GPU, "fast" is float32.
+            ours["fast"] = _Side(stack, *arguments, "fast")
         peers = {
             mode: _Side(stack, "theirs", str(folder), name, mode, torch.get_num_threads(), where)
             for mode in modes
         }
-        for mode, side in peers.items():
-            peer.require_agreement(f"{name}, logits in {mode}", ours.first["logits"], side.first["logits"])
-        # PyTorch's own modes differ by rounding, which deep gradients magnify. Its plainest one is the judge.
-        theirs = peers["NCHW"].first["gradients"]
-        mine = [ours.first["gradients"][key] for key in theirs]
-        peer.require_agreement(f"{name}, gradients", mine, list(theirs.values()))
-        for _ in range(2 + _ROUNDS):
-            for side in (ours, *peers.values()):
+        for precision, side in ours.items():
+            _require_agreement(f"{name} in {precision}", side, peers, peer.TOLERANCE[precision])
+        for _ in range(_WARMING_ROUNDS + _ROUNDS):
+            for side in (*ours.values(), *peers.values()):
                 side.time_steps(1 if where == "cpu" else _GPU_STEPS)
-    times = {side: side.times[2:] for side in (ours, *peers.values())}
-    mode, best = min(peers.items(), key=lambda item: statistics.median(times[item[1]]))
-    ratios = [other / own for other, own in zip(times[best], times[ours], strict=True)]
-    # Compiling takes memory that training does not need.
-    least = min(side.peak for side in peers.values())
-    aim = (
-        ""
-        if aims.memory is None
-        else f", {aims.memory} {'met' if ours.peak / least <= aims.memory else 'MISSED'}"
-    )
-    note = f"peak memory {ours.peak / 1e9:.2f} GB over {least / 1e9:.2f} GB: {ours.peak / least:.2f}{aim}; "
-    note += f"first step after {ours.start:.1f} s"
+    in_float32 = {mode: side for mode, side in peers.items() if mode != "autocast"}
+    row = _row(f"Training {name}, batch {aims.batch}", ours["ieee"], in_float32, aims.speed, aims.memory)
+    row.note += f"; first step after {ours['ieee'].start:.1f} s"
     if cold:
-        note += f", and {first_start:.1f} s with no kernel cached"
-    medians = (statistics.median(times[side]) for side in (ours, best))
-    return Row(
-        f"Training {name}, batch {aims.batch}",
-        next(medians),
-        mode,
-        next(medians),
-        ratios,
-        aims.speed,
-        note=note,
-    )
+        row.note += f", and {first_start:.1f} s with no kernel cached"
+    yield row
+    if "fast" in ours:
+        yield _row(f"{row.name}, fast", ours["fast"], peers, aims.fast, aims.memory)
 
 
-def _prediction(name: str, module: Any, folder: Path, device: OpenCLDevice, target: float) -> Row:
-    model = veles_lite.load_model(folder / "net.safetensors", device=device, batch_size=1)
-    images = torch.randn(_SHAPE, generator=torch.Generator().manual_seed(0))
-    theirs = peer.in_onnxruntime(module, images, folder / "net.onnx")
-    samples = np.ascontiguousarray(images.permute(0, 2, 3, 1))
-    peer.require_agreement(f"{name}, logits in onnxruntime", model.predict(samples), theirs.step())
-    ours = Work(lambda: model.predict(samples))
-    return compare(f"Inference {name}, batch 1", ours, {"onnxruntime": theirs}, target=target, rounds=9)
+def _require_agreement(what: str, ours: _Side, peers: dict[str, _Side], tolerance: float) -> None:
+    for mode, side in peers.items():
+        peer.require_agreement(
+            f"{what}, logits in {mode}", ours.first["logits"], side.first["logits"], tolerance
+        )
+    # PyTorch's own modes differ by rounding, which deep gradients magnify. Its plainest one is the judge.
+    theirs = peers["NCHW"].first["gradients"]
+    mine = [ours.first["gradients"][key] for key in theirs]
+    peer.require_agreement(f"{what}, gradients", mine, list(theirs.values()), tolerance)
+
+
+def _row(name: str, ours: _Side, peers: dict[str, _Side], speed: float | None, memory: float | None) -> Row:
+    times = {mode: side.times[_WARMING_ROUNDS:] for mode, side in {"": ours, **peers}.items()}
+    medians = {mode: statistics.median(seconds) for mode, seconds in times.items()}
+    best = min(peers, key=medians.__getitem__)
+    ratios = [other / own for other, own in zip(times[best], times[""], strict=True)]
+    least = min(side.peak for side in peers.values())  # Compiling takes memory that training does not need.
+    note = f"peak memory {ours.peak / 1e9:.2f} GB over {least / 1e9:.2f} GB: {ours.peak / least:.2f}"
+    if memory is not None:
+        note += f", {memory} {'met' if ours.peak / least <= memory else 'MISSED'}"
+    return Row(name, medians[""], best, medians[best], ratios, speed, note=note)

@@ -14,16 +14,16 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.nets import LEARNING_RATE, MOMENTUM, REAL_CLASSES, Net, Trainer, real_module
+from benchmarks.nets import BERT, LEARNING_RATE, MOMENTUM, REAL_CLASSES, Net, Trainer, real_module
 from benchmarks.timing import Work
 
 
-def ours(folder: Path, batch: int, selector: str | None) -> tuple[Work, dict[str, Any]]:
+def ours(folder: Path, batch: int, selector: str | None, precision: str) -> tuple[Work, dict[str, Any]]:
     """Return our work and its first step's numbers. The first batch is left in `folder` for PyTorch."""
     import veles_lite
     from veles_lite.backends import OpenCLDevice
 
-    net = veles_lite.import_model(folder / "net.safetensors")
+    net = veles_lite.import_model(folder / "net.safetensors").with_input_precision(precision)
     (samples,), names = net.inputs.values(), net.source.arrays
     trainer = Trainer(Net(samples.sample_shape, batch, net), OpenCLDevice(selector), REAL_CLASSES, 0)
     del net
@@ -54,17 +54,20 @@ def theirs(folder: Path, name: str, mode: str, threads: int, where: str) -> tupl
         real_module(name).to(device, memory_format=peer.LAYOUTS[layout]),
         np.load(folder / "batch.npz"),
     )
-    images, labels = (
-        peer.images_for(batch["x"], layout, device),
-        torch.tensor(batch["y"], device=device).long(),
-    )
-    for part in module.modules():
-        part.training = not re.search("Drop|Stochastic", type(part).__name__)
+    labels = torch.tensor(batch["y"], device=device).long()
+    if name == BERT:
+        images = torch.tensor(batch["x"], device=device).long()
+    else:
+        images = peer.images_for(batch["x"], layout, device)
+    for part in module.modules():  # BERT's attention has a dropout of its own.
+        part.training = not re.search("Drop|Stochastic|BertSelfAttention", type(part).__name__)
     logits = module(images)
     torch.nn.functional.cross_entropy(logits, labels).backward()
     gradients = {key: p.grad.norm().item() for key, p in module.named_parameters() if p.grad is not None}
     first = {"logits": logits.tolist(), "gradients": gradients}
     model = torch.compile(module.train()) if mode == "torch.compile" else module.train()
+    if mode == "autocast":
+        model = torch.autocast(where, torch.bfloat16)(model)
     return peer.training_step(model, images, labels, LEARNING_RATE, MOMENTUM), first
 
 

@@ -50,7 +50,7 @@ def instructions(device: OpenCLDevice) -> list[Instruction]:
     return [
         each
         for each in INSTRUCTIONS
-        if each.flag in _processor_flags()
+        if each.flag in processor_flags()
         and each.width <= device.vector_width(np.float32)
         and (each.is_proven or tries_all)
     ]
@@ -80,7 +80,8 @@ def defines(spec: PassSpec, choice: Choice) -> dict[str, int]:
 
 
 @functools.cache
-def _processor_flags() -> frozenset[str]:
+def processor_flags() -> frozenset[str]:
+    """Return the features that Linux lists for an x86 processor. Elsewhere there are none."""
     path = Path("/proc/cpuinfo")
     found = re.search(r"^flags\s*:(.*)", path.read_text() if path.exists() else "", re.MULTILINE)
     return frozenset(found[1].split() if found else ())
