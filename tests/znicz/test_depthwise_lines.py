@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import Layer, assert_close, device_for
 from veles_lite import kernels
-from veles_lite.znicz.compute.product import depthwise
+from veles_lite.znicz.compute.product import depthwise_lines
 
 CASES = 4 * int(os.environ.get("SWEEP_EXAMPLES", 10))
 
@@ -38,7 +38,7 @@ def test_against_numpy(monkeypatch, rng, window, sliding, left, width):
     monkeypatch.setattr(kernels, "_CPU_TASK_ELEMENTS", 1)
     kx, ky = window
     for _ in range(CASES):
-        monkeypatch.setattr(depthwise, "_RING_BYTES", int(rng.choice([1, 20_000, 200_000])))
+        monkeypatch.setattr(depthwise_lines, "_RING_BYTES", int(rng.choice([1, 20_000, 200_000])))
         batch, channels = rng.integers(1, 5), int(rng.choice([16, 19, 48, 83]))
         top, right, bottom = (int(rng.integers(size)) for size in (ky, kx, ky))
         size = max(1, ky - top - bottom) + rng.integers(12), max(1, kx - left - right) + rng.integers(20)

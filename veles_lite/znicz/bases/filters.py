@@ -32,7 +32,7 @@ from veles_lite.workflow import Workflow
 from veles_lite.znicz.activation_functions import Activation
 from veles_lite.znicz.bases.activated import Activated
 from veles_lite.znicz.compute.formula.producers import Producer, batch_argument
-from veles_lite.znicz.compute.product import depthwise, passes
+from veles_lite.znicz.compute.product import depthwise_lines, passes
 from veles_lite.znicz.compute.product.deltas import Deltas, ErrorScale, fused_deltas, rounded_errors
 from veles_lite.znicz.compute.product.geometry import Geometry
 from veles_lite.znicz.compute.product.spec import (
@@ -122,7 +122,7 @@ class _FilterUnit(PassRunner, Fusible):
             shape = self.geometry_.output_shape
         else:
             return False
-        return self._can_use_line_kernels(fusion) and depthwise.can_inline(producer, shape)
+        return self._can_use_line_kernels(fusion) and depthwise_lines.can_inline(producer, shape)
 
     def _can_use_line_kernels(self, fusion: Fusion) -> bool:
         """Return whether the layer suits the depthwise kernels that work on a line of pixels at a time.
@@ -131,11 +131,7 @@ class _FilterUnit(PassRunner, Fusible):
         """
         if self.algorithm not in ("auto", "depthwise") or fusion.sums_read is not None:
             return False
-        return (
-            self.geometry_.is_depthwise
-            and bool(self.pass_specs())
-            and depthwise.has_line_kernels(self._spec("forward"))
-        )
+        return depthwise_lines.has_line_kernels(self._spec("forward")) and bool(self.pass_specs())
 
     def _required_algorithm(self) -> str:
         # A fused depthwise layer must use the line kernels, whatever a snapshot or tuning has chosen.
@@ -366,7 +362,7 @@ class FilterGradient(GradientDescentBase, _FilterUnit):
 
     def can_sum(self, array: Array, sums: ChannelSums, fusion: Fusion) -> bool:
         """The line kernels can compute the sums of the backward pass, if they can inline each factor."""
-        fits = all(depthwise.can_inline(factor, self.geometry_.input_shape) for factor in sums.factors)
+        fits = all(depthwise_lines.can_inline(factor, self.geometry_.input_shape) for factor in sums.factors)
         return bool(sums.factors) and fits and self._can_use_line_kernels(fusion)
 
     @property
@@ -386,10 +382,10 @@ class FilterGradient(GradientDescentBase, _FilterUnit):
 
     def _build(self, chosen: list[tuple[PassSpec, Choice]]) -> None:
         fusion, spec = self.fusion_ or UNFUSED, self._spec("gradient", self.activation)
-        self._lines_: depthwise.LinesBackward | None = None
+        self._lines_: depthwise_lines.LinesBackward | None = None
         is_depthwise = all(choice.algorithm == "depthwise" for _, choice in chosen)
         if is_depthwise and self._can_use_line_kernels(fusion):  # One kernel then gives all the gradients.
-            self._lines_ = depthwise.LinesBackward(spec)
+            self._lines_ = depthwise_lines.LinesBackward(spec, fusion)
             return
         super()._build(chosen)
         if fusion.sums_read is None:
@@ -400,7 +396,7 @@ class FilterGradient(GradientDescentBase, _FilterUnit):
             ErrorScale(spec, self._output_shape(), self._result_arrays()) if spec.rounds_to_float16 else None
         )
 
-    def _run_line_kernel(self, kernel: depthwise.LinesBackward, gradient_bias: Array | None) -> None:
+    def _run_line_kernel(self, kernel: depthwise_lines.LinesBackward, gradient_bias: Array | None) -> None:
         operands = {
             "input": self.input,
             "weights": self.weights,

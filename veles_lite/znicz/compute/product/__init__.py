@@ -15,7 +15,7 @@ Modules:
 - `geometry` describes the shapes, and defines the passes in NumPy. The variable ``g`` is always a `Geometry`.
 - `spec` describes one pass that a unit needs, and one way to compute it.
 - `candidates` ranks the ways to compute a pass. `passes` chooses one of them and builds it.
-- `direct`, `winograd` and `depthwise` are the algorithms.
+- `direct`, `winograd` and `depthwise` are the algorithms. `depthwise_lines` has the last one's CPU kernels.
 - `direct` writes a pass as tables of offsets (`index_maps`), which `product_cpu` or `product_gpu` runs.
 - `stacks` multiplies the matmul layer's matrices in the same way.
 - `pairs` knows the instructions with which `product_cpu` multiplies in 16 bits.

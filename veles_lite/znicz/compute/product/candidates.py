@@ -17,7 +17,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from veles_lite.support.arithmetic import ceil_div, round_up
-from veles_lite.znicz.compute.product import index_maps, pairs, winograd
+from veles_lite.znicz.compute.product import depthwise, index_maps, pairs, winograd
 from veles_lite.znicz.compute.product.geometry import Axis, Geometry
 from veles_lite.znicz.compute.product.spec import Choice, PassSpec, panel_edges
 
@@ -144,7 +144,7 @@ def _register_count(spec: PassSpec) -> int:
 def _rate_depthwise(spec: PassSpec) -> _Rated:
     """Rate the depthwise kernels, which always rank first where they apply."""
     g, splits = spec.geometry, 1
-    if not g.is_depthwise:
+    if not depthwise.applies(spec):
         return
     if spec.kind == "gradient":
         lines, part_pixels = g.batch * g.y.outputs, _DEPTHWISE_PART_PIXELS[spec.device.profile]

@@ -1,30 +1,23 @@
 """The passes of a depthwise convolution, which has one filter for each channel.
 
-There are two sets of kernels. The *general kernels* of ``depthwise.cl`` serve any window on any device. The
-*line kernels* of ``depthwise_lines.cl`` are faster, but serve only small windows on a CPU.
-
-A line kernel goes through the images one line of pixels at a time, and keeps the last few lines in a ring
-buffer. A work-item takes a *band* of the channels over a *part* of the lines. The backward kernel computes
-all gradients in one launch. Both kernels can be fused with neighbouring layers: they can compute an operand
-from its formula, a `Producer`, instead of loading it, and can sum their result for a batch normalisation.
+The *general kernels* of ``depthwise.cl`` serve any window on any device. Those of `depthwise_lines` are faster
+where they apply, and also serve groups of a few channels.
 """
 
 from __future__ import annotations
-
-import functools
-import math
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
 
 import numpy as np
 
 from veles_lite.kernels import Kernel
 from veles_lite.memory import Array
-from veles_lite.net.fusion import UNFUSED, Fusion
-from veles_lite.support.arithmetic import ceil_div, round_up
-from veles_lite.znicz.compute.formula import terms
-from veles_lite.znicz.compute.formula.producers import Argument, Producer, arguments_of
-from veles_lite.znicz.compute.product.geometry import Axis, Geometry
+from veles_lite.net.fusion import UNFUSED
+from veles_lite.support.arithmetic import ceil_div
+from veles_lite.znicz.compute.product.depthwise_lines import (
+    LinesBackward,
+    LinesForward,
+    has_line_kernels,
+    image_sizes,
+)
 from veles_lite.znicz.compute.product.spec import Choice, Launcher, PassSpec
 from veles_lite.znicz.compute.product.split_sums import SplitSum
 from veles_lite.znicz.compute.product.stages import filter_panels_stage, rounding_stage
@@ -33,30 +26,22 @@ from veles_lite.znicz.compute.product.stages import filter_panels_stage, roundin
 #: kernels, by kernel profile.
 _RUN_LENGTHS = {"cpu": 8, "gpu": 4}
 
-#: The line kernels unroll their loops over the window, so they take sides and strides only up to these.
-_MOST_TAPS, _MOST_STRIDE = 7, 2
-#: What a work-item of the line kernels keeps in the second-level cache, beside the lines that pass through.
-_RING_BYTES = 192 * 1024
-#: The channels are cut into bands until each core has this many work-items, which evens out the cores' load.
-_ITEMS_PER_CORE = 4
-#: A band is not made narrower than this to even out the load, so that it still reads several cache lines.
-_LEAST_BAND_BYTES = 512
-#: A line of the ring is rounded up to whole runs of pixels, which adds at most this many.
-_MOST_SPARE_PIXELS = 16
-#: Beside its filter's gradient, a channel has one sum for the bias and up to two for a neighbouring layer.
-_EXTRA_SUMS = 3
-#: The moments for a batch normalisation are two sums: the mean, and the sum of squared deviations.
-_MOMENT_SUMS = 2
 
-#: For each placeholder macro of ``depthwise_lines.cl``, the C variables that it sets, with their formulas.
-_Placeholders = Mapping[str, Mapping[str, Producer]]
+def applies(spec: PassSpec) -> bool:
+    """Whether this algorithm can compute the pass."""
+    return spec.geometry.is_depthwise or has_line_kernels(spec)
 
 
 def build(spec: PassSpec, choice: Choice) -> Launcher:
     """Build the forward or the transposed pass."""
     g = spec.geometry
     if spec.kind == "forward" and has_line_kernels(spec):
-        return _LinesForward(spec)
+        return LinesForward(spec, getattr(spec.unit, "fusion_", None) or UNFUSED)
+    if not g.is_depthwise:
+        lines = LinesBackward(spec, UNFUSED)
+        return lambda errors, weights, _, result: lines(
+            {"err_output": errors, "weights": weights}, g.batch, result
+        )
     source_shape, result_shape = g.input_shape, g.output_shape
     if spec.kind == "transposed":
         source_shape, result_shape = result_shape, source_shape
@@ -78,6 +63,9 @@ def build(spec: PassSpec, choice: Choice) -> Launcher:
 def build_gradient(spec: PassSpec, choice: Choice) -> Launcher:
     """Build the filters' gradient."""
     g = spec.geometry
+    if not g.is_depthwise:
+        lines = LinesBackward(spec, UNFUSED)
+        return lambda x, errors, result: lines({"input": x, "err_output": errors}, g.batch, None, result)
     kernel = _general_kernel(spec, choice, "depthwise_filters")
     runs = choice.splits * g.y.taps * ceil_div(g.x.taps, _RUN_LENGTHS[spec.device.profile])
     kernel.spread(runs * (g.channels // choice.width), choice.width * g.pixels * g.taps // runs)
@@ -94,258 +82,8 @@ def build_gradient(spec: PassSpec, choice: Choice) -> Launcher:
 
 def _general_kernel(spec: PassSpec, choice: Choice, name: str) -> Kernel:
     g, y, x = spec.geometry, spec.geometry.y, spec.geometry.x
-    sizes = _image_sizes(g) | {"KY": y.taps, "KX": x.taps, "SLIDE_Y": y.stride, "SLIDE_X": x.stride}
+    sizes = image_sizes(g) | {"KY": y.taps, "KX": x.taps, "SLIDE_Y": y.stride, "SLIDE_X": x.stride}
     sizes |= {"DILATION_Y": y.dilation, "DILATION_X": x.dilation, "TOP": y.before, "LEFT": x.before}
     defines = {"WIDTH": choice.width, "RUN": _RUN_LENGTHS[spec.device.profile]}
     defines |= {"TRANSPOSED": spec.kind == "transposed"} | spec.activation.defines | spec.hot_defines
     return spec.kernel(name, defines, "depthwise", sizes=sizes, elements=g.pixels * g.channels)
-
-
-def _image_sizes(g: Geometry) -> dict[str, int]:
-    sizes = {"BATCH": g.batch, "CHANNELS": g.channels, "HEIGHT": g.y.size, "LENGTH": g.x.size}
-    return sizes | {"OUT_HEIGHT": g.y.outputs, "OUT_LENGTH": g.x.outputs}
-
-
-def has_line_kernels(spec: PassSpec) -> bool:
-    """Whether the line kernels can compute the layer of `spec`.
-
-    The planner asks this before any kernel is built, so it reads only the device's description.
-    """
-    g = spec.geometry
-    is_deconvolution = getattr(spec.unit, "is_transposed", False)
-    if spec.device.profile != "cpu" or spec.rounds_operands or is_deconvolution:
-        return False
-    # The narrowest band needs two rings in local memory: its own, and one for an overlapping last vector.
-    ring_vectors = g.y.taps * (g.x.padded + _MOST_SPARE_PIXELS) + g.taps + _EXTRA_SUMS
-    fits = 2 * ring_vectors * _vector_width(spec) * spec.dtype.itemsize <= spec.device.local_memory
-    return g.is_depthwise and fits and _suits_line_kernels(g.y) and _suits_line_kernels(g.x)
-
-
-def can_inline(producer: Producer, shape: tuple[int, ...]) -> bool:
-    """Whether the line kernels can compute a buffer of `shape` from `producer`, instead of loading it.
-
-    The formula may read numbers, arrays of the same shape, and arrays with a value for each channel.
-    """
-    shapes = {argument.shape for argument in producer.arguments.values()}
-    per_channel = (1, 1, 1, shape[-1])
-    return producer.shape == shape and shapes <= {None, shape, per_channel}
-
-
-class _Ring(NamedTuple):
-    """The size of the ring buffer that a line kernel keeps in local memory for each vector of channels."""
-
-    lines: int
-    #: The pixels in a line, with its padding.
-    length: int
-    #: The number of running sums that follow the lines.
-    sums: int
-
-
-class _LineKernel:
-    """The base of both line kernels. The unit's ``fusion_``, which the planner sets, says what to fuse."""
-
-    def __init__(self, spec: PassSpec) -> None:
-        self._spec = spec
-        self._fusion: Fusion = getattr(spec.unit, "fusion_", None) or UNFUSED
-        #: The Arrays of the present launch, by the names of the unit's attributes.
-        self._operands: dict[str, Array] = {}
-        channels, width = spec.geometry.channels, _vector_width(spec)
-        # Each vector of channels is a panel. The last one is moved back to end at the last channel.
-        starts = np.minimum(np.arange(0, channels, width), channels - width)
-        self._stage_weights = filter_panels_stage(spec, starts[:, None] + np.arange(width), width)
-
-    def _operand(self, name: str, shape: tuple[int, ...]) -> Producer:
-        """Return the formula for the unit's Array `name`: a fused neighbour's, or else a plain load."""
-        load = Argument(functools.partial(self._operands.get, name), shape)
-        inlined = self._fusion.inlined.get(getattr(self._spec.unit, name, None))  # type: ignore[arg-type]
-        return inlined or Producer(terms.name(name), {name: load}, shape)
-
-    def _build(
-        self,
-        name: str,
-        placeholders: _Placeholders,
-        result_shape: tuple[int, ...],
-        ring: _Ring,
-        defines: Mapping[str, Any],
-    ) -> None:
-        """Build the kernel `name`, divide its work, and allocate the sums that a neighbour needs from it."""
-        import pyopencl as cl
-
-        spec, g, width = self._spec, self._spec.geometry, _vector_width(self._spec)
-        self._arguments = arguments_of(
-            formula for formulas in placeholders.values() for formula in formulas.values()
-        )
-        batch, height, length, _ = result_shape
-        lines = batch * height
-        part_lines = _part_lines(lines, length)
-        self._parts = ceil_div(lines, part_lines)
-        ring_bytes = (ring.lines * ring.length + ring.sums) * width * spec.dtype.itemsize
-        bands = self._band_count(ring_bytes)
-
-        sizes = _image_sizes(g) | {"TOP": g.y.before, "RING_LENGTH": ring.length}
-        sizes |= {"PART_LINES": part_lines, "BANDS": bands}
-        macros = _formula_macros(placeholders, self._arguments, g.channels)
-        macros |= {"KY": g.y.taps, "KX": g.x.taps, "SLIDE_Y": g.y.stride, "SLIDE_X": g.x.stride}
-        macros |= {"LEFT": g.x.before, "WIDTH": width, "RING_LINES": ring.lines, "SUMS": ring.sums}
-        self._kernel = spec.kernel(
-            name, {**macros, **defines, **spec.hot_defines}, "depthwise_lines", sizes=sizes
-        )
-        items = bands * self._parts
-        self._kernel.spread(items, g.pixels * g.channels * g.y.taps // items)
-        # A band has one more ring, for the overlapping vector at the end of the channels.
-        self._kernel.bind_last(cl.LocalMemory((ceil_div(g.channels // width, bands) + 1) * ring_bytes))
-        if (sums := self._fusion.sums_written) is not None:
-            sums.parts = spec.scratch((self._parts, len(sums.factors) or _MOMENT_SUMS, g.channels))
-            sums.part_rows = part_lines * length
-
-    def _band_count(self, ring_bytes: int) -> int:
-        """Return the number of bands of channels, such that a band fits the cache and no core idles."""
-        device, channels = self._spec.device, self._spec.geometry.channels
-        vectors_that_fit = max(1, min(_RING_BYTES, device.local_memory) // ring_bytes - 1)
-        for_cache = ceil_div(channels // _vector_width(self._spec), vectors_that_fit)
-        for_cores = ceil_div(_ITEMS_PER_CORE * device.cores, self._parts)
-        return max(for_cache, min(for_cores, channels * self._spec.dtype.itemsize // _LEAST_BAND_BYTES))
-
-    def _launch(self, *arguments: Any) -> None:
-        self._kernel(*(argument.get() for argument in self._arguments.values()), *arguments)
-
-    def _wanted_sums(self) -> Array | None:
-        """Return the Array for the channel sums that a neighbouring layer needs in this run, if it does."""
-        sums = self._fusion.sums_written
-        return sums.parts if sums is not None and sums.is_wanted() else None
-
-
-class _LinesForward(_LineKernel):
-    """The forward pass. It can also compute the moments that a following batch normalisation needs."""
-
-    def __init__(self, spec: PassSpec) -> None:
-        super().__init__(spec)
-        g, x = spec.geometry, spec.geometry.x
-        self._images, run = self._operand("input", g.input_shape), _run_length(x.outputs)
-        # A line of the ring holds the padded pixels, and all that the last run of outputs reads.
-        length = max(x.before + x.size, (round_up(x.outputs, run) - 1) * x.stride + x.taps)
-        self._build(
-            "depthwise_lines",
-            placeholders={"STAGE": {"const vec staged": self._images}},
-            result_shape=g.output_shape,
-            ring=_Ring(lines=g.y.taps, length=length, sums=_MOMENT_SUMS),
-            defines={"BACKWARD": False, "RUN": run} | spec.activation.defines,
-        )
-
-    def __call__(self, images: Array, weights: Array, bias: Array | None, output: Array) -> None:
-        self._operands["input"] = images
-        moments = self._wanted_sums()
-        # The moments must leave out the spare rows of a short batch.
-        samples = self._images.samples if moments is None else self._spec.unit.current_batch_size  # type: ignore[attr-defined]
-        self._launch(self._stage_weights(weights), bias, output, moments, samples)
-
-
-class LinesBackward(_LineKernel):
-    """Computes the gradients of a depthwise layer's input, filters and bias in one launch.
-
-    It takes the errors at the layer's output, and multiplies them by the slope of the layer's activation.
-    """
-
-    def __init__(self, spec: PassSpec) -> None:
-        super().__init__(spec)
-        g, y, x = spec.geometry, spec.geometry.y, spec.geometry.x
-        errors, outputs = (self._operand(name, g.output_shape) for name in ("err_output", "output"))
-        deltas = errors.times(outputs.slope(spec.activation, outputs))
-        # The layer before may want the sums of this kernel's result times some factors; see `ChannelSums`.
-        sums = self._fusion.sums_written
-        factors: Sequence[Producer] = sums.factors if sums else ()
-        at_input_pixel = {"images[i]": self._operand("input", g.input_shape)}
-        at_input_pixel |= {f"factors[i][{index}]": factor for index, factor in enumerate(factors)}
-        run = _run_length(x.size, x.stride)
-        # The ring holds lines of deltas, with zeros on both sides for the windows that do not exist.
-        padding = ceil_div(x.taps - 1 - x.before, x.stride)
-        length = padding + max(x.outputs, (round_up(x.size, run) - 1 + x.before) // x.stride + 1)
-        self._build(
-            "depthwise_lines_back",
-            placeholders={"STAGE": {"const vec staged": deltas}, "IMAGE": at_input_pixel},
-            result_shape=g.input_shape,
-            ring=_Ring(lines=ceil_div(y.taps, y.stride), length=length, sums=g.taps + _EXTRA_SUMS),
-            defines={"BACKWARD": True, "RUN": run, "PADDING": padding, "FACTORS": len(factors)},
-        )
-        self._weights_sum = SplitSum(spec, self._parts, g.taps * g.channels, transposed_columns=g.channels)
-        self._bias_sum = SplitSum(spec, self._parts, g.channels, purpose="parts of a bias")
-
-    def __call__(
-        self,
-        operands: Mapping[str, Array],
-        samples: int,
-        err_input: Array | None,
-        gradient_weights: Array | None,
-        gradient_bias: Array | None,
-    ) -> None:
-        """Launch on the unit's Arrays, given by name. A result that is None is not computed."""
-        self._operands.update(operands)
-        sums = [(self._weights_sum, gradient_weights), (self._bias_sum, gradient_bias)]
-        filters = self._stage_weights(operands["weights"]) if err_input else None
-        targets = (result and total.target(result) for total, result in sums)
-        self._launch(filters, err_input, *targets, self._wanted_sums(), samples)
-        for total, result in sums:
-            if result is not None:
-                total.finish(result)
-
-
-def _formula_macros(
-    placeholders: _Placeholders, arguments: Mapping[str, Argument], channels: int
-) -> dict[str, Any]:
-    """Return the macros that declare the formulas' arguments, compute the formulas, and prefetch for them."""
-    names = {key: f"operand{index}" for index, key in enumerate(arguments)}
-    types = {key: "const dtype" if argument.shape is None else "READ" for key, argument in arguments.items()}
-    macros = {
-        "PARAMETERS": ", ".join(f"{types[key]} {name}" for key, name in names.items()),
-        "ARGUMENTS": ", ".join(names.values()),
-    }
-    for placeholder, formulas in placeholders.items():
-        loads, prefetches = {}, []
-        for formula in formulas.values():
-            for key, argument in formula.arguments.items():
-                address = names[key]
-                if argument.offset:
-                    address += f" + {argument.offset // channels} * CHANNELS"
-                if argument.shape == formula.shape:
-                    loads[key] = f"LOAD({address} + position)"
-                    prefetches.append(f"PREFETCH({address} + upcoming)")
-                elif argument.shape:  # The Array has a value for each channel.
-                    loads[key] = f"LOAD({address} + channel)"
-                else:  # The argument is a number.
-                    loads[key] = address
-        code, results = terms.as_code([formula.term for formula in formulas.values()], loads)
-        assignments = (f" {target} = {result};" for target, result in zip(formulas, results, strict=True))
-        macros[placeholder] = code + "".join(assignments)
-        macros[f"FETCH_{placeholder}"] = f"({', '.join(dict.fromkeys(prefetches)) or '(void)0'})"
-    return macros
-
-
-def _suits_line_kernels(axis: Axis) -> bool:
-    """Whether the window is small and undilated, always meets the image, and skips no pixels."""
-    is_small = axis.dilation == 1 and axis.taps <= _MOST_TAPS
-    meets_image = max(axis.before, axis.after) < axis.taps
-    return is_small and meets_image and axis.stride <= min(_MOST_STRIDE, axis.taps)
-
-
-def _vector_width(spec: PassSpec) -> int:
-    return spec.device.vector_width(spec.dtype, spec.geometry.channels)
-
-
-def _run_length(length: int, stride: int = 1) -> int:
-    """Return how many pixels' sums stay in registers: 7 or 8, whichever overshoots a line of `length` less.
-
-    The run must be a multiple of `stride`. Runs of 7 fit the common image sizes 7, 14, 28, 56 and 112.
-    """
-    return min((run for run in (7, 8) if run % stride == 0), key=lambda run: round_up(length, run))
-
-
-def _part_lines(lines: int, length: int) -> int:
-    """Return the number of lines in one part.
-
-    It depends only on the shape, so the sums have the same order on any number of cores.
-
-    The number of parts is a power of two near an eighth of the square root of the pixels. So the sums
-    within a part and the sum across the parts both stay short, which limits their rounding errors.
-    """
-    parts = 2 ** max(1, round(math.log2(lines * length) / 2) - 3)
-    return ceil_div(lines, parts)

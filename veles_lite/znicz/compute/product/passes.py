@@ -84,7 +84,7 @@ def takes_addend(spec: PassSpec, algorithm: str) -> bool:
     if algorithm != "auto":
         return _algorithm_for(spec.kind, algorithm) in ("direct", "winograd")
     may_overlap = spec.kind == "transposed" and winograd.applies(spec)
-    return not (spec.geometry.is_depthwise or may_overlap)
+    return not (depthwise.applies(spec) or may_overlap)
 
 
 def choose(spec: PassSpec, algorithm: str = "auto", recorded: Mapping[str, Any] | None = None) -> Choice:
