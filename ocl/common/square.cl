@@ -7,18 +7,14 @@
 
 #define EACH_LANE(i) UNROLL for (int i = 0; i < WIDTH; i++)
 
-/* AVX2 is quick at shuffles within each half of a register. So there, the first round exchanges whole halves,
- * and the others stay within them. */
-#if WIDTH == 8 && sizeof_dtype == 4 && !GPU_PROFILE && defined(__clang__) && defined(__AVX2__)
-#define SHUFFLES_IN_HALVES 1
-#endif
-
 INLINE void transpose_square(vec *square) {
 #if WIDTH > 1
     UNROLL for (int span = 1; span < WIDTH; span *= 2) {
         vec shuffled[WIDTH];
         UNROLL for (int i = 0; i < WIDTH / 2; i++) {
-#if SHUFFLES_IN_HALVES
+#if IS_AVX2_VECTOR
+            /* Shuffles within each half of a register are the quick ones. So the first round exchanges whole
+             * halves, and the others stay within them. */
             const int at = span == 1 ? i : i / 2 * 4 + i % 2, apart = span == 1 ? 4 : 2;
             const vec x = square[span == 1 ? i : 2 * i], y = square[span == 1 ? i + 4 : 2 * i + 1];
             vec first = span == 1 ? (vec)(x.lo, y.lo) : (vec)(x.s02, y.s02, x.s46, y.s46);

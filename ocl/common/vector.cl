@@ -96,6 +96,11 @@ typedef JOIN(mask_lane, WIDTH) mask;
 #define TO_MASK(v) CONVERT(v, mask_lane)
 #endif
 
+/* Whether a vec is the 8 floats of an AVX2 register, on a compiler that takes that processor's instructions. */
+#if WIDTH == 8 && sizeof_dtype == 4 && !GPU_PROFILE && defined(__clang__) && defined(__AVX2__)
+#define IS_AVX2_VECTOR 1
+#endif
+
 /* LOAD and STORE access a vector at any element of a global array. On a GPU, only an aligned vector takes a
  * single instruction, so the built-in kernels keep theirs aligned there. */
 #if GPU_PROFILE && ALL_BUILT_IN

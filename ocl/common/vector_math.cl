@@ -46,6 +46,15 @@ INLINE vec vec_abs(const vec x) {
     return BITS_AS(dtype, BITS_AS(mask_lane, x) & ~BITS_AS(mask_lane, (vec)REAL(-0.0)));
 }
 
+/* NaN passes through. A compiler makes two instructions of the plain form, where AVX needs one. */
+INLINE vec vec_relu(const vec x) {
+#if IS_AVX2_VECTOR
+    return __builtin_ia32_maxps256((vec)0, x);
+#else
+    return x < 0 ? (vec)0 : x;
+#endif
+}
+
 /* Rounds to the nearest float16. `power` is the power of two in x, and a float16's last bit is 2^-10 of that.
  * Adding and subtracting `shift` rounds away all lower bits. */
 INLINE vec vec_float16(const vec x) {

@@ -33,9 +33,11 @@
     enum { vectors = number };                                                      \
     const long first = p->edges[panel], last = p->edges[panel + 1] - WIDTH - first; \
     __global dtype *c = p->c + job->c_base + first;                                 \
-    __global const dtype *initial = c, *bias = 0;                                   \
+    __global const dtype *initial = c;                                              \
     if (job->starts) initial = p->addend ? p->addend + job->c_base + first : 0;     \
-    if (job->starts && p->bias) bias = p->bias + job->bias_base + first;            \
+    vec biases[vectors] = {0};                                                      \
+    if (job->starts && p->bias)                                                     \
+        EACH_VECTOR(j) biases[j] = LOAD(p->bias + job->bias_base + first + COLUMN(j)); \
     PrefetchQueue queue = *shared_queue;
 
 /* Defines the product of a band and a panel of `number` vectors. `band` is null, or has the packed rows of
@@ -50,9 +52,8 @@
             __global const operand *a_rows[ROWS], *a = p->a + job->a_base;                    \
             EACH_ROW(i) a_rows[i] = band ? band + IN_BAND(i) : a + rows[i].x;                 \
             vec block[ROWS][vectors];                                                         \
-            EACH_SUM block[i][j] = 0;                                                         \
-            if (initial) EACH_SUM block[i][j] = LOAD(initial + rows[i].y + COLUMN(j));        \
-            if (bias) EACH_SUM block[i][j] += LOAD(bias + COLUMN(j));                         \
+            EACH_SUM block[i][j] = biases[j];                                                 \
+            if (initial) EACH_SUM block[i][j] += LOAD(initial + rows[i].y + COLUMN(j));       \
             NO_UNROLL for (int index = job->first_run; index < job->end_run; index++) {       \
                 const Run run = p->runs[index];                                               \
                 __global const int *step = (__global const int *)(p->steps + run.step);       \

@@ -82,9 +82,8 @@ typedef vec sum_vec;
                 if (pairs & 1) ADD_LINE(0)                                                              \
             }                                                                                           \
             vec block[ROWS][vectors];                                                                   \
-            EACH_SUM block[i][j] = TO_VEC(sums[i][j]) * LOAD(b_strips + j * strip_size) * a_strip[i];   \
+            EACH_SUM block[i][j] = TO_VEC(sums[i][j]) * LOAD(b_strips + j * strip_size) * a_strip[i] + biases[j]; \
             if (initial) EACH_SUM block[i][j] += LOAD(initial + MAX(offsets[row + i], offsets[BAND]) + COLUMN(j)); \
-            if (bias) EACH_SUM block[i][j] += LOAD(bias + COLUMN(j));                                   \
             if (job->finishes) EACH_SUM block[i][j] = activate(block[i][j]);                            \
             EACH_ROW(i) if (offsets[row + i] != SKIPPED)                                                \
                 EACH_VECTOR(j) STORE(c + offsets[row + i] + COLUMN(j), block[i][j]);                    \

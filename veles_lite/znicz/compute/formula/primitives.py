@@ -112,14 +112,13 @@ PRIMITIVES = {
     "float16": Primitive(lambda a: a.astype(np.float16), "vec_float16({a})", ("g",), "Cast"),
     "erf": Primitive(_erf, "vec_erf({a})", (f"g * {_ERF_DERIVATIVE}",), "Erf"),
     "erfc": Primitive(_erfc, "vec_erfc({a})", (f"g * -{_ERF_DERIVATIVE}",), "1 - erf(a)"),
-    # The code is written so that NaN passes through.
-    "relu": Primitive(lambda a: np.maximum(a, 0), "{a} < 0 ? (vec)0 : {a}", ("g * (y > 0)",), "Relu"),
+    "relu": Primitive(lambda a: np.maximum(a, 0), "vec_relu({a})", ("g * (y > 0)",), "Relu"),
     "sigmoid": Primitive(
         lambda a: 1 / (1 + np.exp(-a)), "1 / (1 + vec_exp(-{a}))", ("g * (y * (1 - y))",), "Sigmoid"
     ),
     "softplus": Primitive(
         lambda a: np.logaddexp(0, a),
-        "({a} < 0 ? (vec)0 : {a}) + vec_log1p(vec_exp(-vec_abs({a})))",
+        "vec_relu({a}) + vec_log1p(vec_exp(-vec_abs({a})))",
         ("g * -expm1(-y)",),
         "Softplus",
     ),
@@ -133,7 +132,7 @@ COMPOSITES = {
     "mod": "where(sign(fmod(a, b)) * sign(b) < 0, fmod(a, b) + b, fmod(a, b))",
     "clip": "where(a < b, b, where(a > c, c, a))",
     "leaky_relu": "where(a > 0, a, b * a)",
-    "relu6": "where(a >= 6, 6, relu(a))",
+    "relu6": "where(relu(a) >= 6, 6, relu(a))",
     "hardsigmoid": "relu6(a + 3) / 6",
     "hardswish": "a * hardsigmoid(a)",
     "elu": "where(a > 0, a, expm1(where(a > 0, 0, a)))",
