@@ -1,4 +1,4 @@
-"""Depthwise convolution line by line, over all ways to cut it into parts, bands and work-items."""
+"""Convolution in narrow groups line by line, over all ways to cut it into parts, bands and work-items."""
 
 import os
 
@@ -24,26 +24,36 @@ def run_both_passes(device, x, samples, settings):
 
 
 @pytest.mark.parametrize(
-    ("window", "sliding", "left", "width"),
+    ("window", "sliding", "left", "width", "group"),
     [
-        ((3, 3), (2, 2), 1, None),
-        pytest.param((3, 3), (1, 1), 1, 8, marks=pytest.mark.full),
-        pytest.param((7, 7), (1, 1), 3, None, marks=pytest.mark.full),
-        pytest.param((5, 4), (2, 1), 0, 8, marks=pytest.mark.full),
-        pytest.param((2, 5), (1, 2), 1, 4, marks=pytest.mark.full),
+        ((3, 3), (2, 2), 1, None, 1),
+        ((3, 2), (2, 1), 1, 8, 4),
+        ((3, 3), (1, 1), 1, 8, 16),
+        pytest.param((3, 3), (1, 2), 0, 4, 12, marks=pytest.mark.full),
+        pytest.param((3, 3), (2, 2), 1, 8, 8, marks=pytest.mark.full),
+        pytest.param((2, 1), (1, 1), 1, 16, 2, marks=pytest.mark.full),
+        pytest.param((3, 3), (1, 1), 1, 8, 1, marks=pytest.mark.full),
+        pytest.param((7, 7), (1, 1), 3, None, 1, marks=pytest.mark.full),
+        pytest.param((5, 4), (2, 1), 0, 8, 1, marks=pytest.mark.full),
+        pytest.param((2, 5), (1, 2), 1, 4, 1, marks=pytest.mark.full),
     ],
 )
-def test_against_numpy(monkeypatch, rng, window, sliding, left, width):
+def test_against_numpy(monkeypatch, rng, window, sliding, left, width, group):
     """The parameters are compiled into the kernels. All else is drawn at random, and needs no new build."""
     monkeypatch.setattr(kernels, "_CPU_TASK_ELEMENTS", 1)
     kx, ky = window
     for _ in range(CASES):
         monkeypatch.setattr(depthwise_lines, "_RING_BYTES", int(rng.choice([1, 20_000, 200_000])))
-        batch, channels = rng.integers(1, 5), int(rng.choice([16, 19, 48, 83]))
+        batch, channels = rng.integers(1, 5), int(rng.choice([16, 19, 48, 83] if group == 1 else [48, 96]))
         top, right, bottom = (int(rng.integers(size)) for size in (ky, kx, ky))
         size = max(1, ky - top - bottom) + rng.integers(12), max(1, kx - left - right) + rng.integers(20)
         settings = {"kx": kx, "ky": ky, "sliding": sliding, "padding": (left, top, right, bottom)}
-        settings |= {"n_kernels": channels, "groups": channels, "activation": "tanh", "name": "layer"}
+        settings |= {
+            "n_kernels": channels,
+            "groups": channels // group,
+            "activation": "tanh",
+            "name": "layer",
+        }
         x, samples = rng.standard_normal((batch, *size, channels), np.float32), int(rng.integers(batch) + 1)
         device = device_for("cpu", vector_width=width, cores=int(rng.choice([1, 2, 16])))
         unit, computed = run_both_passes(device, x, samples, settings)

@@ -171,3 +171,14 @@ def test_errors_in_long_lines_are_packed(filters):
     """The last register block is partial or full. Either way, its packed slot has to start early."""
     choice = Choice("direct", 8, 6, 2, chunk=4)
     check_pass(device_for("cpu", vector_width=8, cores=2), "gradient", Geometry(7, 9, filters), choice)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("group", [2, 8])
+def test_narrow_groups_compute_each_pass_alone_when_tuned(group):
+    device, axis = device_for("cpu", vector_width=4), Axis(4, 3, 1, 1, 1, 1)
+    unit = Layer("activation_relu", device, np.ones((1, 4), "f4")).forward
+    for kind in ("forward", "transposed", "gradient"):
+        spec = PassSpec(unit, kind, Geometry(1, 16, 16, axis, axis, 16 // group), np.dtype("f4"))
+        choice = passes.choose(spec)
+        assert choice.algorithm == "depthwise" and passes.tune(spec, [choice]).winner == choice

@@ -191,26 +191,29 @@ def _rate_cpu_products(spec: PassSpec) -> _Rated:
             splits = max(1, min(cores, g.pixels // _LEAST_SPLIT_STEPS))
         chunks = _SPLIT_GRADIENT_CHUNKS if splits > 1 else _GRADIENT_CHUNKS
     for algorithm, blocks, rows, columns, steps in _product_shapes(spec):
+        rated = []
         for index, (step_cost, choice) in enumerate(_rate_direct_blocks(spec, rows, columns)):
             cost = blocks * step_cost * (steps + _BLOCK_OVERHEAD_STEPS)
-            if index > 0:  # The first block is the default.
-                cost = _TIE_BREAK * cost + _BUILD_COST
+            is_default = index == 0
+            rated.append((cost if is_default else _TIE_BREAK * cost + _BUILD_COST, choice, chunks))
+        if algorithm == "direct" or g.taps == 1:  # Pairs need A's rows or its steps to lie side by side.
+            for step_cost, choice in _rate_pairs(spec, rows, columns):
+                cost = blocks * step_cost * (steps + _PAIR_OVERHEAD_STEPS)
+                rated.append((cost, choice, _PAIR_CHUNKS[spec.kind == "gradient"]))
+        for cost, choice, sizes in rated:
             if algorithm == "thin":  # This algorithm pads the images and transposes its result, unvectorised.
                 padded_copy = 0 if g.with_padding_included() == g else math.prod(g.input_shape)
                 cost += 4 * g.filters * g.depth + padded_copy
-            for rank, chunk in enumerate(chunks):
+            for rank, chunk in enumerate(sizes):
                 yield cost * _TIE_BREAK**rank, choice.changed(algorithm=algorithm, chunk=chunk, splits=splits)
-        if algorithm == "direct":
-            for step_cost, choice in _rate_pairs(spec, rows, columns):
-                for rank, chunk in enumerate(_PAIR_CHUNKS[spec.kind == "gradient"]):
-                    cost = blocks * step_cost * (steps + _PAIR_OVERHEAD_STEPS) * _TIE_BREAK**rank
-                    yield cost, choice.changed(chunk=chunk, splits=splits)
 
 
 def _rate_pairs(spec: PassSpec, rows: int, columns: int) -> _Rated:
     """Rate the products in pairs of 16-bit values, by the cost of one step over `rows` by `columns` sums."""
     for arithmetic, width in pairs.forms(spec):
-        if columns < 2 * width:
+        # With few channels, the steps of A do not fill a vector, and would be gathered one by one.
+        has_few_channels = spec.geometry.group_channels * spec.geometry.x.taps < 2 * width
+        if columns < 2 * width or has_few_channels:
             continue
         choice = Choice("direct", width, rows=4, columns=width // 4, arithmetic=arithmetic)
         vectors = ceil_div(columns, width)

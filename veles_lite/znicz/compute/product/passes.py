@@ -13,7 +13,7 @@ import itertools
 import json
 import time
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -247,13 +247,18 @@ def tune(spec: PassSpec, choices: list[Choice], advantage: float = _DEFAULT_ADVA
     rejected = [choice for choice in choices if choice not in correct]
     if not correct:
         return Outcome(winner=None, seconds=0, default_seconds=None, rejected=rejected)
-    rounds = [
-        [seconds(launch, repeats) for launch, repeats in correct.values()] for _ in range(_TUNING_ROUNDS)
-    ]
-    times = dict(zip(correct, np.median(rounds, axis=0).tolist(), strict=True))
+    times = _median_seconds(correct, seconds)
     winner = min(times, key=lambda c: times[c] * (advantage if c == choices[0] else 1))
     remember(spec, winner)
     return Outcome(winner, times[winner], times.get(choices[0]), rejected)
+
+
+def _median_seconds(
+    launchers: Mapping[Choice, tuple[Launcher, int]], seconds: Callable[[Launcher, int], float]
+) -> dict[Choice, float]:
+    """Time the launchers in turns, each with its number of repeats."""
+    rounds = [list(itertools.starmap(seconds, launchers.values())) for _ in range(_TUNING_ROUNDS)]
+    return dict(zip(launchers, np.median(rounds, axis=0).tolist(), strict=True))
 
 
 def remember(spec: PassSpec, choice: Choice) -> None:
