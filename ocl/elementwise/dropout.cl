@@ -10,16 +10,22 @@
 #include "random.cl"
 #include "rows.cl"
 
+#define EACH_DRAW(i) UNROLL for (int i = 0; i < DRAWS_PER_BLOCK; i++)
+
 __kernel void draw_mask(__global dtype *keep, const ulong key, const ulong step, const ulong start,
                         const float ratio, const dtype scale, const int length) {
     const int skipped = start % DRAWS_PER_BLOCK;
     FOR_EACH(block, CEIL_DIV(skipped + length, DRAWS_PER_BLOCK)) {
         float draws[DRAWS_PER_BLOCK];
         uniform_block(key, step, start / DRAWS_PER_BLOCK + block, draws);
-        UNROLL for (int i = 0; i < DRAWS_PER_BLOCK; i++) {
-            const int at = block * DRAWS_PER_BLOCK + i - skipped;
-            /* This is a product because a branch on a random number is often mispredicted. */
-            if (at >= 0 && at < length) keep[at] = scale * (draws[i] >= ratio);
+        dtype factors[DRAWS_PER_BLOCK];
+        /* This is a product because a branch on a random number is often mispredicted. */
+        EACH_DRAW(i) factors[i] = scale * (draws[i] >= ratio);
+        const long first = block * DRAWS_PER_BLOCK - skipped;
+        if (first >= 0 && first + DRAWS_PER_BLOCK <= length) {
+            EACH_DRAW(i) keep[first + i] = factors[i];
+        } else {
+            EACH_DRAW(i) if (first + i >= 0 && first + i < length) keep[first + i] = factors[i];
         }
     }
 }

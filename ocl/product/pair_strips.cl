@@ -20,6 +20,8 @@
 /* Outside these bounds, the squares may have underflowed or overflowed. */
 #define LEAST_SQUARES 0x1p-100f
 #define MOST_SQUARES 0x1p100f
+/* Adjacent columns are copied this many strips at a time, since B's steps may lie a page apart. */
+#define GROUP 4
 #define PAIRS CEIL_DIV(DEPTH, 2)
 #define STRIP_SIZE ((PAIRS + 1) * WIDTH)
 
@@ -93,14 +95,24 @@ INLINE mask narrow_strip(__global dtype *restrict strip, const vec *restrict lin
 /* Narrows the job's tile of B, and works out its shares. If any column does not suit, they are NaN. */
 APART void narrow_tile(JOB) {
     const int depth = DEPTH, first = p->edges[job->first_panel], end = p->edges[job->end_panel];
-    vec lines[MOST_DEPTH + 4], squares[MOST_DEPTH];
-    UNROLL for (int i = 0; i < 4; i++) lines[depth + i] = 0;
+    __global const dtype *b = p->b + job->b_base;
+    vec group[GROUP][MOST_DEPTH + 4], squares[MOST_DEPTH];
+    UNROLL for (int j = 0; j < GROUP; j++) UNROLL for (int i = 0; i < 4; i++) group[j][depth + i] = 0;
     PLAIN_LOOP for (int k = 0; k < depth; k++) squares[k] = 0;
     mask suits = -1;
     PLAIN_LOOP for (int j = 0; j < VECTORS(end - first); j++) {
-        int lanes[WIDTH];
-        EACH_LANE(i) lanes[i] = (COLUMN_START(j, first, end) + i) * p->column_stride;
-        gather_strip(lines, p->b + job->b_base, lanes, (__global const int *)JOB_STEPS + 1, depth);
+        vec *lines = group[j % GROUP];
+        if (p->column_stride != 1) {
+            int lanes[WIDTH];
+            EACH_LANE(i) lanes[i] = (COLUMN_START(j, first, end) + i) * p->column_stride;
+            gather_strip(lines, b, lanes, (__global const int *)JOB_STEPS + 1, depth);
+        } else if (j % GROUP == 0) {
+            __global const int2 *steps = JOB_STEPS;
+            PLAIN_LOOP for (long k = 0; k < depth; k++) {
+                __global const dtype *from = b + steps[k].y;
+                UNROLL for (int i = 0; i < GROUP; i++) group[i][k] = LOAD(from + COLUMN_START(j + i, first, end));
+            }
+        }
         suits &= narrow_strip(p->strips + job->strips_offset + j * STRIP_SIZE, lines, depth, 0);
         _Pragma("unroll 4") for (long k = 0; k < depth; k++) squares[k] = lines[k] * lines[k] + squares[k];
     }

@@ -33,7 +33,7 @@ _DIRECT_BLOCKS = {32: ((6, 4), (5, 4), (8, 2), (4, 4), (1, 4)), 16: ((6, 2), (4,
 #: The numbers of steps to try for a tile of the direct product, the best first.
 _CHUNKS = (512, 256, 1024)
 #: A gradient packs its left operand again for each tile, so it prefers tiles with fewer steps and more
-#: columns. The second list is for a gradient whose sum is split among the cores.
+#: columns. The second list is for a small gradient whose sum is split among the cores.
 _GRADIENT_CHUNKS = (256, 128, 512)
 _SPLIT_GRADIENT_CHUNKS = (128, 64, 256)
 #: The same for a product in pairs, by whether it is a gradient. None may exceed `pairs.MOST_DEPTH`.
@@ -42,6 +42,8 @@ _PAIR_CHUNKS = {False: (512, 256), True: (256, 512, 128)}
 _PAIR_COST, _NARROWING_COST = 0.82, 14
 #: In pairs, starting and storing a register block costs as much as this many steps.
 _PAIR_OVERHEAD_STEPS = 16
+#: From this many steps for each core on, adding up the cores' parts costs little beside computing them.
+_LONG_SUM_STEPS = 512
 #: The part of a core's second-level cache that is safe to count on.
 _CACHE_BYTES = 768 * 1024
 #: The cost of transforming one vector of a Winograd tile.
@@ -186,10 +188,13 @@ def _rate_cpu_products(spec: PassSpec) -> _Rated:
     splits, chunks = 1, _CHUNKS
     if spec.kind == "gradient":
         # Where the filters are small beside the images, each core sums over its own share of the images.
-        # The partial gradients are then cheap to add.
-        if 3 * cores * g.filters * g.depth < g.pixels * min(g.depth, g.filters):
+        # The partial gradients are then cheap to add. Cores that share the rows of one gradient prefetch each
+        # other's cache lines, so long sums are split for larger filters too.
+        core_pixels, longer_side = g.pixels / cores, max(g.depth, g.filters)
+        is_small = 3 * longer_side < core_pixels
+        if is_small or (core_pixels >= _LONG_SUM_STEPS and longer_side < 2 * core_pixels):
             splits = max(1, min(cores, g.pixels // _LEAST_SPLIT_STEPS))
-        chunks = _SPLIT_GRADIENT_CHUNKS if splits > 1 else _GRADIENT_CHUNKS
+        chunks = _SPLIT_GRADIENT_CHUNKS if splits > 1 and is_small else _GRADIENT_CHUNKS
     for algorithm, blocks, rows, columns, steps in _product_shapes(spec):
         rated = []
         for index, (step_cost, choice) in enumerate(_rate_direct_blocks(spec, rows, columns)):
