@@ -84,7 +84,7 @@ def test_float64_stays_float64_when_fast_and_refuses_bfloat16(ocl_device, rng):
 
 def workflow_for(layers, **settings):
     rng = np.random.default_rng(0)
-    arrays = {"x_train": rng.standard_normal((11, 1, *SHAPE), "f4"), "y_train": np.arange(11) % 3}
+    arrays = {"x_train": rng.standard_normal((11, 5, 24, 64), "f4"), "y_train": np.arange(11) % 3}
     return StandardWorkflow(
         layers=layers,
         loader_name="arrays",

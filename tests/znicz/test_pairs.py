@@ -91,6 +91,7 @@ def random_geometry(rng):
 )
 def test_any_shape_with_any_tiles_and_cores(monkeypatch, rng, arithmetic, width):
     monkeypatch.setattr(product_cpu, "_LEAST_CORE_COST", 1)
+    monkeypatch.setattr(product_cpu, "_LEAST_CORE_ROWS", 8)
     for kind in KINDS * 12:
         monkeypatch.setattr(product_cpu, "_TILE_BYTES", int(rng.choice([4096, 262144])))
         g, is_gradient = random_geometry(rng), kind == "gradient"

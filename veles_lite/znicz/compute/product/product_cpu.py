@@ -48,6 +48,8 @@ _CACHE_LINE = 16
 _LEAST_TILE_COLUMNS = 64
 #: Fewer vector multiply-adds than this do not repay waking another thread.
 _LEAST_CORE_COST = 12_000
+#: With this many rows for each core, it costs little that each of them packs all of B.
+_LEAST_CORE_ROWS = 192
 #: Starting and storing a register block costs as much as this many steps.
 _STEPS_PER_BLOCK = 8
 #: Fetching and packing a tile costs as much as multiplying it by this many rows.
@@ -189,6 +191,8 @@ class _Schedule:
         #: Core i runs the jobs from ``job_edges[i]`` to ``job_edges[i + 1]``.
         self.job_edges = [0]
         self.workspace_size = self.bands_size = 0
+        #: Whether each core takes some rows of every sheet.
+        self._divides_rows = self._is_quicker_by_rows()
         self._depth, self._tile_panels = self._tile_shape()
         sheets = list(self._sheets())
         if self.packed_rows:  # A packed band of A needs steps of its own in the table.
@@ -247,6 +251,18 @@ class _Schedule:
         """Return how many vectors the panels from `first_panel` to `end_panel` have together."""
         return ceil_div(self.edges[end_panel] - self.edges[first_panel], self._choice.width)
 
+    def _is_quicker_by_rows(self) -> bool:
+        """Whether the cores should divide the rows, even where they could divide the columns.
+
+        Cores that write to the same rows of C prefetch each other's cache lines. That is costly if the sums
+        have many chunks, since each one adds to C again.
+        """
+        product, choice = self._product, self._choice
+        has_one_b = product.repeats * choice.splits == len({block.b_base for block in product.blocks}) == 1
+        rows = sum(len(block.rows) for block in product.blocks)
+        has_many_chunks = product.steps.length > 2 * choice.chunk
+        return has_one_b and has_many_chunks and rows >= _LEAST_CORE_ROWS * self._spec.device.cores
+
     def _tile_shape(self) -> tuple[int, list[int]]:
         """Return the most steps that a tile has, and the panels at which the tiles begin and end."""
         spec, product, choice = self._spec, self._product, self._choice
@@ -264,7 +280,7 @@ class _Schedule:
             columns = min(columns, max(_LEAST_TILE_COLUMNS, rows))
         count = ceil_div(panels, max(1, columns // choice.panel_width))
         # Cores that share a tile each pack it. With few rows it is cheaper for them to divide the columns.
-        if rows < product.columns and product.repeats * choice.splits == 1:
+        if rows < product.columns and product.repeats * choice.splits == 1 and not self._divides_rows:
             count = min(panels, round_up(count, spec.device.cores))
         return most, [panels * index // count for index in range(count + 1)]
 
@@ -313,6 +329,11 @@ class _Schedule:
         costs = list(map(self._cost, sheets))
         count = max(1, min(self._spec.device.cores, sum(costs) // _LEAST_CORE_COST))
         shares: list[list[_Sheet]] = [[] for _ in range(count)]
+        if self._divides_rows:
+            for (index, share), sheet in itertools.product(enumerate(shares), sheets):
+                if (part := sheet.with_rows(index / count, (index + 1) / count, self._choice.rows)).blocks:
+                    share.append(part)
+            return [share for share in shares if share]
         # The sheets' costs are laid end to end, and each core takes an equal length. `first` and `last` are
         # the cores that a sheet falls to, and `cuts` are the fractions of it at which the core changes.
         cost_per_core = sum(costs) / count
