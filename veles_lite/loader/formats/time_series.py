@@ -133,7 +133,7 @@ class SeriesFormat(Format):
 
 def _read(file: File, request: Request) -> _Contents:
     """Parse a .ts or an ARFF file, whichever its content shows it to be."""
-    lines, _ = read_lines(file, request)
+    lines = read_lines(file, request)
     is_arff = any(line.lstrip().lower().startswith("@attribute") for line in lines)
     found = _parse_arff(lines, file) if is_arff else _parse_ts(lines, file)
     if not found.cases:

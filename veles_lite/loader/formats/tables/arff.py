@@ -14,7 +14,8 @@ from veles_lite.loader.formats.tables import delimited
 from veles_lite.loader.formats.tables.cells import WHITESPACE, normalise_text
 from veles_lite.loader.formats.tables.parsing import Request, read_lines, require_within_limit
 from veles_lite.loader.formats.tables.sheet import Row
-from veles_lite.loader.formats.tables.table import SEPARATOR, Table, refuse_duplicate_names
+from veles_lite.loader.formats.tables.table import Table, refuse_duplicate_names
+from veles_lite.loader.formats.tables.text_column import TextColumn
 from veles_lite.support.text import counted, quoted
 
 _QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
@@ -35,7 +36,7 @@ class Attribute(NamedTuple):
 
 def read(file: File, request: Request) -> Table:
     """Read an ARFF file without relations as a table."""
-    lines, _ = read_lines(file, request)
+    lines = read_lines(file, request)
     attributes, row_iterator = parse(lines, file)
     if relations := [quoted(each.name) for each in attributes if each.kind == "relational"]:
         raise LoaderError(f"{file} is not a table: each cell of {relations[0]} holds several series.")
@@ -47,7 +48,7 @@ def read(file: File, request: Request) -> Table:
     columns = zip(names, zip(*(cells for _, cells in rows), strict=True), strict=True)
     return Table(
         str(file),
-        {name: SEPARATOR.join(cells) for name, cells in columns},
+        {name: TextColumn.of(cells) for name, cells in columns},
         np.array([number for number, _ in rows]),
         has_header=True,
         categorical=frozenset(name for name, each in zip(names, attributes, strict=True) if each.categories),

@@ -9,6 +9,7 @@ import datetime
 import math
 import re
 import unicodedata
+from collections.abc import Collection, Iterable
 
 from veles_lite.loader.formats.image_decoding import is_image
 
@@ -49,6 +50,7 @@ def _pattern(decimal: str, grouping: str) -> re.Pattern[str]:
 
 
 _NUMBER = {".": _pattern(".", ","), ",": _pattern(",", ".")}
+_PLAIN_NUMBERS = re.compile(r"(?:-?+\d++(?:[.,]\d++)?+(?:[eE][-+]?+\d++)?+\0)*+", re.ASCII)
 #: For each decimal mark, the translation table that makes such a number readable for `float`.
 _TO_PYTHON = {
     mark: str.maketrans({**dict.fromkeys(".,' ’\xa0\u2009\u202f"), mark: ".", "−": "-"}) for mark in ".,"
@@ -158,3 +160,15 @@ def cell_type(cell: str) -> str | None:
     if is_number(digits):
         return "number"
     return "picture" if is_image(cell) else "words"
+
+
+def are_plain_numbers(texts: Iterable[str]) -> bool:
+    """Return whether all `texts` are numbers such as -1.5 or 3e8. One search is quicker than one for each."""
+    return bool(_PLAIN_NUMBERS.fullmatch("\0".join([*texts, ""])))
+
+
+def cell_types(texts: Collection[str]) -> dict[str, str | None]:
+    """Return the `cell_type` of each of `texts`."""
+    if are_plain_numbers(texts):
+        return dict.fromkeys(texts, "number")
+    return {text: cell_type(text) for text in set(texts)}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Sequence
 
@@ -29,11 +30,25 @@ _ORDER_FACTOR = 4
 _MAX_COUNTER_STEP = 4
 
 
+class _Summed:
+    """A column of numbers, which gives its known values in a slice of rows without copying them."""
+
+    def __init__(self, values: np.ndarray) -> None:
+        self.values, self._is_known = values, np.isfinite(values)
+        self._known = values if self._is_known.all() else values[self._is_known]
+        #: No deviation of the values is larger than this.
+        self.half_range = self._known.max() / 2 - self._known.min() / 2 if len(self._known) else 0
+
+    def known_in(self, rows: slice) -> np.ndarray:
+        start, stop, _ = rows.indices(len(self.values))
+        before, after = np.count_nonzero(self._is_known[:start]), np.count_nonzero(self._is_known[stop:])
+        return self._known[before : len(self._known) - after]
+
+
 def without_totals(table: Table, findings: Findings) -> Table:
     """Return the table without a first row, or last rows, that hold the sums or means of the others."""
-    columns = [
-        table.numbers(name) for name in table.names[:_COLUMNS_SUMMED] if table.cell_type(name) == "number"
-    ]
+    names = [name for name in table.names[:_COLUMNS_SUMMED] if table.cell_type(name) == "number"]
+    columns = [_Summed(table.numbers(name)) for name in names]
     count = len(table)
     # Each candidate is a slice of the data rows and a range of the rows that may be their totals.
     candidates = [(slice(end), range(end, count)) for end in range(max(3, count - _MAX_TOTALS), count)]
@@ -45,15 +60,15 @@ def without_totals(table: Table, findings: Findings) -> Table:
             )
             return table.select_rows(~np.isin(np.arange(count), totals))
     first = table.names[0]
-    names = table.texts(first) if table.cell_type(first) == "words" else [""]
-    if _TOTAL.fullmatch(names[-1]) and names.count(names[-1]) == 1:
+    last = table.text(first, -1) if table.cell_type(first) == "words" else ""
+    if _TOTAL.fullmatch(last) and np.count_nonzero(table.is_among(first, [last])) == 1:
         findings.add_warning(
             f"{table.where(-1, first)}: this row looks like a sum of the others. If it is, remove it."
         )
     return table
 
 
-def _is_row_of_totals(table: Table, columns: Sequence[np.ndarray], row: int, others: slice) -> bool:
+def _is_row_of_totals(table: Table, columns: Sequence[_Summed], row: int, others: slice) -> bool:
     """Return whether `row` holds the sums or the means of the rows `others`.
 
     One match can be chance, so more evidence is required: several sums, a sum far above all other values, a
@@ -61,35 +76,38 @@ def _is_row_of_totals(table: Table, columns: Sequence[np.ndarray], row: int, oth
     """
     filled = sums = means = 0
     stands_out = False
-    for values in columns:
-        if not np.isfinite(value := values[row]):
-            continue
-        filled += 1
-        other_values = values[others][np.isfinite(values[others])]
-        if np.count_nonzero(other_values) < 3:
-            continue
-        with np.errstate(over="ignore", invalid="ignore"):
-            if value and abs(other_values.sum() - value) <= _SUM_TOLERANCE * abs(value):
+    with np.errstate(over="ignore", invalid="ignore"):
+        for column in columns:
+            if not math.isfinite(value := column.values[row]):
+                continue
+            filled += 1
+            if not len(known := column.known_in(others)):
+                continue
+            total = known.sum()
+            is_sum = value and abs(total - value) <= _SUM_TOLERANCE * abs(value)
+            distance = abs(total / len(known) - value) / _MEAN_TOLERANCE
+            if not (is_sum or distance <= column.half_range) or np.count_nonzero(known) < 3:
+                continue
+            if is_sum:
                 sums += 1
-                stands_out |= len(other_values) >= MIN_ROWS and abs(value) > 2 * np.abs(other_values).max()
-            elif abs(other_values.mean() - value) < _MEAN_TOLERANCE * other_values.std():
+                stands_out |= len(known) >= MIN_ROWS and abs(value) > 2 * np.abs(known).max()
+            elif distance < known.std():
                 means += 1
     if not sums + means:
         return False
     most_match = 2 * (sums + means) >= filled
     if most_match and (stands_out or sums > 1):
         return True
-    texts = [table.texts(name) for name in table.names[:_COLUMNS_SUMMED]]
-    # These are the columns in which the row has a text that is not a number and occurs in no other row.
-    unique_words = [
-        each for each in texts if each[row] not in each[others] and not cells.is_number(each[row])
-    ]
-    if any(_TOTAL.fullmatch(each[row]) for each in unique_words):
-        return True
-    has_other_type = any(
-        cells.cell_type(each[row]) != cells.cell_type(each[others][0]) for each in unique_words
-    )
-    return most_match and has_other_type and (sums > 0 or means == filled > 1)
+    may_be_totals = most_match and (sums > 0 or means == filled > 1)
+    # The row needs a text that is not a number and occurs in no other row.
+    for name in table.names[:_COLUMNS_SUMMED]:
+        if cells.is_number(text := table.text(name, row)):
+            continue
+        has_other_type = cells.cell_type(text) != cells.cell_type(table.text(name, others.start or 0))
+        is_telling = _TOTAL.fullmatch(text) or (may_be_totals and has_other_type)
+        if is_telling and not table.is_among(name, [text])[others].any():
+            return True
+    return False
 
 
 def find_sentinels(table: Table, names: Sequence[str], findings: Findings) -> dict[str, list[str]]:
@@ -100,7 +118,7 @@ def find_sentinels(table: Table, names: Sequence[str], findings: Findings) -> di
     sentinels = set()
     for name in (name for name in names if table.cell_type(name) == "number"):
         values = table.numbers(name)
-        known = values[np.isfinite(values)]
+        known = values if (is_known := np.isfinite(values)).all() else values[is_known]
         if not len(known):
             continue
         for extreme in {float(known.min()), float(known.max())}:
@@ -148,10 +166,11 @@ def leaks_label_by_order(values: np.ndarray, label: np.ndarray, is_time: bool) -
     were shuffled afterwards. Times and measurements may rightly predict a label, so they are suspect only if
     the table is sorted by class.
     """
-    values, label = values[is_known := np.isfinite(values)], label[is_known]
+    if not (is_known := np.isfinite(values)).all():
+        values, label = values[is_known], label[is_known]
     if (count := len(values)) < max(MIN_ROWS, len(is_known) / 2):
         return False
-    are_integers, is_in_order = not (is_time or (values % 1).any()), _is_monotonic(values)
+    are_integers, is_in_order = not (is_time or (values != np.floor(values)).any()), _is_monotonic(values)
     # Whole numbers that fill their range this densely, without repeats, are a counter.
     widest_step = np.clip(count / 20, 1, _MAX_COUNTER_STEP)
     is_dense = are_integers and count / 2 - 1 <= np.ptp(values) < count * widest_step
@@ -175,5 +194,4 @@ def leaks_label_by_order(values: np.ndarray, label: np.ndarray, is_time: bool) -
 
 
 def _is_monotonic(values: np.ndarray) -> bool:
-    steps = np.diff(values)
-    return bool((steps >= 0).all() or (steps <= 0).all())
+    return bool((values[1:] >= values[:-1]).all() or (values[1:] <= values[:-1]).all())

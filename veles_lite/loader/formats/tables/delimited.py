@@ -6,15 +6,15 @@ import contextlib
 import csv
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from veles_lite.error import LoaderError
 from veles_lite.loader.formats.files import File, Upload
-from veles_lite.loader.formats.tables.cells import WHITESPACE, cell_type, is_number, number
-from veles_lite.loader.formats.tables.parsing import Budget, Request, read_lines
+from veles_lite.loader.formats.tables.cells import cell_type, is_number, number
+from veles_lite.loader.formats.tables.parsing import Budget, Request, read_text
+from veles_lite.loader.formats.tables.records import Lines, Records
 from veles_lite.loader.formats.tables.sheet import (
     Row,
     commonest_width,
@@ -34,23 +34,37 @@ _NUMBER_START = re.compile("[-+−]?[.,]?[0-9]")
 
 def read(file: File, request: Request) -> Table:
     """Read a delimited file. Its delimiter is inferred, unless Excel's first line ``sep=;`` names it."""
-    lines, encoding = read_lines(file, request)
-    if declared := re.fullmatch(r'"?sep=([^"\r\n])"?[ ;,]*[\r\n]*', lines[0]):
-        delimiter, lines[0] = declared[1], ""
+    text, encoding = read_text(file, request)
+    lines = Lines(text)
+    if declared := re.fullmatch(r'"?sep=([^"\r\n])"?[ ;,]*[\r\n]*', next(Lines(text), "")):
+        delimiter = declared[1]
     else:
-        delimiter = max(_DELIMITERS, key=lambda mark: _evidence(lines, mark, request))
-    rows = _parse_rows(file, lines, delimiter)
+        copies = itertools.tee(Lines(text), len(_DELIMITERS))
+        evidence = {x: _evidence(own, x, request) for x, own in zip(_DELIMITERS, copies, strict=True)}
+        delimiter = max(evidence, key=evidence.__getitem__)
+    records = Records(file, lines, delimiter)
+    if declared:
+        records.skip_line()
+    rows, start = records.rows(), lines.position
     head = first_rows(rows)
     # Short rows are padded to the usual width, so the cells can outnumber the delimiters.
-    Budget(file, working_bytes).spend(len(lines) * commonest_width([len(cells) for _, cells in head] or [0]))
-    label_names, rows = _pop_sklearn_summary(head, lines), itertools.chain(head, rows)
+    width = commonest_width([len(cells) for _, cells in head] or [0])
+    Budget(file, working_bytes).spend(lines.count() * width)
+    label_names, rows = _pop_sklearn_summary(head, Lines(text, start)), itertools.chain(head, rows)
     description = f"{file.name} is divided by {_DELIMITERS.get(delimiter, repr(delimiter))}"
     if encoding.lower() not in ("ascii", "utf-8", "utf-8-sig"):
         description += f", is read as {encoding}"
     if request.has_sequences:
         rows = _pad_rows(list(rows), file)
     table = table_from_rows(
-        rows, str(file), description, request.options.header, request.names, request.findings, delimiter
+        rows,
+        str(file),
+        description,
+        request.options.header,
+        request.names,
+        request.findings,
+        delimiter,
+        None if request.has_sequences else records,
     )
     table.label_names = label_names
     return table
@@ -59,7 +73,7 @@ def read(file: File, request: Request) -> Table:
 def working_bytes(upload: Upload) -> int:
     """Estimate the memory for reading `upload`.
 
-    Each cell briefly becomes a Python string of about 80 bytes.
+    At worst, each cell briefly becomes a Python string of about 80 bytes.
     """
     cells = sum(upload.content.count(mark.encode()) for mark in (*_DELIMITERS, "\n", "\r"))
     return 80 * cells + 8 * len(upload.content)
@@ -78,7 +92,7 @@ class _Evidence(NamedTuple):
     regularity: float = 0
 
 
-def _evidence(lines: list[str], delimiter: str, request: Request) -> _Evidence:
+def _evidence(lines: Iterable[str], delimiter: str, request: Request) -> _Evidence:
     """Split the first lines at `delimiter`, and judge the result."""
     if not (head := [cells for _, cells in first_rows(_rows_until_error(lines, delimiter))]):
         return _Evidence(regularity=-1)
@@ -101,7 +115,7 @@ def _evidence(lines: list[str], delimiter: str, request: Request) -> _Evidence:
     )
 
 
-def _rows_until_error(lines: list[str], delimiter: str) -> Iterator[Row]:
+def _rows_until_error(lines: Iterable[str], delimiter: str) -> Iterator[Row]:
     """Yield the rows up to the first CSV error, which a wrong delimiter may well cause."""
     with contextlib.suppress(csv.Error):
         yield from enumerate(csv.reader(lines, delimiter=delimiter, skipinitialspace=True))
@@ -116,38 +130,7 @@ def _pad_rows(rows: list[Row], file: File) -> Iterator[Row]:
         yield row, cells[:end] + ["NaN" if any(map(is_number, cells)) else ""] * (width - end)
 
 
-def _parse_rows(file: File, lines: list[str], delimiter: str) -> Iterator[Row]:
-    """Yield the numbered rows, and raise `LoaderError` for a quotation mark that is never closed."""
-    # With two extra lines, a quote that is still open at the end also spans lines, and is caught below.
-    reader = csv.reader(itertools.chain(lines, "\n\n"), delimiter=delimiter, skipinitialspace=True)
-    row = end = 0
-    try:
-        for row, cells in enumerate(reader, 1):
-            start, end = end, reader.line_num
-            if end - start > 1 and _swallows_rows(lines[start:end], delimiter, len(cells)):
-                raise LoaderError(
-                    f"{file}, row {row}: a quotation mark is opened, and not closed in this row."
-                )
-            yield row, cells
-    except csv.Error as error:
-        raise LoaderError(f"{file}, row {row + 1}: {error}. Is a quotation mark left open?") from None
-
-
-def _swallows_rows(lines: list[str], delimiter: str, width: int) -> bool:
-    """Return whether lines that a quote joins are separate rows, rather than a cell with line breaks."""
-    try:
-        list(csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True))
-    except csv.Error:
-        return True
-    # Two stray quotes are likely if the first and the last line each look like a whole row, with numbers in
-    # the same columns.
-    first, last = (
-        [is_number(cell.strip(WHITESPACE)) for cell in lines[end].split(delimiter)] for end in (0, -1)
-    )
-    return first == last and any(first) and len(first) == width
-
-
-def _pop_sklearn_summary(head: list[Row], lines: list[str]) -> list[str] | None:
+def _pop_sklearn_summary(head: list[Row], lines: Iterable[str]) -> list[str] | None:
     """Remove scikit-learn's line ``samples,features,class names...`` from `head`, and return the names."""
     if len(head) < 2:
         return None

@@ -84,15 +84,14 @@ def joint_labels_for_images(table: Table, names: list[str], takes: Takes | None)
 
 def tag_separator(table: Table, name: str, takes: Takes | None, findings: Findings) -> str | None:
     """Return the separator if a label's cells list several tags, as "scab rust" does, or else None."""
-    column = table.columns[name]
-    if takes is Takes.NUMBERS or not isinstance(column, str) or table.cell_type(name) in ("date", "picture"):
-        return None
-    if not any(mark in column for mark in _TAG_SEPARATORS):
+    is_typed = isinstance(table.columns[name], np.ndarray)
+    if takes is Takes.NUMBERS or is_typed or table.cell_type(name) in ("date", "picture"):
         return None
     if table.cell_type(name) == "number" and not np.isinf(table.numbers(name)).any():
         return None
     texts = [text for text in table.factorize(name).texts if text not in cells.MISSING]
-    mark = next((mark for mark in _TAG_SEPARATORS if any(mark in text for text in texts)), " ")
+    if not (mark := next((mark for mark in _TAG_SEPARATORS if any(mark in text for text in texts)), None)):
+        return None
     lists = [split_tags(text, mark) for text in texts]
     tags, alone = {tag for each in lists for tag in each}, {each[0] for each in lists if len(each) == 1}
     # Class names share words too, as "very good" and "very bad" do, but those words never stand alone.
@@ -212,10 +211,8 @@ def drop_unlabelled(table: Table, name: str, label: Column, findings: Findings) 
     if gaps.all():
         advice = remedy("Set {} to what to predict.", keyword("label_column"))
         raise LoaderError(f"The column {quoted(name)} of {table.who} is empty. {advice}")
-    texts, advice = table.texts(name), ""
-    if label.kind == "category" and (
-        word := next(filter(None, map(texts.__getitem__, np.flatnonzero(gaps))), "")
-    ):
+    advice = ""
+    if label.kind == "category" and (word := next(filter(None, table.texts(name, gaps)), "")):
         advice = remedy(f" If {word!r} is a class, set {{}}.", keyword("categorical_columns", [name]))
     findings.add_warning(
         f"Left out of {table.who}, having no {quoted(name)} to predict: {counted(int(gaps.sum()), 'row')} "
@@ -229,8 +226,9 @@ def codes_or_values(table: Table, label: Column) -> np.ndarray:
     if label.kind != "number":
         return table.factorize(label.name).codes
     values = table.numbers(label.name, label.unit)
-    distinct, codes = np.unique(values, return_inverse=True)
-    return codes if 4 * len(distinct) <= len(values) and not (distinct % 1).any() else values
+    distinct = np.unique(values)
+    are_classes = 4 * len(distinct) <= len(values) and not (distinct % 1).any()
+    return np.searchsorted(distinct, values) if are_classes else values
 
 
 def answers_of(
@@ -334,7 +332,7 @@ def _numbers(table: Table, name: str, label: Column) -> np.ndarray:
     if label.kind == "number":
         return table.numbers(name, label.unit)
     values = parse_yes_or_no(table, name)
-    return np.where(np.array(table.texts(name)) == "", 0, values) if label.flagged else values
+    return np.where(table.is_among(name, [""]), 0, values) if label.flagged else values
 
 
 def _valid_numbers(table: Table, name: str, label: Column) -> np.ndarray:
@@ -345,6 +343,6 @@ def _valid_numbers(table: Table, name: str, label: Column) -> np.ndarray:
         if label.kind == "number":
             refuse_cell(table, name, index, label)
         raise LoaderError(
-            f"{table.where(index, name)}: {quoted(table.texts(name)[index])} is neither yes nor no."
+            f"{table.where(index, name)}: {quoted(table.text(name, index))} is neither yes nor no."
         )
     return values

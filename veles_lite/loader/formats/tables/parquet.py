@@ -11,7 +11,8 @@ from veles_lite.error import LoaderError
 from veles_lite.loader.formats.files import File, Upload
 from veles_lite.loader.formats.tables.cells import normalise_text
 from veles_lite.loader.formats.tables.parsing import Budget, Request, reporting_damage, require_within_limit
-from veles_lite.loader.formats.tables.table import SEPARATOR, ColumnFault, Table, refuse_duplicate_names
+from veles_lite.loader.formats.tables.table import ColumnFault, Table, refuse_duplicate_names
+from veles_lite.loader.formats.tables.text_column import SEPARATOR, TextColumn
 from veles_lite.support.extras import import_extra
 from veles_lite.support.remedies import keyword, remedy
 from veles_lite.support.text import counted, quoted
@@ -45,7 +46,7 @@ def read(file: File, request: Request) -> Table:
             name for name in (schema.pandas_metadata or {}).get("index_columns", ()) if name in schema.names
         ]
         budget = Budget(file, lambda upload: working_bytes(upload) // _TEXT_EXPANSION)
-        columns, faults = dict[str, str | np.ndarray](), {}
+        columns, faults = dict[str, TextColumn | np.ndarray](), {}
         for name in dict.fromkeys([*index, *schema.names]):
             kind, title = schema.field(name).type, normalise_text(name)
             if _is_readable(kind):
@@ -98,8 +99,8 @@ def _is_readable(kind: pyarrow.DataType) -> bool:
     return not is_list and (types.is_primitive(kind) or types.is_decimal(kind))
 
 
-def _stored_column(chunks: list[pyarrow.Array], budget: Budget) -> str | np.ndarray:
-    """Return a column as `Table.columns` holds it: an array of numbers, or joined text."""
+def _stored_column(chunks: list[pyarrow.Array], budget: Budget) -> TextColumn | np.ndarray:
+    """Return a column as `Table.columns` holds it: an array of numbers, or text."""
     import pyarrow
     from pyarrow import types
 
@@ -107,7 +108,7 @@ def _stored_column(chunks: list[pyarrow.Array], budget: Budget) -> str | np.ndar
         column = pyarrow.chunked_array(chunks)
         is_exact = types.is_integer(kind) and not column.null_count
         return (column if is_exact else column.cast("float64", safe=False)).to_numpy()
-    return SEPARATOR.join(text for chunk in chunks for text in _texts(chunk, budget))
+    return TextColumn.of(text for chunk in chunks for text in _texts(chunk, budget))
 
 
 def _texts(chunk: pyarrow.Array, budget: Budget) -> list[str]:

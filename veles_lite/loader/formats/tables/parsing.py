@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import contextlib
 import dataclasses
 import gzip
@@ -86,15 +87,17 @@ def require_within_limit(size: int, file: File) -> None:
         )
 
 
-def read_lines(file: File, request: Request) -> tuple[list[str], str]:
-    """Return the lines of a text file, of which there is at least one, and the name of its encoding."""
+def read_text(file: File, request: Request) -> tuple[bytes, str]:
+    """Return the content of a text file in UTF-8 without a byte order mark, and the name of its encoding."""
     import chardet
 
     if not (data := _read_bytes(file)):
         raise LoaderError(f"{file} is empty.")
+    is_ascii = data.isascii()
+    examined = data[:_FIRST_BYTES] if is_ascii else data  # Only other bytes can change the verdict.
     encoding = (
         request.options.encoding
-        or chardet.detect(data, max_bytes=len(data), include_encodings=[*_UNICODE, "cp1252"])["encoding"]
+        or chardet.detect(examined, max_bytes=len(data), include_encodings=[*_UNICODE, "cp1252"])["encoding"]
     )
     if request.training_encoding and not request.options.encoding and encoding in ("Windows-1252", "cp1252"):
         encoding = request.training_encoding  # Windows-1252 is only the detector's fallback.
@@ -102,13 +105,18 @@ def read_lines(file: File, request: Request) -> tuple[list[str], str]:
     if encoding is None:
         raise LoaderError(f"{file} is not a text table, or is in an unusual encoding. {advice}")
     try:
-        lines = io.TextIOWrapper(io.BytesIO(data), encoding, newline="").readlines() or [""]
+        text = data if is_ascii and encoding == "ascii" else data.decode(encoding).encode()
     except UnicodeError:
         raise LoaderError(f"{file} is damaged, or not in the encoding {encoding}. {advice}") from None
-    if any("\0" in line for line in lines):
+    if b"\0" in text:
         raise LoaderError(f"{file} is not a text table.")
-    lines[0] = lines[0].removeprefix("\ufeff")
-    return lines, encoding
+    return text.removeprefix(codecs.BOM_UTF8), encoding
+
+
+def read_lines(file: File, request: Request) -> list[str]:
+    """Return the lines of a text file, of which there is at least one."""
+    text, _ = read_text(file, request)
+    return [line.decode() for line in text.splitlines(keepends=True)] or [""]
 
 
 def _read_bytes(file: File) -> bytes:

@@ -16,7 +16,8 @@ from veles_lite.loader.findings import Findings
 from veles_lite.loader.formats.dataset import ArraySamples, Samples
 from veles_lite.loader.formats.tables import cells
 from veles_lite.loader.formats.tables.cells import MISSING
-from veles_lite.loader.formats.tables.table import Factors, Table
+from veles_lite.loader.formats.tables.table import Table
+from veles_lite.loader.formats.tables.text_column import Factors
 from veles_lite.support.remedies import keyword, remedy
 from veles_lite.support.text import counted, listed, quoted
 
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
 
 #: The limit for the number of values in all samples of a table.
 MAX_CELLS = 1 << 29
+#: Samples are filled column by column in blocks of this many rows, which stay in the cache meanwhile.
+_ROWS_AT_ONCE = 1 << 13
 #: The cycles, in days, whose sine and cosine are inputs for each kind of date.
 _YEAR = {"year": 365.2425}
 _CYCLES = {"month": _YEAR, "date": _YEAR | {"week": 7}, "time": _YEAR | {"week": 7, "day": 1}}
@@ -130,17 +133,25 @@ def encode(columns: Sequence[Column], parsed: Sequence[Cells], count: int, who: 
     """Encode the `parsed` columns of `count` rows as float64 samples."""
     if count * (width := sum(column.width for column in columns)) > MAX_CELLS:
         raise LoaderError(f"{who} would give more than the limit of {MAX_CELLS:,} values.")
-    samples = np.zeros((count, width))
-    for column, parsed_cells, span in zip(columns, parsed, spans(columns), strict=True):
-        if parsed_cells is None:
-            samples[:, span] = column.fill
-        elif isinstance(parsed_cells, Factors):
-            # The appended -1 is what the code -1, which means no category, looks up.
-            indices = np.append(category_indices(parsed_cells.texts, column), -1)[parsed_cells.codes]
-            samples[indices >= 0, span.start + indices[indices >= 0]] = 1
-        else:
-            for index, values in enumerate(_with_cycles_and_flag(column, parsed_cells), span.start):
-                samples[:, index] = values
+    samples, places = np.zeros((count, width)), spans(columns)
+    # The appended -1 is what the code -1, which means no category, looks up.
+    categories = [
+        np.append(category_indices(each.texts, column), -1) if isinstance(each, Factors) else None
+        for column, each in zip(columns, parsed, strict=True)
+    ]
+    for start in range(0, count, _ROWS_AT_ONCE):
+        rows = slice(start, start + _ROWS_AT_ONCE)
+        block = samples[rows]
+        for column, parsed_cells, span, known in zip(columns, parsed, places, categories, strict=True):
+            if parsed_cells is None:
+                block[:, span] = column.fill
+            elif isinstance(parsed_cells, Factors):
+                assert known is not None
+                indices = known[parsed_cells.codes[rows]]
+                block[np.arange(len(block)), span.start + np.maximum(indices, 0)] = indices >= 0
+            else:
+                for index, values in enumerate(_with_cycles_and_flag(column, parsed_cells[rows]), span.start):
+                    block[:, index] = values
     return samples
 
 
@@ -207,6 +218,8 @@ def _check_range(
 ) -> None:
     """Warn of a value far outside the training range `ends`, and refuse an absurd one."""
     low, high = ends
+    if not ((values < low).any() or (values > high).any()):
+        return
     with np.errstate(over="ignore", invalid="ignore"):
         beyond = np.nan_to_num(np.maximum(low - values, values - high) / (high - low or abs(high) or 1))
     if beyond[index := int(beyond.argmax())] > _WARNING_DISTANCE:
@@ -220,7 +233,8 @@ def _check_range(
 def _with_cycles_and_flag(column: Column, values: np.ndarray) -> Iterator[np.ndarray]:
     """Yield the inputs of a numeric column: its filled values, any sines and cosines, and any flag."""
     gaps = np.isnan(values)
-    values = np.where(gaps, column.fill or 0, values)
+    if gaps.any():
+        values = np.where(gaps, column.fill or 0, values)
     yield values
     for days in _CYCLES.get(column.kind, {}).values():
         angles = values % days * (2 * math.pi / days)
@@ -234,6 +248,13 @@ def read_dates(table: Table, name: str, preferred: str | None) -> tuple[np.ndarr
 
     The format `preferred` wins a tie. Any other tie that changes a date, such as 01/02/2024, is an error.
     """
+    if (name, preferred) not in table.dates:
+        days, best = _parse_dates(table, name, preferred)
+        table.dates[name, preferred] = table.dates[name, best] = days, best
+    return table.dates[name, preferred]
+
+
+def _parse_dates(table: Table, name: str, preferred: str | None) -> tuple[np.ndarray, str]:
     texts, codes = table.factorize(name)
     days, times = zip(*map(cells.split_date_and_time, texts), strict=True)
     distinct = list(dict.fromkeys(days))
@@ -264,7 +285,7 @@ def read_dates(table: Table, name: str, preferred: str | None) -> tuple[np.ndarr
 
 def refuse_cell(table: Table, name: str, index: int, column: Column, advice: str = "") -> NoReturn:
     """Raise the `LoaderError` for a cell that does not fit its column."""
-    cell = table.texts(name)[index]
+    cell = table.text(name, index)
     if column.kind != "number":
         fault = "is not a date like the others"
     elif cells.split_unit(cell)[1] == column.unit and cells.cell_type(cell) == "number":
@@ -288,7 +309,8 @@ def fit_column(column: Column, parsed_cells: Cells) -> Column:
     if not len(known):
         return dataclasses.replace(column, fill=0.0, flagged=True, range=None)
     ends = [float(known.min()), float(known.max())] if column.kind == "number" else None
-    median = float(np.partition(known, len(known) // 2)[len(known) // 2])
+    known.partition(len(known) // 2)
+    median = float(known[len(known) // 2])
     return dataclasses.replace(column, fill=median, flagged=len(known) < len(parsed_cells), range=ends)
 
 

@@ -7,21 +7,30 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from veles_lite.error import LoaderError
 from veles_lite.loader.findings import Findings
-from veles_lite.loader.formats.tables.cells import WHITESPACE, cell_type, is_number, normalise_text, number
-from veles_lite.loader.formats.tables.table import SEPARATOR, ColumnFault, Table, refuse_duplicate_names
+from veles_lite.loader.formats.tables.cells import (
+    WHITESPACE,
+    cell_type,
+    cell_types,
+    is_number,
+    normalise_text,
+    number,
+)
+from veles_lite.loader.formats.tables.table import ColumnFault, Table, refuse_duplicate_names
+from veles_lite.loader.formats.tables.text_column import Grid, TextColumn, join_cells
 from veles_lite.support.remedies import keyword, remedy
 from veles_lite.support.text import counted, quoted
 
 #: The delimiter and the header are found from this many first rows.
 ROWS_EXAMINED = 200
-#: Rows are joined into columns in blocks of about this many cells, so that few strings exist at once.
-_BLOCK_CELLS = 1 << 11
+#: Rows are turned into bytes in blocks of about this many cells, so that few strings exist at once.
+_BLOCK_CELLS = 1 << 13
 #: The number of a row, counted from 1 as in a spreadsheet, and its cells.
 Row = tuple[int, list[str]]
 Rows = Sequence[list[str]]
@@ -29,6 +38,26 @@ Rows = Sequence[list[str]]
 _VOTING_COLUMNS = 25
 #: With this many numbers below it, a number far outside their range votes for being a column name.
 _MIN_ROWS = 8
+#: Whether a cell that begins with this byte may be nothing but white space.
+_MAY_BE_BLANK = np.isin(np.arange(256), [char.encode()[0] for char in WHITESPACE])
+
+
+class Block(NamedTuple):
+    """Rows that all have the table's width: their numbers, and their cells as `Grid.add` takes them."""
+
+    rows: np.ndarray
+    data: bytes
+    limits: np.ndarray
+
+
+class BlockReader(Protocol):
+    """The source of a table's rows, if it can give many of them at once."""
+
+    #: About how many bytes all cells have.
+    size: int
+
+    def take_block(self, width: int) -> Block | None:
+        """Consume and return the next rows if they all have `width` cells, or else return None."""
 
 
 def first_rows(rows: Iterator[Row]) -> list[Row]:
@@ -45,6 +74,7 @@ def table_from_rows(
     names: Collection[str],
     findings: Findings,
     delimiter: str | None = None,
+    blocks: BlockReader | None = None,
 ) -> Table:
     """Make a `Table` of `rows`. A row that contains all `names` is the header.
 
@@ -68,55 +98,72 @@ def table_from_rows(
     if titles := above - 1 if header else above:
         fact += f" Passed over: {counted(titles, 'title row')}."
     findings.add_fact(f"{description}, and {fact}")
-    body = _Body(who, delimiter, header, head[above:])
-    body.add(itertools.chain(head[above:], rows))
+    body = _Body(who, delimiter, header, head[above:], blocks.size if blocks else 0)
+    body.add(head[above:])
+    while True:
+        if blocks and (block := blocks.take_block(body.width)):
+            body.add_block(block)
+        elif some := list(itertools.islice(rows, max(16, _BLOCK_CELLS // body.width))):
+            body.add(some)
+        else:
+            break
+    table = body.table()
     if body.skipped_lines:
         findings.add_fact(
             f"Passed over in {who}: {counted(body.skipped_lines, 'comment or repeated header')}."
         )
-    return body.table()
+    return table
 
 
 class _Body:
     """Gathers the rows below the header into columns."""
 
-    def __init__(self, who: str, delimiter: str | None, header: list[str] | None, head: list[Row]) -> None:
+    def __init__(
+        self, who: str, delimiter: str | None, header: list[str] | None, head: list[Row], size: int
+    ) -> None:
         self._who, self._delimiter, self._header = who, delimiter, header
-        self._width = commonest_width([len(cells) for _, cells in head])
+        self.width = commonest_width([len(cells) for _, cells in head])
         self._titles = [] if header is None else self._column_titles(header, head)
-        self._width = max(self._width, filled_width(self._titles))
-        self._rows: list[int] = []
-        self._blocks: list[list[str]] = []
+        self.width = max(self.width, filled_width(self._titles))
+        self._rows: list[np.ndarray] = []
+        self._grid = Grid(self.width, size)
         #: For each width that is too small, the number of the first row of that width.
         self._first_row_of_width: dict[int, int] = {}
         self.skipped_lines = 0
 
-    def add(self, rows: Iterator[Row]) -> None:
+    def add(self, rows: Iterable[Row]) -> None:
         """Append `rows`. Only an irregular row has its cells stripped and checked, which keeps this fast."""
-        width, header = self._width, self._header
-        while block := list(itertools.islice(rows, max(16, _BLOCK_CELLS // width))):
-            kept = []
-            for row, cells in block:
-                is_regular = len(cells) == width and cells[0].strip(WHITESPACE) and cells != header
-                if is_regular or (
-                    cells := self._fit_to_width(row, [cell.strip(WHITESPACE) for cell in cells])
-                ):
-                    self._rows.append(row)
-                    kept.append(cells)
-            if kept:
-                self._blocks.append(list(map(SEPARATOR.join, zip(*kept, strict=True))))
+        numbers, kept = [], []
+        for row, cells in rows:
+            if len(cells) == self.width or (
+                cells := self._fit_to_width(row, [cell.strip(WHITESPACE) for cell in cells])
+            ):
+                numbers.append(row)
+                kept += cells
+        if kept:
+            self.add_block(Block(np.array(numbers), *join_cells(kept)))
+
+    def add_block(self, block: Block) -> None:
+        self._rows.append(block.rows)
+        self._grid.add(block.data, block.limits)
 
     def table(self) -> Table:
         if not self._rows:
             raise LoaderError(f"{self._who} has no rows below its header.")
-        columns: dict[str, str | np.ndarray] = {}
+        rows, own_columns = np.concatenate(self._rows), self._grid.columns()
+        if not (is_sample := self._find_samples(own_columns)).any():
+            raise LoaderError(f"{self._who} has no rows below its header.")
+        if not is_sample.all():
+            rows, own_columns = rows[is_sample], [column.take(is_sample) for column in own_columns]
+        columns: dict[str, TextColumn | np.ndarray] = {}
         names, blank, untitled, faults = [], set[str](), set(), {}
         titles = itertools.chain(map(normalise_text, self._titles), itertools.repeat(""))
         short_row = None  # The number and the width of the earliest row that lacks the present column.
-        for index, (title, blocks) in enumerate(zip(titles, zip(*self._blocks, strict=True), strict=False)):
-            joined = SEPARATOR.join(blocks)
+        for index, (title, column) in enumerate(zip(titles, own_columns, strict=False)):
             name = title or f"column {index + 1 - len(blank)}"
-            if not title and not joined.strip(WHITESPACE + SEPARATOR):
+            if not (
+                title or column[0] or any(any(column.take(x).factorize().texts) for x in column.chunks())
+            ):
                 name = f"empty column {index + 1}"
                 blank.add(name)
             if not title:
@@ -127,18 +174,37 @@ class _Body:
                 row, width = short_row
                 faults[name] = ColumnFault(row, self._wrong_width_message(row, width))
             names.append(name)
-            columns[name] = joined
+            columns[name] = column
         refuse_duplicate_names(names, self._who)
         return Table(
             self._who,
             columns,
-            np.array(self._rows),
+            rows,
             self._header is not None,
             blank=frozenset(blank),
             untitled=frozenset(untitled),
             faults=faults,
             delimiter=self._delimiter,
         )
+
+    def _find_samples(self, columns: list[TextColumn]) -> np.ndarray:
+        """Return a mask of the rows that are neither blank nor the header again."""
+        header = self._header if self._header is not None and len(self._header) == self.width else None
+        # The first bytes of the first few cells clear nearly all rows.
+        doubtful = np.arange(len(columns[0]))
+        for column, name in zip(columns, header or itertools.repeat(""), strict=False):
+            data, starts, ends = column.spans(doubtful).stripped()
+            firsts = data[starts]
+            doubtful = doubtful[(starts == ends) | _MAY_BE_BLANK[firsts] | (firsts == f"{name} ".encode()[0])]
+            if not len(doubtful):
+                return np.ones(len(column), bool)
+        is_blank, is_header = np.ones(len(doubtful), bool), np.full(len(doubtful), header is not None)
+        for column, name in zip(columns, header or itertools.repeat(""), strict=False):
+            texts, codes = column.take(doubtful).factorize()
+            is_blank &= np.array([not text for text in texts])[codes]
+            is_header &= np.array([text == name for text in texts])[codes]
+        self.skipped_lines += int(np.count_nonzero(is_header))
+        return ~np.isin(np.arange(len(columns[0])), doubtful[is_blank | is_header])
 
     def _column_titles(self, header: list[str], head: list[Row]) -> list[str]:
         """Return a name for each column. R writes no name above its row names, so they get an empty one."""
@@ -157,24 +223,24 @@ class _Body:
         """Return an unusual row padded or cut to the table's width, or nothing if it is not a sample."""
         if not any(cells):
             return []
-        if cells == self._header or (cells[0].startswith("#") and filled_width(cells) < self._width):
+        if cells == self._header or (cells[0].startswith("#") and filled_width(cells) < self.width):
             self.skipped_lines += 1
             return []
         cells = self._without_doubled_tabs(cells)
-        if filled_width(cells) > self._width:
+        if filled_width(cells) > self.width:
             raise LoaderError(self._wrong_width_message(row, filled_width(cells)))
-        if len(cells) < self._width:
+        if len(cells) < self.width:
             self._first_row_of_width.setdefault(len(cells), row)
-        return (cells + [""] * self._width)[: self._width]
+        return (cells + [""] * self.width)[: self.width]
 
     def _without_doubled_tabs(self, cells: list[str]) -> list[str]:
         """Drop the empty cells that come from repeating tabs to line up columns."""
-        is_lined_up = self._delimiter == "\t" and filled_width(cells) > self._width == sum(map(bool, cells))
+        is_lined_up = self._delimiter == "\t" and filled_width(cells) > self.width == sum(map(bool, cells))
         return list(filter(None, cells)) if is_lined_up else cells
 
     def _wrong_width_message(self, row: int, count: int) -> str:
         hint = " Is a tab doubled to line up the columns?" if self._delimiter == "\t" else ""
-        return f"{self._who}, row {row}: {counted(count, 'cell')}, in a table of {self._width}.{hint}"
+        return f"{self._who}, row {row}: {counted(count, 'cell')}, in a table of {self.width}.{hint}"
 
 
 class _UnclearHeader(Exception):
@@ -183,7 +249,10 @@ class _UnclearHeader(Exception):
 
 def filled_width(cells: list[str]) -> int:
     """Return the number of cells in a row, not counting empty ones at its end."""
-    return next((index for index in range(len(cells), 0, -1) if cells[index - 1]), 0)
+    width = len(cells)
+    while width and not cells[width - 1]:
+        width -= 1
+    return width
 
 
 def commonest_width(sizes: Sequence[int]) -> int:
@@ -195,10 +264,10 @@ def commonest_width(sizes: Sequence[int]) -> int:
 def find_row_with(names: Collection[str], head: Rows) -> int | None:
     """Return the index of the first row that has all these names and about the table's width, or None."""
     wanted = {normalise_text(name).casefold() for name in names}
-    width = commonest_width(list(map(filled_width, head)))
-    least_width = width - 1 if width > 2 else width  # R writes no name above its row names.
     if not wanted:
         return None
+    width = commonest_width(list(map(filled_width, head)))
+    least_width = width - 1 if width > 2 else width  # R writes no name above its row names.
     for index, cells in enumerate(head):
         is_wide = filled_width(cells) >= max(len(wanted), least_width)
         if is_wide and wanted <= {normalise_text(cell).casefold() for cell in _strip_comment_mark(cells)}:
@@ -301,7 +370,7 @@ def _vote(cell: str, column: list[str], is_counting: bool) -> float:
 
     `is_counting` says whether the cell's row counts up, which makes a number more likely to be a name.
     """
-    types = {text: cell_type(text) for text in {cell, *column}}
+    types = cell_types(column) | {cell: cell_type(cell)}
     column = [text for text in column if types[text]]
     if not (column and types[cell]):
         return 0

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
-import itertools
-import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,35 +14,22 @@ from numpy.typing import ArrayLike
 from veles_lite.error import LoaderError
 from veles_lite.loader.formats.files import File
 from veles_lite.loader.formats.tables import cells
-from veles_lite.loader.formats.tables.cells import MISSING, WHITESPACE, normalise_text
+from veles_lite.loader.formats.tables.cells import MISSING, normalise_text
+from veles_lite.loader.formats.tables.plain_numbers import plain_numbers
+from veles_lite.loader.formats.tables.text_column import SEPARATOR, Factors, TextColumn, factorize_texts
 from veles_lite.support.remedies import keyword, remedy
 from veles_lite.support.spelling import nearest_hint
 from veles_lite.support.text import quoted
 from veles_lite.tasks.classes import are_whole
 
-#: A text column is kept as one string, with this character between its cells. That takes a tenth of the
-#: memory of a list of strings.
-SEPARATOR = "\0"
 #: A column's type is judged from a sample of about this many cells.
 _CELLS_EXAMINED = 200
-#: If the sampled cells lie at least this many characters apart, searching beats splitting the column.
-_MIN_SEARCH_STEP = 100
 #: A column with more distinct values does not look like classes.
 _MAX_CLASSES = 100
-#: For each decimal mark, matches a whole column of plain numbers, which `float` can parse directly.
-_BARE_NUMBERS = {mark: re.compile(rf"[-+\deE{mark}{SEPARATOR}]*", re.ASCII) for mark in ".,"}
-_NEXT_CELL = re.compile(f"{SEPARATOR}([^{SEPARATOR}]*)")
 #: What ``pandas.read_csv`` calls a first column without a name, which holds the row names.
 _PANDAS_INDEX = "Unnamed: 0"
 #: The limit for a table that is given as a list of dicts, as in a JSON request.
 _MAX_CELLS_OF_ROWS = 1 << 24
-
-
-class Factors(NamedTuple):
-    """A column's distinct texts, and each row's index into them or -1, as ``pandas.factorize`` gives."""
-
-    texts: list[str]
-    codes: np.ndarray
 
 
 class ColumnFault(NamedTuple):
@@ -62,8 +46,8 @@ class Table:
 
     #: What messages call the table, such as its path.
     who: str
-    #: Each column as its cells joined by `SEPARATOR`, or as an array if the source types it as numbers.
-    columns: dict[str, str | np.ndarray]
+    #: Each column as text, or as an array if the source types it as numbers.
+    columns: dict[str, TextColumn | np.ndarray]
     #: The number that messages give for each row.
     rows: np.ndarray
     has_header: bool
@@ -87,6 +71,11 @@ class Table:
     def __post_init__(self, parsed: Mapping[tuple[str, str], np.ndarray] | None) -> None:
         self.names = [name for name in self.columns if name not in self.blank]
         self._numbers = dict(parsed or {})
+        #: For each column that `numbers` has parsed, the rows whose cells `plain_numbers` left open.
+        self._unusual_rows: dict[str, np.ndarray] = {}
+        self._factors: dict[str, Factors] = {}
+        #: The results of `schema.read_dates`, by column and preferred format.
+        self.dates: dict[tuple[str, str | None], tuple[np.ndarray, str]] = {}
         self._cell_types: dict[str, str | None] = {}
         self._units: dict[str, str] = {}
 
@@ -118,11 +107,8 @@ class Table:
 
     def select_rows(self, kept: np.ndarray) -> Table:
         """Return the table with only the rows in which the mask `kept` is true."""
-        mask = kept.tolist()
         columns = {
-            name: SEPARATOR.join(itertools.compress(column.split(SEPARATOR), mask))
-            if isinstance(column, str)
-            else column[kept]
+            name: column.take(kept) if isinstance(column, TextColumn) else column[kept]
             for name, column in self.columns.items()
         }
         rows = self.rows[kept]
@@ -136,18 +122,15 @@ class Table:
 
         A mark matches as text, and also as a number, so that -999.0 is found too.
         """
-        emptied: dict[str, str | np.ndarray] = {}
+        emptied: dict[str, TextColumn | np.ndarray] = {}
         for name, column_marks in marks.items():
             values = [value for mark in column_marks if np.isfinite(value := cells.number(mark, "."))]
             is_gap = np.zeros(len(self), bool)
             if values and self.cell_type(name) == "number":
                 is_gap = np.isin(self.numbers(name), values)
-            if isinstance(column := self.columns[name], str):
-                if is_gap.any() or any(mark in column for mark in column_marks):
-                    pairs = zip(self.texts(name), is_gap.tolist(), strict=True)
-                    emptied[name] = SEPARATOR.join(
-                        "" if gap or text in column_marks else text for text, gap in pairs
-                    )
+            if isinstance(column := self.columns[name], TextColumn):
+                if (is_gap := is_gap | self.is_among(name, column_marks)).any():
+                    emptied[name] = column.emptied(is_gap)
             elif is_gap.any():
                 emptied[name] = np.where(is_gap, np.nan, column)
         if not emptied:
@@ -155,21 +138,40 @@ class Table:
         numbers = {key: values for key, values in self._numbers.items() if key[0] not in emptied}
         return dataclasses.replace(self, columns=self.columns | emptied, parsed=numbers)
 
-    def texts(self, name: str) -> list[str]:
-        """Return the cells of a column as stripped text."""
-        column = self.columns[name]
-        if isinstance(column, str):
-            texts, is_padded = column.split(SEPARATOR), any(space in column for space in WHITESPACE)
-            return [text.strip(WHITESPACE) for text in texts] if is_padded else texts
-        return ["" if text == "nan" else text.removesuffix(".0") for text in column.astype(str).tolist()]
+    def texts(self, name: str, rows: np.ndarray | slice | list[int] = slice(None)) -> list[str]:
+        """Return the cells of a column as stripped text, by default in all rows."""
+        if isinstance(column := self.columns[name], TextColumn):
+            return column.texts(rows)
+        texts = column[rows].astype(str).tolist()
+        return ["" if text == "nan" else text.removesuffix(".0") for text in texts]
+
+    def text(self, name: str, index: int) -> str:
+        """Return one cell as stripped text."""
+        return self.texts(name, [index])[0]
+
+    def is_among(self, name: str, texts: Collection[str]) -> np.ndarray:
+        """Return a mask of the rows in which a column's stripped cell is one of `texts`."""
+        if not isinstance(column := self.columns[name], TextColumn):
+            return np.isin(self.texts(name), list(texts))
+        mask = np.ones(len(self), bool)
+        if self.cell_type(name) == "number":  # This spares making a string of each distinct number.
+            values = plain_numbers(column, ".")
+            mask = ~np.isfinite(values) | np.isin(values, [cells.number(text, ".") for text in texts])
+        distinct, codes = column.take(mask).factorize()
+        mask[mask] = np.array([text in texts for text in distinct], bool)[codes]
+        return mask
 
     def factorize(self, name: str) -> Factors:
         """Factorise a column. The texts are in the order of their first appearance."""
-        texts, distinct = self.texts(name), dict[str, int]()
-        indices = {
-            text: distinct.setdefault(normalise_text(text), len(distinct)) for text in dict.fromkeys(texts)
-        }
-        return Factors(list(distinct), np.fromiter(map(indices.__getitem__, texts), np.intp, len(texts)))
+        if name in self._factors:
+            return self._factors[name]
+        column = self.columns[name]
+        raw = column.factorize() if isinstance(column, TextColumn) else factorize_texts(self.texts(name))
+        texts, codes = factorize_texts(list(map(normalise_text, raw.texts)))
+        factors = Factors(texts, raw.codes if len(texts) == len(raw.texts) else codes[raw.codes])
+        if 2 * len(texts) <= len(self):  # The strings of IDs or of free text would take much memory.
+            self._factors[name] = factors
+        return factors
 
     def numbers(self, name: str, unit: str | None = None) -> np.ndarray:
         """Parse a column as numbers in `unit`, which is by default the column's commonest unit.
@@ -207,6 +209,7 @@ class Table:
         `default` is the decimal mark of a table that is known to be written in the same way.
         """
         self.decimal = default or ("," if self.delimiter == ";" else ".")
+        self._numbers.clear()
         other, names = "." if self.decimal == "," else ",", list(names)
         suspect = next(self._numbers_containing(names, other), None)
         if suspect is None:  # The other mark does not occur.
@@ -232,26 +235,34 @@ class Table:
     def _numbers_containing(self, names: list[str], marks: str) -> Iterator[tuple[str, int, str]]:
         """Yield the column, the row index and the digits of each number that contains one of `marks`."""
         for name in names:
-            column = self.columns[name]
-            if (
-                isinstance(column, str)
-                and any(mark in column for mark in marks)
-                and self.cell_type(name) == "number"
-            ):
-                for index, text in enumerate(self.texts(name)):
+            if not isinstance(column := self.columns[name], TextColumn) or self.cell_type(name) != "number":
+                continue
+            if self.decimal in marks:
+                rows = np.arange(len(self))
+            else:  # A plain number has no other mark.
+                self.numbers(name)
+                rows = self._unusual_rows[name]
+            column = column.take(rows)
+            for chunk in column.chunks():
+                texts, codes = column.take(chunk).factorize()
+                for code, text in enumerate(texts):
                     digits = any(mark in text for mark in marks) and cells.split_unit(text)[0]
                     if digits and cells.is_number(digits):
-                        yield name, index, digits
+                        yield name, int(rows[chunk][(codes == code).argmax()]), digits
 
     def _infer_type_and_unit(self, name: str) -> tuple[str | None, str]:
         """Return the type of most of a column's cells, and their unit, judged from a sample."""
-        if not isinstance(column := self.columns[name], str):
+        if not isinstance(column := self.columns[name], TextColumn):
             return "number", ""
-        sample = [text for text in _sample_cells(column) if text not in cells.MISSING]
-        if len(sample) < min(len(self), _CELLS_EXAMINED / 2):  # A sparse column needs a closer look.
-            filled = [text for text in self.texts(name) if text not in cells.MISSING]
-            sample = filled[:: len(filled) // _CELLS_EXAMINED + 1]
-        kinds = Counter(filter(None, map(cells.cell_type, sample)))
+        step = len(self) // _CELLS_EXAMINED + 1
+        sample = [text for text in column.texts(slice(None, None, step)) if text not in MISSING]
+        if step > 1 and len(sample) < _CELLS_EXAMINED / 2:  # A sparse column needs a closer look.
+            texts, codes = column.factorize()
+            filled = codes[np.array([text not in MISSING for text in texts])[codes]]
+            sample = [texts[code] for code in filled[:: len(filled) // _CELLS_EXAMINED + 1]]
+        if sample and cells.are_plain_numbers(sample):
+            return "number", ""
+        kinds = Counter(filter(None, map(cells.cell_types(sample).get, sample)))
         kind = next((kind for kind, count in kinds.items() if 2 * count > kinds.total()), "words")
         if kind != "number" or all(map(cells.is_number, sample)):
             return (kind if sample else None), ""
@@ -259,25 +270,14 @@ class Table:
         return kind, units.most_common(1)[0][0]
 
     def _parse(self, name: str, unit: str) -> np.ndarray:
-        if not isinstance(column := self.columns[name], str):
+        if not isinstance(column := self.columns[name], TextColumn):
             return column.astype(float)
-        if not unit and _BARE_NUMBERS[self.decimal].fullmatch(column.replace("NA", "")):
-            texts = column.replace(",", ".").replace("NA", "nan").split(SEPARATOR)
-            with contextlib.suppress(ValueError):  # The quick way, for numbers as programs write them.
-                return np.array([float(text or "nan") for text in texts])
-        texts = self.texts(name)
-        values = {text: cells.number(text, self.decimal, unit) for text in set(texts)}
-        return np.fromiter(map(values.__getitem__, texts), float, len(self))
-
-
-def _sample_cells(joined: str) -> list[str]:
-    """Return evenly spaced cells of a joined column, without splitting all of a long one."""
-    step = len(joined) // _CELLS_EXAMINED
-    if step < _MIN_SEARCH_STEP:
-        texts = joined.split(SEPARATOR)
-        return [text.strip(WHITESPACE) for text in texts[:: len(texts) // _CELLS_EXAMINED + 1]]
-    found = (_NEXT_CELL.search(joined, start) for start in range(0, len(joined), step))
-    return [match[1].strip(WHITESPACE) for match in found if match]
+        values = np.full(len(self), np.inf) if unit else plain_numbers(column, self.decimal)
+        rows = self._unusual_rows[name] = np.flatnonzero(np.isinf(values))
+        if len(rows):
+            texts, codes = column.take(rows).factorize()
+            values[rows] = np.array([cells.number(text, self.decimal, unit) for text in texts])[codes]
+        return values
 
 
 def refuse_duplicate_names(names: Iterable[str], who: object) -> None:
@@ -331,19 +331,19 @@ def rows_table(rows: Sequence[Mapping[str, Any]], who: str) -> Table:
     if len(names) * len(rows) > _MAX_CELLS_OF_ROWS:
         raise LoaderError(f"{who} has more than the limit of {_MAX_CELLS_OF_ROWS:,} cells.")
     refuse_duplicate_names(names.values(), who)
-    columns: dict[str, str | np.ndarray] = {
-        title: SEPARATOR.join(_cell_text(row.get(name)) for row in rows) for name, title in names.items()
+    columns: dict[str, TextColumn | np.ndarray] = {
+        title: TextColumn.of(_cell_text(row.get(name)) for row in rows) for name, title in names.items()
     }
     return Table(who, columns, np.arange(len(rows)), has_header=True)
 
 
-def _stored_column(column: ArrayLike) -> str | np.ndarray:
-    """Return a data frame's column as `Table.columns` holds it: an array of numbers, or joined text."""
+def _stored_column(column: ArrayLike) -> TextColumn | np.ndarray:
+    """Return a data frame's column as `Table.columns` holds it: an array of numbers, or text."""
     values = np.asarray(column)
     if values.dtype.kind in "uif":
         return values
     values = values.astype(str) if values.dtype.kind in "MS" else values
-    return SEPARATOR.join(map(_cell_text, values.tolist()))
+    return TextColumn.of(map(_cell_text, values.tolist()))
 
 
 def _cell_text(value: object) -> str:

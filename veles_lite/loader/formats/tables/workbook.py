@@ -25,7 +25,8 @@ from veles_lite.loader.formats.tables.parsing import (
     require_within_limit,
 )
 from veles_lite.loader.formats.tables.sheet import ROWS_EXAMINED, Row, table_from_rows
-from veles_lite.loader.formats.tables.table import SEPARATOR, Table
+from veles_lite.loader.formats.tables.table import Table
+from veles_lite.loader.formats.tables.text_column import SEPARATOR
 from veles_lite.support.extras import import_extra
 from veles_lite.support.remedies import keyword, remedy
 from veles_lite.support.spelling import nearest_hint
