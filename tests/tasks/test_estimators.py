@@ -92,7 +92,7 @@ def test_partial_fit_learns_from_batches_that_lack_classes(rng):
     for rows in rng.integers(0, 150, (120, 3)):
         model.partial_fit(samples[rows], names[rows])
     assert model.score(samples, names) > 0.85 and model.predict_proba(samples).shape == (150, 4)
-    assert len(model.history_) == 121 and model._optimizer_state["update_count"] == 123
+    assert len(model.history_) == 121 and model._learnt.optimizer_state["update_count"] == 123
 
 
 def test_several_targets_in_their_own_units():
@@ -216,3 +216,70 @@ def test_a_net_of_doubles_keeps_its_digits(rng):
     model = Regressor(net, learning_rate=0, epochs=1, device="numpy").fit(x, y).partial_fit(x, y)
     np.testing.assert_allclose(model.predict(x), y, atol=1e-3, rtol=0)
     assert root.common.engine.precision_type == "float"
+
+
+DROPPING = [
+    {"type": "all2all_relu", "output_sample_shape": 8},
+    {"type": "dropout", "dropout_ratio": 0.3},
+]
+
+
+@pytest.mark.parametrize(("kind", "device"), [(Classifier, "ocl"), (Classifier, "numpy"), (Regressor, "ocl")])
+def test_partial_fit_learns_the_same_in_an_open_workflow_as_in_a_new_one(kind, device, rng):
+    samples = rng.standard_normal((200, 3))
+    samples[:100, 2] = 0  # This column gets its scale later.
+    y, given = (samples[:, 0] > 0) * 1, samples.copy()
+    layers = [*DROPPING, {"type": "softmax" if kind is Classifier else "all2all"}]
+    kept, rebuilt = (
+        kind(layers, minibatch_size=8, device=device).fit(samples[:8], np.arange(8) % 2) for _ in "ab"
+    )
+    runs = []
+    for start, count, rate, weighs in [
+        *((0, 30, 0.01, False), (30, 30, 0.01, False), (60, 11, 0.01, False), (0, 40, 0.01, False)),
+        *((100, 40, 0.01, False), (0, 40, 0.1, False), (0, 40, 0.1, True), (50, 30, 0.1, True)),
+    ]:
+        rows, rebuilt = slice(start, start + count), pickle.loads(pickle.dumps(rebuilt))
+        weights = rng.random(count) if weighs else None
+        for each in (kept, rebuilt):
+            each.set_params(learning_rate=rate).partial_fit(samples[rows], y[rows], sample_weight=weights)
+        runs.append(kept._trained["run"])
+    assert [runs.index(run) for run in runs] == [0, 0, 0, 3, 4, 5, 6, 6] and np.array_equal(samples, given)
+    assert np.array_equal(kept.transform(samples), rebuilt.transform(samples))
+    assert [x["train_loss"] for x in kept.history_] == [x["train_loss"] for x in rebuilt.history_]
+
+
+def test_a_partial_fit_that_diverges_leaves_the_net_as_it_was(rng):
+    samples = rng.standard_normal((400, 3))
+    models = [Regressor(optimizer="sgd", epochs=1, device="numpy").fit(samples, samples[:, 0]) for _ in "ab"]
+    for model in models:
+        model.partial_fit(samples, samples[:, 0])
+    with pytest.raises(ValueError, match="The loss turned"):
+        models[0].partial_fit(samples * 1e15, samples[:, 0])
+    assert np.array_equal(*(model.partial_fit(samples, samples[:, 0]).predict(samples) for model in models))
+
+
+def test_many_samples_get_the_answers_that_few_do(rng):
+    samples = rng.standard_normal((5000, 3), np.float32)
+    model = Classifier(epochs=1, device="numpy").fit(samples[:99], samples[:99, 0] > 0)
+    assert model.predict_proba(samples) == pytest.approx(model.model_.predict(samples), abs=1e-6)
+    assert sorted(model._models._models) == [32, 4096]
+    for wrong, message in (
+        (samples[:, :2], "3 features"),
+        (samples * np.nan, "NaN"),
+        (samples[:0], "0 sample"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            model.predict(wrong)
+
+
+@pytest.mark.parametrize("kind", [Classifier, Regressor])
+def test_input_precision_holds_in_training_and_prediction(kind, rng):
+    samples, y = rng.standard_normal((20, 3)), np.arange(20) % 2
+    exact, rounded = (
+        kind(epochs=2, input_precision=name, device="numpy").fit(samples, y).partial_fit(samples, y)
+        for name in (None, "float16")
+    )
+    assert 0 < np.abs(exact.transform(samples) - rounded.transform(samples)).max() < 0.05
+    assert rounded.model_.trained.executable.graph.nodes[0].settings["input_precision"] == "float16"
+    with pytest.raises(ValueError, match="input_precision"):
+        kind(input_precision="quick", device="numpy").fit(samples, y)

@@ -22,6 +22,7 @@ from veles_lite.estimators.base import NetEstimator, Problem
 from veles_lite.estimators.data import EstimatorLoader
 from veles_lite.net import Net
 from veles_lite.net.source import Arrangement
+from veles_lite.prediction import Model
 from veles_lite.tasks import Classes, Numbers, Tags
 
 __all__ = ["Classifier", "Regressor"]
@@ -34,7 +35,7 @@ class Classifier(ClassifierMixin, NetEstimator):
     what it has learnt about the classes in ``y``. The default is a small net that suits the samples.
     `class_weight` is a dict by label, ``"balanced"`` or ``"auto"``. With a `validation_ratio`, that share is
     held out to choose the best epoch and any threshold. With the `layout` ``"NTC"``, ``"NCT"`` or ``"NT"``,
-    samples are sequences.
+    samples are sequences. `input_precision` is that of a workflow, and holds for prediction too.
     """
 
     classes_: Any
@@ -56,6 +57,7 @@ class Classifier(ClassifierMixin, NetEstimator):
         pipeline: Any = None,
         normalization: str | None = None,
         layout: str | None = None,
+        input_precision: str | None = None,
         random_state: Any = 0,
         device: Any = None,
     ) -> None:
@@ -64,7 +66,7 @@ class Classifier(ClassifierMixin, NetEstimator):
         self.class_weight, self.validation_ratio = class_weight, validation_ratio
         self.moving_average = moving_average
         self.pipeline, self.normalization, self.layout = pipeline, normalization, layout
-        self.random_state, self.device = random_state, device
+        self.input_precision, self.random_state, self.device = input_precision, random_state, device
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
         """Train for one more pass over `X`. The first call fits the scaling, and must name all `classes`."""
@@ -79,7 +81,7 @@ class Classifier(ClassifierMixin, NetEstimator):
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """Return the probability of each of `classes_`, for each sample."""
-        probabilities = self._predict_rows(X).astype(float)
+        probabilities = self._predict_rows(X)[0].astype(float)
         if self._positive_index is not None:
             columns = [1 - probabilities, probabilities]
             return np.hstack(columns if self._positive_index == 1 else columns[::-1])
@@ -87,8 +89,8 @@ class Classifier(ClassifierMixin, NetEstimator):
 
     def predict(self, X: Any) -> np.ndarray:
         """Return a label for each sample, of the type that `fit` was given."""
-        scores = self._predict_rows(X)
-        chosen = self.model_.task.decode(scores)
+        scores, model = self._predict_rows(X)
+        chosen = model.task.decode(scores)
         if self._has_tags:
             return chosen.astype(self._label_type)
         return self.classes_[1 - chosen if self._positive_index == 0 else chosen]
@@ -98,9 +100,9 @@ class Classifier(ClassifierMixin, NetEstimator):
         tags.classifier_tags.multi_label = True
         return tags
 
-    def _predict_rows(self, X: Any) -> np.ndarray:
-        answers = self._predict(X)
-        return answers.reshape(len(answers), -1)
+    def _predict_rows(self, X: Any) -> tuple[np.ndarray, Model]:
+        answers, model = self._predict(X)
+        return answers.reshape(len(answers), -1), model
 
     def _encode_targets(self, y: Any, is_first: bool, net: Net | None) -> Problem:
         columns = getattr(y, "columns", None)
@@ -178,6 +180,7 @@ class Regressor(RegressorMixin, NetEstimator):
         pipeline: Any = None,
         normalization: str | None = None,
         layout: str | None = None,
+        input_precision: str | None = None,
         random_state: Any = 0,
         device: Any = None,
     ) -> None:
@@ -185,7 +188,7 @@ class Regressor(RegressorMixin, NetEstimator):
         self.minibatch_size, self.weights_decay, self.optimizer = minibatch_size, weights_decay, optimizer
         self.loss, self.validation_ratio, self.moving_average = loss, validation_ratio, moving_average
         self.pipeline, self.normalization, self.layout = pipeline, normalization, layout
-        self.random_state, self.device = random_state, device
+        self.input_precision, self.random_state, self.device = input_precision, random_state, device
 
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Train for one more pass over `X`. The first call fits the preprocessing."""
@@ -193,7 +196,7 @@ class Regressor(RegressorMixin, NetEstimator):
 
     def predict(self, X: Any) -> np.ndarray:
         """Return predictions in the shape and the units of the `y` that `fit` was given."""
-        answers = self._predict(X)
+        answers, _ = self._predict(X)
         if self._arrangement is not None:
             answers = self._arrangement.to_source(answers, has_batch=True)
         return answers.reshape(-1, *self._target_shape).astype(float)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
+import functools
+import inspect
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Sized
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -15,10 +16,11 @@ from sklearn.utils import check_consistent_length, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from veles_lite import prng
-from veles_lite.backends import device_from
+from veles_lite.backends import Device, device_from
 from veles_lite.error import UserError
 from veles_lite.estimators import data, pretrained
 from veles_lite.estimators.data import EstimatorLoader, FittedPreprocessing
+from veles_lite.estimators.learnt import Learnt, Models, OpenRun
 from veles_lite.export.saving import save
 from veles_lite.loader.formats.options import IMPLIED_SETTINGS_KEY
 from veles_lite.loader.formats.sequence_samples import LAYOUTS
@@ -27,8 +29,6 @@ from veles_lite.net import Net
 from veles_lite.net.classifier import classifier_of
 from veles_lite.prediction import Model
 from veles_lite.settings import integer
-from veles_lite.snapshots.container import Snapshot
-from veles_lite.snapshots.sources import snapshot_of
 from veles_lite.snapshots.trained import feature_layer
 from veles_lite.support.remedies import Parameters
 from veles_lite.znicz.blocks import sequence_net, small_net
@@ -69,13 +69,16 @@ class NetEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
     pipeline: Sequence[Any] | None
     normalization: str | None
     layout: str | None = None
+    input_precision: str | None = None
     random_state: Any
     device: Any
     _fitted: FittedPreprocessing
     _layout: str | None
     #: The values that replace missing ones in a numeric data frame.
     _medians: np.ndarray | None
-    _optimizer_state: dict[str, Any]
+    #: The result of training under "learnt", or the workflow that holds it under "run", and the "models" for
+    #: prediction. It is a dict because prediction fills it in, and must not change the attributes.
+    _trained: dict[str, Any]
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
         """Train a new net for `epochs`. None of the `groups` is split between training and validation."""
@@ -86,23 +89,21 @@ class NetEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
         """Return the output of the layer before the head, as a row for each sample."""
         with self._sklearn_errors():
             samples = self._validate_like_training(X)
-            features = self.model_.features(samples)
+            features = self._models.for_samples(_count(samples)).features(samples)
         return features.reshape(len(features), -1)
 
     @property
     def model_(self) -> Model:
         """The trained net with its preprocessing, as `veles_lite.load_model` gives one."""
-        if (model := self._loaded.get("model")) is None:
-            model = self._loaded["model"] = Model([(self._snapshot, None)], self.device, self.minibatch_size)
-        return model
+        return self._models.with_batch_size(self.minibatch_size)
 
     def save_model(self, path: str | os.PathLike[str]) -> None:
         """Write `model_` as a .safetensors or an .onnx file. Unlike a pickle, later versions can load it."""
         check_is_fitted(self)
-        save(self._snapshot, path)
+        save(self._learnt.snapshot, path)
 
     def __sklearn_is_fitted__(self) -> bool:
-        return hasattr(self, "_snapshot")
+        return hasattr(self, "_trained")
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -112,9 +113,22 @@ class NetEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
 
     def __getstate__(self) -> dict[str, Any]:
         state = dict(super().__getstate__())
-        if "_loaded" in state:  # The model holds device memory. `model_` builds it again from the snapshot.
-            state["_loaded"] = {}
+        if "_trained" in state:  # Workflows and models hold device memory, and are built again when needed.
+            state["_trained"] = {"learnt": self._learnt}
         return state
+
+    @property
+    def _learnt(self) -> Learnt:
+        trained = self._trained
+        if "learnt" not in trained:
+            trained["learnt"] = Learnt.of(trained["run"].workflow, self._fitted.preprocessing)
+        return trained["learnt"]
+
+    @property
+    def _models(self) -> Models:
+        if "models" not in self._trained:
+            self._trained["models"] = Models(self._learnt, self.device, self.minibatch_size)
+        return self._trained["models"]
 
     # Methods that subclasses define
 
@@ -130,15 +144,14 @@ class NetEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
 
     def _forget(self) -> None:
         """Drop what an earlier fit has learnt."""
-        for name in [name for name in vars(self) if name.endswith("_") or name == "_snapshot"]:
+        for name in [name for name in vars(self) if name.endswith("_") or name == "_trained"]:
             delattr(self, name)
 
     @contextlib.contextmanager
     def _sklearn_errors(self) -> Iterator[None]:
         """Have errors name the estimator's parameters, and raise them as `ValueError` for scikit-learn."""
-        names = {_SETTINGS.get(name, name): name for name in self._get_param_names()}
         try:
-            with Parameters(names).in_use():
+            with Parameters(_parameter_names(type(self))).in_use():
                 yield
         except UserError as error:
             raise ValueError("\n".join([str(error), *getattr(error, "__notes__", ())])) from error
@@ -166,16 +179,11 @@ class NetEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
                 is_given = isinstance(seed, int | np.integer)
                 self._seed = int(seed) if is_given else check_random_state(seed).randint(2**31)
                 self.history_: list[dict[str, Any]] = []
-            with (
-                prng.seeded(self._seed + len(self.history_)),
-                np.errstate(over="ignore", invalid="ignore"),
-                pretrained.in_precision_of(self.layers, device_from(self.device)),
-            ):
-                workflow = self._make_workflow(arrays, problem, net, is_partial)
-                try:
-                    self._train(workflow, is_first)
-                finally:
-                    workflow.dismantle()
+            with np.errstate(over="ignore", invalid="ignore"):
+                if is_first:
+                    self._train_first(arrays, problem, net, is_partial)
+                else:
+                    self._train_further(arrays, problem)
         return self
 
     def _make_workflow(
@@ -204,7 +212,7 @@ class NetEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
         if is_first and net is not None:
             loader_config[IMPLIED_SETTINGS_KEY] = loader_settings_for(net)
         return StandardWorkflow(
-            layers=(lambda loader: self._make_layers(loader, problem, net)) if is_first else self._net,
+            layers=(lambda loader: self._make_layers(loader, problem, net)) if is_first else self._learnt.net,
             loader_factory=lambda flow: EstimatorLoader(
                 flow,
                 name="loader",
@@ -226,36 +234,62 @@ class NetEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
             frozen_epochs={"*": math.inf} if rate == 0 else 0,
             moving_average=None if is_partial else self.moving_average,
             keep="needed",
+            feature_cache_mb=0 if is_partial else None,  # One pass reads no sample twice.
+            input_precision=self.input_precision,
         )
 
-    def _train(self, workflow: StandardWorkflow, is_first: bool) -> None:
-        """Run `workflow`, and keep its net, its preprocessing and its optimizer's state."""
-        workflow.initialize(device=device_from(self.device))
-        if self.learning_rate != 0 and not is_first and self._optimizer_state:
-            workflow.updater.set_state(self._optimizer_state)
-        workflow.run()
-        workflow.best_weights.restore()
-        snapshot = snapshot_of(workflow)
-        if is_first:
-            self._fitted, self._optimizer_state = workflow.loader.fitted, {}
-        else:
-            # A later loader gets samples that are already read, so it does not know how to read a table. The
-            # model keeps the first loader's preprocessing, with this run's activation and threshold.
-            stored = snapshot.require_net()
-            known = stored["preprocessing"]["description"]
-            chosen = {name: known.get(name) for name in ("activation", "threshold")}
-            description, tensors = dataclasses.replace(self._fitted.preprocessing, **chosen).to_stored()
-            preprocessing = {"description": description, "tensors": tensors}
-            snapshot = dataclasses.replace(snapshot, net=stored | {"preprocessing": preprocessing})
-        self._snapshot: Snapshot = snapshot
-        self._net = workflow.net
-        if self.learning_rate != 0:
-            self._optimizer_state = workflow.updater.get_state()
-        self._loaded: dict[str, Model] = {}
-        self._n_features_out = math.prod(self._net.value_of(feature_layer(self._net, None)).sample_shape)
-        self.history_ += [
-            epoch | {"epoch": len(self.history_) + epoch["epoch"]} for epoch in workflow.decision.history
-        ]
+    @contextlib.contextmanager
+    def _building(self) -> Iterator[Device]:
+        """Within this context, workflows get the estimator's seed and precision. It yields their device."""
+        device = device_from(self.device)
+        with prng.seeded(self._seed), pretrained.in_precision_of(self.layers, device):
+            yield device
+
+    def _train_first(
+        self, arrays: dict[str, Any], problem: Problem, net: Net | None, is_partial: bool
+    ) -> None:
+        """Train a new net, and keep it with its preprocessing and its optimizer's state."""
+        with self._building() as device:
+            workflow = self._make_workflow(arrays, problem, net, is_partial)
+            try:
+                workflow.initialize(device=device)
+                workflow.run()
+                workflow.best_weights.restore()
+                learnt = Learnt.of(workflow, first=None)
+                self._fitted, self.history_ = workflow.loader.fitted, workflow.decision.history
+            finally:
+                workflow.dismantle()
+        self._trained = {"learnt": learnt}
+        self._n_features_out = math.prod(learnt.net.value_of(feature_layer(learnt.net, None)).sample_shape)
+
+    def _train_further(self, arrays: dict[str, Any], problem: Problem) -> None:
+        """Train for one more pass, in the last call's workflow if that suits this one."""
+        conditions, run = self._conditions(problem), self._trained.get("run")
+        if run is None or not run.take_batch(arrays, conditions):
+            self._trained, run = {"learnt": self._learnt}, None  # This frees the old workflow first.
+            arrays["x_train"] = np.array(arrays["x_train"], order="C")  # Later batches are written here.
+            with self._building() as device:
+                run = OpenRun(self._make_workflow(arrays, problem, None, is_partial=True), conditions)
+                run.workflow.initialize(device=device)
+                if self.learning_rate != 0:
+                    run.workflow.updater.set_state(self._learnt.optimizer_state)
+        number = len(self.history_) + 1
+        with prng.seeded(self._seed + number):  # Layers that draw from the global generator get new numbers.
+            self.history_.append(run.run_epoch(number) | {"epoch": number})
+        trained: dict[str, Any] = {"run": run}
+        if self.learning_rate == 0:  # A frozen net has no optimizer, whose state is kept for later calls.
+            learnt = Learnt.of(run.workflow, self._fitted.preprocessing)
+            trained["learnt"] = learnt._replace(optimizer_state=self._learnt.optimizer_state)
+        self._trained = trained
+
+    def _conditions(self, problem: Problem) -> list[Any]:
+        """Return all that the workflow of a later call depends on, apart from its arrays."""
+        # Text reveals edits in place. The layers and the pipeline matter only in the first call.
+        names = set(_parameter_names(type(self)).values()) - {"layers", "pipeline", "random_state", "device"}
+        given = [repr(getattr(self, name)) for name in sorted(names)]
+        # Class weights such as "balanced" depend on the batch, so no two calls are alike.
+        batch = object() if isinstance(problem.evaluator_config.get("class_weights"), str) else None
+        return [*given, self.device, problem.targets, batch]
 
     def _make_layers(self, loader: EstimatorLoader, problem: Problem, net: Net | None) -> Any:
         """Return the layers to train in the first call, once `loader` has read the data."""
@@ -311,12 +345,14 @@ class NetEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
         """Return the raw samples of a later batch. A column that first varies here gets its scale now."""
         fitted = self._fitted.with_constants_as_numbers()
         samples = fitted.preprocessing.inputs.checked(self._validate_like_training(X), "X")
-        self._fitted = fitted.with_scales_from(samples)
+        if (fitted := fitted.with_scales_from(samples)) is not self._fitted:
+            self._trained, self._fitted = {"learnt": self._learnt}, fitted  # A workflow has the old scales.
         return samples
 
     def _validate_like_training(self, X: Any) -> Any:
         """Validate `X` against what the estimator was fitted on."""
-        check_is_fitted(self)
+        if not self.__sklearn_is_fitted__():
+            check_is_fitted(self)
         samples = self._validate(X, reset=False)
         # A model recognises channels-first images by their shape, unless all three sizes are equal.
         is_cube = self._layout == "NCHW" and samples.ndim == 4 and len(set(samples.shape[1:])) == 1
@@ -328,6 +364,8 @@ class NetEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
             return X
         if self._reads_tables:
             return validate_data(self, X, reset=reset, skip_check_array=True)
+        if not reset and self._needs_no_conversion(X):
+            return X
         if not is_frame(X) or (self._medians is None and not reset):
             return validate_data(self, X, reset=reset, allow_nd=True)
         rows = validate_data(self, X, reset=reset, ensure_all_finite="allow-nan")
@@ -336,10 +374,28 @@ class NetEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
         assert self._medians is not None
         return data.fill_missing(rows, self._medians, X.columns)
 
-    def _predict(self, X: Any) -> np.ndarray:
+    def _needs_no_conversion(self, X: Any) -> bool:
+        """Return whether `validate_data` would pass `X` unchanged. It takes longer than a small net does."""
+        is_plain = type(X) is np.ndarray and X.dtype.kind == "f" and X.ndim > 1 and X.size > 0
+        has_columns = is_plain and X.shape[1] == self.n_features_in_ and "feature_names_in_" not in vars(self)
+        return has_columns and bool(np.isfinite(X).all())
+
+    def _predict(self, X: Any) -> tuple[np.ndarray, Model]:
+        """Return the net's answers, and the model that gave them."""
         with self._sklearn_errors():
             samples = self._validate_like_training(X)
-            return self.model_.predict(samples)
+            model = self._models.for_samples(_count(samples))
+            return model.predict(samples), model
+
+
+@functools.cache
+def _parameter_names(estimator_class: Any) -> dict[str, str]:
+    """Return the names of an estimator's parameters, by the workflow's names for them."""
+    return {_SETTINGS.get(name, name): name for name in inspect.signature(estimator_class).parameters}
+
+
+def _count(samples: Any) -> int:
+    return len(samples) if isinstance(samples, Sized) else 1
 
 
 def _needs_new_head(net: Net, loader: EstimatorLoader) -> bool:

@@ -8,20 +8,22 @@ from __future__ import annotations
 
 import copy
 import logging
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from veles_lite.loader import ArrayLoader, Preprocessing
+from veles_lite.loader import TRAIN, ArrayLoader, Preprocessing
 from veles_lite.loader.formats.tables import TableFormat
 from veles_lite.loader.pipeline.chain import for_evaluation
 from veles_lite.loader.pipeline.conversions import ToDevice
 from veles_lite.loader.pipeline.normalization import Normalize
 from veles_lite.loader.pipeline.operation import Operation
 from veles_lite.loader.pipeline.stages import HostStages, plan
+from veles_lite.loader.schedule import Position
 from veles_lite.loader.splitting import Split
-from veles_lite.loader.targets import Targets
+from veles_lite.loader.targets import Targets, checked_targets, checked_weights
 from veles_lite.support.text import listed, quoted
 from veles_lite.workflow import Workflow
 
@@ -37,8 +39,10 @@ class FittedPreprocessing(NamedTuple):
     operations: list[Operation]
 
     def with_constants_as_numbers(self) -> FittedPreprocessing:
-        """Return a copy that treats a table's constant columns as numbers, since they may vary later."""
+        """Return this with a table's constant columns as numbers, since they may vary later."""
         if not isinstance(reader := self.preprocessing.reader, TableFormat):
+            return self
+        if all(each.kind != "constant" for each in reader.columns):
             return self
         columns = [
             replace(each, kind="number") if each.kind == "constant" else each for each in reader.columns
@@ -48,12 +52,13 @@ class FittedPreprocessing(NamedTuple):
         )
 
     def with_scales_from(self, samples: np.ndarray) -> FittedPreprocessing:
-        """Return a copy with a scale for each column that was constant so far but varies in `samples`.
+        """Return this with a scale for each column that was constant so far but varies in `samples`.
 
         The ``std`` of such a column was stored as infinity, so that it normalises to 0. Its mean stays, so
         the net's predictions for the earlier samples do not change.
         """
         operations, stored_pipeline = list(self.operations), list(self.preprocessing.pipeline)
+        result = self
         for index, old in enumerate(self.operations):
             if not isinstance(old, Normalize) or not np.isinf(old.std).any():
                 continue
@@ -62,11 +67,14 @@ class FittedPreprocessing(NamedTuple):
             state = self.preprocessing.raw_state(len(samples))
             rows = HostStages(plan(before, state))(samples.astype(state.dtype), np.arange(len(samples)))
             spread = np.sqrt(np.mean(np.square(rows - old.mean), 0))
-            new = Normalize(old.mean, np.where(np.isinf(old.std) & (spread > 0), spread, old.std), old.dtype)
+            if not (has_varied := np.isinf(old.std) & (spread > 0)).any():
+                continue
+            new = Normalize(old.mean, np.where(has_varied, spread, old.std), old.dtype)
             operations[index] = new
             # The stored pipeline has no augmentation or ToDevice, so this step has another index there.
             stored_pipeline[len(before)] = Preprocessing.describe_operation(new)
-        return FittedPreprocessing(replace(self.preprocessing, pipeline=stored_pipeline), operations)
+            result = FittedPreprocessing(replace(self.preprocessing, pipeline=stored_pipeline), operations)
+        return result
 
 
 class EstimatorLoader(ArrayLoader):
@@ -93,6 +101,46 @@ class EstimatorLoader(ArrayLoader):
         """What this loader has fitted to its data."""
         assert self.preprocessing is not None
         return FittedPreprocessing(self.preprocessing, self.operations_)
+
+    def begin_epoch(self, number: int) -> None:
+        """Serve the samples in the order, and with the augmentation, of that epoch."""
+        self._next, self._ordered_epoch_ = Position(TRAIN, number, 0), 0
+
+    def replace_arrays(self, arrays: Mapping[str, np.ndarray]) -> bool:
+        """Write `arrays` over the loader's own if they fit there, and return whether they do.
+
+        The loader must have only a training set, of raw samples in an array that nobody else uses.
+        """
+        own, samples, store = self.arrays["x_train"], arrays["x_train"], self._store_
+        is_alike = arrays.keys() == self.arrays.keys() and all(
+            values.shape[1:] == self.arrays[name].shape[1:] for name, values in arrays.items()
+        )
+        # Sequences are padded, and targets are augmented, in arrays that the loader has made itself.
+        is_plain = self.reader_.form is None and not (self._targets_ and self._targets_.operations)
+        if not (is_plain and is_alike and samples.dtype == own.dtype and len(samples) <= len(own)):
+            return False
+        count, answers = len(samples), arrays["y_train"]
+        written = [(store.resident, samples)] if store.resident else []
+        if self.has_labels:
+            written.append((store.labels, answers))
+        else:
+            values, _ = checked_targets(self.task_class, self._answers_for_task(answers, self._class_names_))
+            written.append(
+                (store.targets, Targets(values, [], self.raw_state_).normalized(self.target_normalizer))
+            )
+        if "w_train" in arrays:
+            weights = checked_weights(arrays["w_train"], count, self.description, self.name_of_)
+            written.append((self.sample_weights, weights))
+        for array, values in written:
+            array.map_write()
+            array.mem[:count] = values.reshape(count, *array.shape[1:])
+        if not store.resident:
+            own[:count] = samples
+        self.schedule_.set_members(
+            [*self.schedule_.members[:TRAIN], np.arange(count, dtype=store.order.dtype)]
+        )
+        self.class_lengths[TRAIN] = count
+        return True
 
     def _number_labels(self, labels: Any, names: list[str] | None = None) -> Split:
         """Take the labels as class numbers, and `classes` as their names, even if some do not occur."""

@@ -149,7 +149,9 @@ class FullBatchLoader(Loader):
         if kind == TRAIN and epoch != self._ordered_epoch_:  # The device needs the new epoch's order.
             order, self._ordered_epoch_ = self._store_.order, epoch
             order.map_write()
-            order.mem[self._set_starts_[TRAIN] :] = self.schedule_.order(TRAIN, epoch)
+            order.mem[self._set_starts_[TRAIN] :][: self.class_lengths[TRAIN]] = self.schedule_.order(
+                TRAIN, epoch
+            )
         start = self._set_starts_[kind] + offset + self.minibatch_start
         for feed in self._feeds_[kind]:
             feed.serve(position, start, self.minibatch_size, self.peers)

@@ -40,11 +40,14 @@ class Schedule:
     def __init__(
         self, members: list[np.ndarray], batch_size: int, shuffles: float, sample_bytes: int | None = None
     ) -> None:
-        self.members, self.batch_size = members, batch_size
-        self.lengths = [len(indices) for indices in members]
-        self._shuffles = shuffles
+        self.batch_size, self._shuffles = batch_size, shuffles
         self._block_size = max(1, _BLOCK_BYTES // sample_bytes) if sample_bytes else None
         self._key = int(prng.stream_key("loader", "order"))
+        self.set_members(members)
+
+    def set_members(self, members: list[np.ndarray]) -> None:
+        """Serve these samples from now on."""
+        self.members, self.lengths = members, [len(indices) for indices in members]
         self._orders: dict[float, np.ndarray] = {}
 
     def order(self, kind: int, epoch: int) -> np.ndarray:
