@@ -53,6 +53,8 @@ _BYTES_PER_VALUE = 16
 _BYTES_PER_ANSWER_VALUE = 200
 #: Samples go to the net in chunks whose answers take about this many bytes.
 _BYTES_PER_CHUNK = 1 << 26
+#: Small answers are turned into JSON together, as many as take about this many bytes.
+_BYTES_PER_PIECE = 1 << 16
 
 
 def description(model: Model) -> dict[str, Any]:
@@ -162,7 +164,8 @@ class _Samples:
             self._exchange.memory.working(_BYTES_PER_CELL * cells, "The rows"),
             self._reserving_samples() as reserve,
         ):
-            table = rows_table(rows, "The request")
+            numeric = {each.name for each in reader.columns if each.kind == "number" and not each.unit}
+            table = rows_table(rows, "The request", numeric)
             reading = Reading(self._inputs.shape, self._inputs.dtype, self._settings, self.findings, reserve)
             # JSON keys have no order, so columns are matched by name even if training had no header.
             samples = dataclasses.replace(reader, has_header=True).encode(table, reading)
@@ -200,32 +203,36 @@ class _Samples:
         self.arrays.extend(self._exchange.as_raw_samples(batch.samples, who))
         self.names += batch.names
         self._exchange.limits.check_samples(len(self.names))
-        for image in batch.images or [None] * len(batch.names):
-            size = read_header(image).size if image is not None and self.task.LOCATES else None
-            self.frames.append(self._frame_for_size(size))
-            self.max_answer_bytes = max(self.max_answer_bytes, self._bytes_to_answer(size))
+        images = batch.images if self.task.LOCATES and batch.images else [None] * len(batch.names)
+        sizes = [None if image is None else read_header(image).size for image in images]
+        self.frames += map(self._frame_for_size, sizes)
+        self.max_answer_bytes = max([self.max_answer_bytes, *map(self._bytes_to_answer, set(sizes))])
 
 
 def _json_reply(exchange: Exchange, samples: _Samples) -> Generator[bytes, None, None]:
     """Yield the reply. Answers are computed a few at a time, since they may be far larger than their JSON."""
     count = len(samples.names)
     chunk_size = min(count, max(1, _BYTES_PER_CHUNK // exchange.answer_bytes))
-    chunk_bytes = chunk_size * exchange.answer_bytes + samples.max_answer_bytes
+    piece_size = min(count, max(1, _BYTES_PER_PIECE // samples.max_answer_bytes))
+    chunk_bytes = chunk_size * exchange.answer_bytes + piece_size * samples.max_answer_bytes
     yield b'{"predictions": ['
     for start in range(0, count, chunk_size):
         chunk = samples.arrays[start : start + chunk_size]
         with exchange.memory.working(chunk_bytes, "The answers"):
-            yield from _json_records(samples, exchange.compute(chunk, start), start)
+            yield from _json_records(samples, exchange.compute(chunk, start), start, piece_size)
     yield f'], "warnings": {json.dumps(list(dict.fromkeys(samples.findings.warnings)))}}}\n'.encode()
 
 
-def _json_records(samples: _Samples, answers: np.ndarray, first: int) -> Iterator[bytes]:
-    """Yield the JSON objects for `answers`, which belong to the samples from the index `first` on."""
-    for index, answer in enumerate(answers, first):
-        record = {"input": samples.names[index], **samples.task.served(answer, samples.frames[index])}
-        if index:
+def _json_records(samples: _Samples, answers: np.ndarray, first: int, size: int) -> Iterator[bytes]:
+    """Yield the JSON objects for `answers`, `size` at a time. They belong to the samples from `first` on."""
+    for start in range(0, len(answers), size):
+        records = [
+            {"input": samples.names[index], **samples.task.served(answer, samples.frames[index])}
+            for index, answer in enumerate(answers[start : start + size], first + start)
+        ]
+        if first + start:
             yield b", "
-        yield json.dumps(record, default=lambda value: value.tolist()).encode()
+        yield json.dumps(records, default=lambda value: value.tolist())[1:-1].encode()
 
 
 def _accepted_media_types(header: str) -> list[str]:

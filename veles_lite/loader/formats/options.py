@@ -7,6 +7,7 @@ the server's query parameters are all made from those declarations.
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, TypeVar
 
@@ -66,6 +67,7 @@ class Options:
                 one_of(*declared.choices)(value, name)
 
     @classmethod
+    @functools.cache
     def declared(cls) -> dict[str, Option]:
         return {field.name: field.metadata.get("option", Option("")) for field in dataclasses.fields(cls)}
 

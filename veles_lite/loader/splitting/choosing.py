@@ -111,6 +111,8 @@ class SplitChooser:
     def _find_windows(self, split: Split) -> Windows | None:
         """Return the overlapping windows among the samples, if they may be signals and have any."""
         samples, form = self._samples, self._form
+        if not (split.needs_validation or split.fold or split.lengths[TEST] or split.lengths[VALID]):
+            return None  # Nothing is held out, so no overlap can flatter a score.
         # Arrays without a layout may still be signals that were read as vectors or as grey images.
         may_be_signals = form or (samples.dtype != np.uint8 and samples.shape[3:] in ((), (1,)))
         if self.digests is None or not may_be_signals or len(samples.shape) < 2:

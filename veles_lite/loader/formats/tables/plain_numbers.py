@@ -26,8 +26,6 @@ class _Decimals(NamedTuple):
 
 def plain_numbers(column: TextColumn, decimal: str) -> np.ndarray:
     """Return the value of each cell, or infinity for one that is left to `cells.number`."""
-    if len(column) < FEW_CELLS:
-        return np.full(len(column), np.inf)
     values = np.empty(len(column))
     for rows in column.chunks():
         spans, chunk = column.spans(rows), values[rows]

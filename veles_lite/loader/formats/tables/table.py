@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
+import itertools
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -16,7 +18,13 @@ from veles_lite.loader.formats.files import File
 from veles_lite.loader.formats.tables import cells
 from veles_lite.loader.formats.tables.cells import MISSING, normalise_text
 from veles_lite.loader.formats.tables.plain_numbers import plain_numbers
-from veles_lite.loader.formats.tables.text_column import SEPARATOR, Factors, TextColumn, factorize_texts
+from veles_lite.loader.formats.tables.text_column import (
+    FEW_CELLS,
+    SEPARATOR,
+    Factors,
+    TextColumn,
+    factorize_texts,
+)
 from veles_lite.support.remedies import keyword, remedy
 from veles_lite.support.spelling import nearest_hint
 from veles_lite.support.text import quoted
@@ -26,6 +34,7 @@ from veles_lite.tasks.classes import are_whole
 _CELLS_EXAMINED = 200
 #: A column with more distinct values does not look like classes.
 _MAX_CLASSES = 100
+_OTHER_MARK = {".": ",", ",": "."}
 #: What ``pandas.read_csv`` calls a first column without a name, which holds the row names.
 _PANDAS_INDEX = "Unnamed: 0"
 #: The limit for a table that is given as a list of dicts, as in a JSON request.
@@ -71,8 +80,8 @@ class Table:
     def __post_init__(self, parsed: Mapping[tuple[str, str], np.ndarray] | None) -> None:
         self.names = [name for name in self.columns if name not in self.blank]
         self._numbers = dict(parsed or {})
-        #: For each column that `numbers` has parsed, the rows whose cells `plain_numbers` left open.
-        self._unusual_rows: dict[str, np.ndarray] = {}
+        #: The columns in which `numbers` has met the mark that is not `decimal`.
+        self._with_other_mark: set[str] = set()
         self._factors: dict[str, Factors] = {}
         #: The results of `schema.read_dates`, by column and preferred format.
         self.dates: dict[tuple[str, str | None], tuple[np.ndarray, str]] = {}
@@ -210,8 +219,11 @@ class Table:
         """
         self.decimal = default or ("," if self.delimiter == ";" else ".")
         self._numbers.clear()
-        other, names = "." if self.decimal == "," else ",", list(names)
-        suspect = next(self._numbers_containing(names, other), None)
+        names = [name for name in names if self.cell_type(name) == "number"]
+        for name in names:
+            self.numbers(name)
+        candidates = [name for name in names if name in self._with_other_mark]
+        suspect = next(self._numbers_containing(candidates, _OTHER_MARK[self.decimal]), None)
         if suspect is None:  # The other mark does not occur.
             return
         for *_, digits in self._numbers_containing(names, ".,"):
@@ -235,20 +247,14 @@ class Table:
     def _numbers_containing(self, names: list[str], marks: str) -> Iterator[tuple[str, int, str]]:
         """Yield the column, the row index and the digits of each number that contains one of `marks`."""
         for name in names:
-            if not isinstance(column := self.columns[name], TextColumn) or self.cell_type(name) != "number":
+            if not isinstance(column := self.columns[name], TextColumn):
                 continue
-            if self.decimal in marks:
-                rows = np.arange(len(self))
-            else:  # A plain number has no other mark.
-                self.numbers(name)
-                rows = self._unusual_rows[name]
-            column = column.take(rows)
             for chunk in column.chunks():
                 texts, codes = column.take(chunk).factorize()
                 for code, text in enumerate(texts):
                     digits = any(mark in text for mark in marks) and cells.split_unit(text)[0]
                     if digits and cells.is_number(digits):
-                        yield name, int(rows[chunk][(codes == code).argmax()]), digits
+                        yield name, chunk.start + int((codes == code).argmax()), digits
 
     def _infer_type_and_unit(self, name: str) -> tuple[str | None, str]:
         """Return the type of most of a column's cells, and their unit, judged from a sample."""
@@ -272,12 +278,19 @@ class Table:
     def _parse(self, name: str, unit: str) -> np.ndarray:
         if not isinstance(column := self.columns[name], TextColumn):
             return column.astype(float)
-        values = np.full(len(self), np.inf) if unit else plain_numbers(column, self.decimal)
-        rows = self._unusual_rows[name] = np.flatnonzero(np.isinf(values))
-        if len(rows):
-            texts, codes = column.take(rows).factorize()
-            values[rows] = np.array([cells.number(text, self.decimal, unit) for text in texts])[codes]
+        if unit or len(self) < FEW_CELLS:
+            return self._parse_each(name, column, unit)
+        values = plain_numbers(column, self.decimal)
+        if (is_left := np.isinf(values)).any():
+            values[is_left] = self._parse_each(name, column.take(is_left), unit)
         return values
+
+    def _parse_each(self, name: str, column: TextColumn, unit: str) -> np.ndarray:
+        """Parse each distinct cell of `column`, which has some rows of the column `name`."""
+        texts, codes = column.factorize()
+        if _OTHER_MARK[self.decimal] in "".join(texts):
+            self._with_other_mark.add(name)
+        return np.array([cells.number(text, self.decimal, unit) for text in texts])[codes]
 
 
 def refuse_duplicate_names(names: Iterable[str], who: object) -> None:
@@ -325,16 +338,27 @@ def frame_table(frame: Any, who: str, extra_columns: Mapping[str, ArrayLike] | N
     )
 
 
-def rows_table(rows: Sequence[Mapping[str, Any]], who: str) -> Table:
-    """Make a `Table` of a list of dicts. A key that a row lacks is a missing value."""
-    names = {name: normalise_text(name) for row in rows for name in row}
+def rows_table(rows: Sequence[Mapping[str, Any]], who: str, numeric: Collection[str] = ()) -> Table:
+    """Make a `Table` of a list of dicts. A key that a row lacks is a missing value.
+
+    The columns `numeric` will be read as plain numbers, so their numbers need not become text first.
+    """
+    names = {name: normalise_text(name) for name in dict.fromkeys(itertools.chain.from_iterable(rows))}
     if len(names) * len(rows) > _MAX_CELLS_OF_ROWS:
         raise LoaderError(f"{who} has more than the limit of {_MAX_CELLS_OF_ROWS:,} cells.")
     refuse_duplicate_names(names.values(), who)
-    columns: dict[str, TextColumn | np.ndarray] = {
-        title: TextColumn.of(_cell_text(row.get(name)) for row in rows) for name, title in names.items()
+    columns = {
+        title: _column_of_values([row.get(name) for row in rows], title in numeric)
+        for name, title in names.items()
     }
     return Table(who, columns, np.arange(len(rows)), has_header=True)
+
+
+def _column_of_values(values: list[Any], is_numeric: bool) -> TextColumn | np.ndarray:
+    if is_numeric and set(map(type, values)) <= {int, float, type(None)}:
+        with contextlib.suppress(OverflowError):  # As text, a huge integer is refused with its row.
+            return np.array(values, float)
+    return TextColumn.of(map(_cell_text, values))
 
 
 def _stored_column(column: ArrayLike) -> TextColumn | np.ndarray:
