@@ -46,6 +46,9 @@ DeviceSpec = Device | str | None
 
 #: The caches are keyed by the device, so all calls on NumPy use this one.
 _NUMPY = NumpyDevice()
+# Making a check takes longer than applying it.
+_LAYOUT_CHECK = one_of("NCHW", "NHWC")
+_pair_check = functools.cache(functools.partial(integers, 2))
 
 
 class _Operation:
@@ -54,7 +57,7 @@ class _Operation:
     NAME: ClassVar[str]
 
     def __init__(self, layout: str, device: DeviceSpec, stream: Device | None) -> None:
-        self._layout = self._check_argument("layout", layout, one_of("NCHW", "NHWC"))
+        self._layout = self._check_argument("layout", layout, _LAYOUT_CHECK)
         self._device = _chosen_device(device, stream)
         self._operands: tuple[Any, ...] | None = None
 
@@ -86,14 +89,14 @@ class _Operation:
         """Convert one number, or PyTorch's (height, width), to the units' (x, y)."""
         if isinstance(value, tuple | list) and len(value) == 1:
             value = value[0]
-        return self._check_argument(name, value, integers(2, minimum))[::-1]
+        return self._check_argument(name, value, _pair_check(minimum))[::-1]
 
     def _sides(self, padding: Any) -> tuple[int, ...]:
         """Convert any form of padding to the units' (left, top, right, bottom)."""
         if not (isinstance(padding, tuple | list) and len(padding) == 2):
             return self._xy("padding", padding, minimum=0) * 2
         (top, bottom), (left, right) = (
-            self._check_argument("padding", side, integers(2, 0)) for side in padding
+            self._check_argument("padding", side, _pair_check(0)) for side in padding
         )
         return left, top, right, bottom
 

@@ -117,6 +117,7 @@ class Updater(AcceleratedUnit):
         if not self._tensors_:
             return
         self._launches_ = Launches(self, self._tensors_[0].value.dtype, self._clipping or None)
+        self._sums_or_clips_ = bool(self._clipping) or any(tensor.total for tensor in self._tensors_)
         # The kernels are built now, because if a build fails in `initialize`, another device can be tried.
         self._launches_.prepare_sums(self._unfrozen_tensors())
         self._launches_.prepare(
@@ -127,13 +128,14 @@ class Updater(AcceleratedUnit):
     def ocl_run(self) -> None:
         if not self._tensors_:
             return
-        tensors = self._unfrozen_tensors()
         self._sum_over_peers()
+        # Most runs neither sum nor clip gradients, and on a small net even listing the tensors would show.
+        tensors = self._unfrozen_tensors() if self._sums_or_clips_ else ()
         self._launches_.add_gradients(tensors, *self._count_minibatch())
         if not self._is_update_due():
             return
         scale = self._end_accumulation()
-        if self._clipping and tensors:
+        if tensors and self._clipping:
             self._launches_.measure_norm(tensors, scale, float(self.clip_norm or math.inf))
         self._launches_.update(self._prepare_steps(scale))
 
@@ -200,12 +202,13 @@ class Updater(AcceleratedUnit):
 
     def _prepare_steps(self, gradient_scale: float) -> Iterator[tuple[Tensor, Step]]:
         """Yield each learning tensor with its present coefficients, and count Adam's steps."""
+        clip_value = float(self.clip_value or 0)
         for layer in self._layers_:
             if not layer.unit.is_frozen_now:
                 layer.follow_settings()
                 adam_step = self._count_adam_step(layer)
                 for tensor in layer.tensors:
-                    yield tensor, tensor.step(adam_step, gradient_scale, float(self.clip_value or 0))
+                    yield tensor, tensor.step(adam_step, gradient_scale, clip_value)
 
     def _count_adam_step(self, layer: LayerTensors) -> int:
         """Count a step of Adam on `layer`, and return its number from 1, or 0 for another optimizer."""

@@ -210,23 +210,24 @@ class EvaluatorBase(AcceleratedUnit):
         return None
 
     def run(self) -> None:
-        if len(self._pending_) == len(self.records_) or self.scorer_.is_full:
+        capacity = len(self.records_)
+        if len(self._pending_) == capacity or self.scorer_.is_full:
             self.fetch_records()
         self._backend_run_()
         slot = len(self._pending_)  # This is the step's index in `records_`.
-        size, _ = self._size_and_scale()
+        size, training = self._row_count(), bool(self.training)
         if self._weighted_mean_ is not None:
             self._weighted_mean_(slot, size, self._unweighted_scale())
         # The finder is made in the first step, when the gradient units have their arrays too.
         if self._nan_finder_ is None:
             self._nan_finder_ = NanFinder(self)
         self._nan_finder_.scan(slot, size)
-        self._pending_.append(bool(self.training))
-        if not (self.training and self._loader_is_training):
+        self._pending_.append(training)
+        if not (training and self._loader_is_training):
             self.scorer_.queue_step((self.output, self.labels_or_target), size)
-        if self.training and self.fetches_after_backward_:
+        if training and self.fetches_after_backward_:
             return
-        if slot + 1 == len(self.records_) or (
+        if slot + 1 == capacity or (
             slot + 1 >= _MIN_PENDING_STEPS and perf_counter() - self._fetched_at_ > _SECONDS_BETWEEN_FETCHES
         ):
             self.fetch_records()
@@ -353,15 +354,17 @@ class EvaluatorBase(AcceleratedUnit):
 
     # Helpers for subclasses
 
+    def _row_count(self) -> int:
+        """Return how many rows hold samples."""
+        return len(self.output) if (size := self.batch_size) is None else size
+
     def _size_and_scale(self) -> tuple[int, float]:
         """Return how many rows hold samples, and the factor by which the subclass scales their gradients."""
-        size = len(self.output) if self.batch_size is None else self.batch_size
-        return size, self._unweighted_scale() if self._weighted_mean_ is None else 1.0
+        return self._row_count(), self._unweighted_scale() if self._weighted_mean_ is None else 1.0
 
     def _unweighted_scale(self) -> float:
         """Return the factor of the gradients in a mean in which all samples count alike."""
-        size = len(self.output) if self.batch_size is None else self.batch_size
-        return 1 / (self.total_batch_size or size or 1) if self.mean else 1.0
+        return 1 / (self.total_batch_size or self._row_count() or 1) if self.mean else 1.0
 
     def _clear_step_records(self) -> np.ndarray:
         """Mark all of this step's records as not counting, and return them for `numpy_run` to fill."""
