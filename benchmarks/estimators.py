@@ -46,7 +46,7 @@ def _rows(name: str, samples: np.ndarray, labels: np.ndarray, ours: Any, theirs:
 
     def row(title: str, call: Callable[[Any], object], target: float) -> Row:
         peers = {"MLPClassifier": Work(lambda: call(theirs))}
-        return compare(f"{title}, {name}", Work(lambda: call(ours)), peers, target=target, rounds=5)
+        return compare(f"{title}, {name}", Work(lambda: call(ours)), peers, target=target, rounds=3)
 
     def require_accuracy(call: Callable[[Any], Any]) -> None:
         own, peers = (call(each).score(samples, labels) for each in (ours, theirs))

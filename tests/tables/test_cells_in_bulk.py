@@ -9,7 +9,8 @@ import pytest
 
 from veles_lite.error import LoaderError
 from veles_lite.loader.findings import Findings
-from veles_lite.loader.formats.tables import cells, records
+from veles_lite.loader.formats.tables import cells, records, text_column
+from veles_lite.loader.formats.tables import table as table_module
 from veles_lite.loader.formats.tables.files import read_table
 from veles_lite.loader.formats.tables.options import TableOptions
 from veles_lite.loader.formats.tables.parsing import Request
@@ -105,3 +106,18 @@ def test_unusual_rows_between_blocks_are_read_and_numbered_rightly(tmp_path, mon
         lines[899] = line
         with pytest.raises(LoaderError, match=message):
             read(tmp_path / "towns.csv", end.join(lines))
+
+
+def test_long_columns_are_parsed_in_threads_and_chunks_like_short_ones(tmp_path, monkeypatch):
+    monkeypatch.setattr(text_column, "_CHUNK_CELLS", 100)
+    monkeypatch.setattr(table_module, "_MIN_ROWS_FOR_THREADS", 100)
+    lines = ["a\tb", *(f"{n}\t{-n}" for n in range(2, 1001))]
+    lines[749] = "NA\t1,200"
+    table, _ = read(tmp_path / "long.tsv", "\n".join(lines))
+    with pytest.raises(LoaderError, match="row 750, column 'b': '1,200' may have decimals or thousands"):
+        table.infer_decimal_mark(table.names)
+    lines[899] = "0,5\t-900"
+    table, _ = read(tmp_path / "long.tsv", "\n".join(lines))
+    table.infer_decimal_mark(table.names)
+    rows = np.column_stack(table.numbers_of(table.names))[[747, 748, 898]]
+    np.testing.assert_array_equal(rows, [[749, -749], [np.nan, 1.2], [0.5, -900]])

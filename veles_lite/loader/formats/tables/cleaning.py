@@ -48,7 +48,7 @@ class _Summed:
 def without_totals(table: Table, findings: Findings) -> Table:
     """Return the table without a first row, or last rows, that hold the sums or means of the others."""
     names = [name for name in table.names[:_COLUMNS_SUMMED] if table.cell_type(name) == "number"]
-    columns = [_Summed(table.numbers(name)) for name in names]
+    columns = list(map(_Summed, table.numbers_of(names)))
     count = len(table)
     # Each candidate is a slice of the data rows and a range of the rows that may be their totals.
     candidates = [(slice(end), range(end, count)) for end in range(max(3, count - _MAX_TOTALS), count)]

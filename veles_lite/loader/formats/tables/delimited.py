@@ -73,10 +73,11 @@ def read(file: File, request: Request) -> Table:
 def working_bytes(upload: Upload) -> int:
     """Estimate the memory for reading `upload`.
 
-    At worst, each cell briefly becomes a Python string of about 80 bytes.
+    At worst, each cell briefly becomes a Python string of about 80 bytes. Finding a quotation mark's
+    place takes up to 40.
     """
     cells = sum(upload.content.count(mark.encode()) for mark in (*_DELIMITERS, "\n", "\r"))
-    return 80 * cells + 8 * len(upload.content)
+    return 80 * cells + 40 * upload.content.count(b'"') + 8 * len(upload.content)
 
 
 class _Evidence(NamedTuple):

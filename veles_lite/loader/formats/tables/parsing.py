@@ -105,7 +105,8 @@ def read_text(file: File, request: Request) -> tuple[bytes, str]:
     if encoding is None:
         raise LoaderError(f"{file} is not a text table, or is in an unusual encoding. {advice}")
     try:
-        text = data if is_ascii and encoding == "ascii" else data.decode(encoding).encode()
+        decoded = "" if is_ascii and encoding == "ascii" else data.decode(encoding)
+        text = data if encoding.lower() in ("ascii", "utf-8", "utf-8-sig") else decoded.encode()
     except UnicodeError:
         raise LoaderError(f"{file} is damaged, or not in the encoding {encoding}. {advice}") from None
     if b"\0" in text:

@@ -19,7 +19,7 @@ from veles_lite.loader.formats.tables.cells import WHITESPACE, is_number
 from veles_lite.loader.formats.tables.sheet import Block, Row
 
 #: A block has about this many bytes, so that the arrays made of it stay in the cache.
-_BLOCK_BYTES = 1 << 18
+_BLOCK_BYTES = 1 << 19
 _REST_OF_LINE = re.compile(rb"[^\r\n]*+\r?\n?")
 _NEWLINE, _QUOTE = b'\n"'
 
@@ -107,6 +107,8 @@ def _cut_plain_lines(data: bytes, delimiter: int, width: int) -> tuple[bytes, np
 
     A plain line has `width` cells. Its quotation marks enclose whole cells, or are doubled within those.
     """
+    if len(data) > 2 * _BLOCK_BYTES:  # The arrays for one endless line could exhaust the memory.
+        return None
     if b"\r" in data:
         data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
     data = data if data.endswith(b"\n") else data + b"\n"

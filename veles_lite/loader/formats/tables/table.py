@@ -8,12 +8,14 @@ import functools
 import itertools
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from veles_lite.error import LoaderError
+from veles_lite.loader.formats.dataset import usable_cores
 from veles_lite.loader.formats.files import File
 from veles_lite.loader.formats.tables import cells
 from veles_lite.loader.formats.tables.cells import MISSING, normalise_text
@@ -32,6 +34,8 @@ from veles_lite.tasks.classes import are_whole
 
 #: A column's type is judged from a sample of about this many cells.
 _CELLS_EXAMINED = 200
+#: With shorter columns, or with more threads, they would mostly wait for Python's lock.
+_MIN_ROWS_FOR_THREADS, _MAX_THREADS = 1 << 15, 4
 #: A column with more distinct values does not look like classes.
 _MAX_CLASSES = 100
 _OTHER_MARK = {".": ",", ",": "."}
@@ -192,6 +196,13 @@ class Table:
             self._numbers[name, unit] = self._parse(name, unit)
         return self._numbers[name, unit]
 
+    def numbers_of(self, names: Sequence[str]) -> list[np.ndarray]:
+        """Return the `numbers` of several columns. Long ones are parsed on several cores."""
+        if len(self) < _MIN_ROWS_FOR_THREADS:
+            return list(map(self.numbers, names))
+        with ThreadPoolExecutor(min(_MAX_THREADS, usable_cores())) as pool:
+            return list(pool.map(self.numbers, names))
+
     def cell_type(self, name: str) -> str | None:
         """Return what most cells of a column hold, in the terms of `cells.cell_type`."""
         if name not in self._cell_types:
@@ -220,8 +231,7 @@ class Table:
         self.decimal = default or ("," if self.delimiter == ";" else ".")
         self._numbers.clear()
         names = [name for name in names if self.cell_type(name) == "number"]
-        for name in names:
-            self.numbers(name)
+        self.numbers_of(names)
         candidates = [name for name in names if name in self._with_other_mark]
         suspect = next(self._numbers_containing(candidates, _OTHER_MARK[self.decimal]), None)
         if suspect is None:  # The other mark does not occur.

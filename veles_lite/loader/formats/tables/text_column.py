@@ -21,8 +21,8 @@ SEPARATOR = "\0"
 WINDOW = 64
 #: With fewer cells than this, a loop in Python is quicker than NumPy's many calls.
 FEW_CELLS = 64
-#: NumPy works on this many cells at a time, so that its temporary arrays stay in the cache.
-_CHUNK_CELLS = 1 << 15
+#: NumPy works on this many cells at a time, which bounds its temporary arrays.
+_CHUNK_CELLS = 1 << 16
 #: A data frame's strings may hold lone surrogates, which have to come back unchanged.
 _ERRORS = "surrogatepass"
 #: For each count of bytes from 0 to 8, the mask of that many first bytes in a word.
@@ -108,9 +108,8 @@ class TextColumn:
     def texts(self, rows: np.ndarray | slice | list[int] = slice(None)) -> list[str]:
         """Return the cells of some rows as stripped text."""
         data, (_, starts, ends) = self.data.data, self.spans(rows)
-        pieces = [data[start:end] for start, end in zip(starts.tolist(), ends.tolist(), strict=True)]
-        texts = SEPARATOR.encode().join(pieces).decode(errors=_ERRORS).split(SEPARATOR) if pieces else []
-        return [text.strip(WHITESPACE) for text in texts]
+        bounds = zip(starts.tolist(), ends.tolist(), strict=True)
+        return [str(data[start:end], "utf-8", _ERRORS).strip(WHITESPACE) for start, end in bounds]
 
     def factorize(self) -> Factors:
         """Return the distinct stripped texts, in the order of their first appearance, and each cell's."""
