@@ -288,19 +288,21 @@ class Table:
     def _parse(self, name: str, unit: str) -> np.ndarray:
         if not isinstance(column := self.columns[name], TextColumn):
             return column.astype(float)
-        if unit or len(self) < FEW_CELLS:
-            return self._parse_each(name, column, unit)
-        values = plain_numbers(column, self.decimal)
+        if len(self) < FEW_CELLS:
+            return self._parse_each(name, column.texts(), unit)
+        values = np.full(len(self), np.inf) if unit else plain_numbers(column, self.decimal)
         if (is_left := np.isinf(values)).any():
-            values[is_left] = self._parse_each(name, column.take(is_left), unit)
+            texts, codes = column.take(is_left).factorize()
+            values[is_left] = self._parse_each(name, texts, unit)[codes]
         return values
 
-    def _parse_each(self, name: str, column: TextColumn, unit: str) -> np.ndarray:
-        """Parse each distinct cell of `column`, which has some rows of the column `name`."""
-        texts, codes = column.factorize()
+    def _parse_each(self, name: str, texts: list[str], unit: str) -> np.ndarray:
+        """Parse some cells of the column `name` one by one."""
         if _OTHER_MARK[self.decimal] in "".join(texts):
             self._with_other_mark.add(name)
-        return np.array([cells.number(text, self.decimal, unit) for text in texts])[codes]
+        elif not unit and cells.are_plain_numbers(texts):
+            return np.array([float(text.replace(",", ".")) for text in texts])
+        return np.array([cells.number(text, self.decimal, unit) for text in texts])
 
 
 def refuse_duplicate_names(names: Iterable[str], who: object) -> None:

@@ -60,9 +60,9 @@ class Spans(NamedTuple):
         return Spans(data, starts, ends)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False, slots=True)
 class TextColumn:
-    """The cells of a column. Indexing gives one as stripped text."""
+    """The cells of a column."""
 
     #: The bytes of the cells, which all columns of a file share.
     data: np.ndarray
@@ -84,9 +84,6 @@ class TextColumn:
 
     def __len__(self) -> int:
         return len(self.origins)
-
-    def __getitem__(self, index: int) -> str:
-        return self.texts([index])[0]
 
     def take(self, rows: np.ndarray | slice) -> TextColumn:
         """Return the cells of some rows."""
