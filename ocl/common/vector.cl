@@ -30,6 +30,7 @@
 #endif
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define PLUS(a, b) ((a) + (b))
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
 
 /* PoCL compiles a kernel for the nearest processor that its LLVM knows, which can mean AVX2 and half the
@@ -95,6 +96,11 @@ typedef JOIN(mask_lane, WIDTH) mask;
 #define TO_MASK(v) CONVERT(v, mask_lane)
 #endif
 
+/* Whether a vec is the 8 floats of an AVX2 register, on a compiler that takes that processor's instructions. */
+#if WIDTH == 8 && sizeof_dtype == 4 && !GPU_PROFILE && defined(__clang__) && defined(__AVX2__)
+#define IS_AVX2_VECTOR 1
+#endif
+
 /* LOAD and STORE access a vector at any element of a global array. On a GPU, only an aligned vector takes a
  * single instruction, so the built-in kernels keep theirs aligned there. */
 #if GPU_PROFILE && ALL_BUILT_IN
@@ -131,6 +137,13 @@ typedef ivec __attribute__((aligned(4))) loose_ivec;
 #define LANES_8 (ivec)(0, 1, 2, 3, 4, 5, 6, 7)
 #define LANES_16 (ivec)(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15)
 #define LANES (JOIN(LANES_, WIDTH))
+
+/* NARROW_n reduces the n lanes of a vector to one value, by halving it repeatedly. */
+#define NARROW_1(OP, v, result) result = v;
+#define NARROW_2(OP, v, result) result = OP(v.lo, v.hi);
+#define NARROW_4(OP, v, result) const JOIN(dtype, 2) two = OP(v.lo, v.hi); NARROW_2(OP, two, result)
+#define NARROW_8(OP, v, result) const JOIN(dtype, 4) four = OP(v.lo, v.hi); NARROW_4(OP, four, result)
+#define NARROW_16(OP, v, result) const JOIN(dtype, 8) eight = OP(v.lo, v.hi); NARROW_8(OP, eight, result)
 
 /* An axis of `length` >= WIDTH is covered by VECTORS(length) vectors. If the last one would run past the
  * end, it is moved back and overlaps the one before, so no loop is needed for a remainder. The same work-item

@@ -20,22 +20,28 @@ import numpy as np
 
 from veles_lite.accelerated_units import AcceleratedUnit
 from veles_lite.backends import Device
-from veles_lite.error import BadFormatError, MissingAttributeError
+from veles_lite.error import MissingAttributeError
 from veles_lite.memory import Array
 from veles_lite.net.fusion import UNFUSED, ChannelSums, Fusible, Fusion
 from veles_lite.net.layer import INPUT_PRECISIONS, Scaling, Shapes, inherited_traits
 from veles_lite.net.node import Node
-from veles_lite.net.onnx import FLOAT, FLOAT16, Builder
+from veles_lite.net.onnx import Builder, with_rounding
 from veles_lite.net.value import Value
 from veles_lite.settings import one_of, setting
 from veles_lite.workflow import Workflow
 from veles_lite.znicz.activation_functions import Activation
 from veles_lite.znicz.bases.activated import Activated
 from veles_lite.znicz.compute.formula.producers import Producer, batch_argument
-from veles_lite.znicz.compute.product import depthwise, passes
+from veles_lite.znicz.compute.product import depthwise_lines, passes
 from veles_lite.znicz.compute.product.deltas import Deltas, ErrorScale, fused_deltas, rounded_errors
 from veles_lite.znicz.compute.product.geometry import Geometry
-from veles_lite.znicz.compute.product.spec import Choice, PassSpec
+from veles_lite.znicz.compute.product.spec import (
+    ROUNDED_TYPES,
+    Choice,
+    PassSpec,
+    require_float32_if_rounded,
+    rounded,
+)
 from veles_lite.znicz.gradient_base import GradientDescentBase
 
 __all__ = ["FilterGradient", "FilterLayer"]
@@ -116,7 +122,7 @@ class _FilterUnit(PassRunner, Fusible):
             shape = self.geometry_.output_shape
         else:
             return False
-        return self._can_use_line_kernels(fusion) and depthwise.can_inline(producer, shape)
+        return self._can_use_line_kernels(fusion) and depthwise_lines.can_inline(producer, shape)
 
     def _can_use_line_kernels(self, fusion: Fusion) -> bool:
         """Return whether the layer suits the depthwise kernels that work on a line of pixels at a time.
@@ -125,11 +131,7 @@ class _FilterUnit(PassRunner, Fusible):
         """
         if self.algorithm not in ("auto", "depthwise") or fusion.sums_read is not None:
             return False
-        return (
-            self.geometry_.is_depthwise
-            and bool(self.pass_specs())
-            and depthwise.has_line_kernels(self._spec("forward"))
-        )
+        return depthwise_lines.has_line_kernels(self._spec("forward")) and bool(self.pass_specs())
 
     def _required_algorithm(self) -> str:
         # A fused depthwise layer must use the line kernels, whatever a snapshot or tuning has chosen.
@@ -137,14 +139,14 @@ class _FilterUnit(PassRunner, Fusible):
 
     def _spec(self, kind: str, activation: Activation | None = None) -> PassSpec:
         """Return the description of the pass `kind`, from which its kernels are chosen and built."""
-        is_float16, activation = self.input_precision == "float16", activation or Activation()
+        precision, activation = self.input_precision, activation or Activation()
         return PassSpec(
-            self, kind, self.geometry_, self.input.dtype, is_float16, activation, weights=self.weights
+            self, kind, self.geometry_, self.input.dtype, precision, activation, weights=self.weights
         )
 
     def _round_operand(self, values: np.ndarray) -> np.ndarray:
         """Return an operand with the rounding that `input_precision` asks for."""
-        return values.astype(np.float16).astype(values.dtype) if self.input_precision == "float16" else values
+        return rounded(values, self.input_precision)
 
     def _output_shape(self) -> tuple[int, ...]:
         """Return the shape of the layer's output as NHWC images."""
@@ -192,10 +194,7 @@ class FilterLayer(Activated, _FilterUnit):
         return "weights" not in self.data_links or bool(self.weights)
 
     def allocate_arrays(self, shapes: Shapes) -> None:
-        if self.input_precision == "float16" and self.input.dtype != np.float32:
-            raise BadFormatError(
-                f"input_precision='float16' of {self} needs float32, not {self.input.dtype}."
-            )
+        require_float32_if_rounded(self, self.input_precision, self.input.dtype)
         g = self.geometry_ = self.geometry_for(*map(Value.of, self.input_arrays()))
         fan_in, fan_out = g.depth, g.taps * g.group_filters
         if self.is_transposed:
@@ -229,8 +228,8 @@ class FilterLayer(Activated, _FilterUnit):
         return is_plain and passes.takes_addend(self._spec(self._kind), self.algorithm)
 
     def with_scaling(self, node: Node, scaling: Scaling) -> Node | None:
-        # Scaled weights would round differently to float16, so such a layer takes no scaling.
-        if self.input_precision == "float16" or not node.state:
+        # Scaled weights would round differently, so a layer that rounds them takes no scaling.
+        if self.input_precision in ROUNDED_TYPES or not node.state:
             return None
         weights, (scale, shift, activation) = node.state["weights"], scaling
         state = {
@@ -265,8 +264,7 @@ class FilterLayer(Activated, _FilterUnit):
 
     def _onnx_operands(self, graph: Builder, x: str) -> tuple[str, np.ndarray, list[np.ndarray]]:
         """Return the input and the weights as the layer rounds them, and a list with its bias, if any."""
-        if self.input_precision == "float16":
-            x = graph.node("Cast", graph.node("Cast", x, to=FLOAT16), to=FLOAT)
+        x = with_rounding(graph, x, self.input_precision)
         return x, self._round_operand(self.weights.mem), [self.bias.mem] if self.bias else []
 
 
@@ -313,13 +311,13 @@ class FilterGradient(GradientDescentBase, _FilterUnit):
         if self.current_batch_size < len(deltas):
             deltas = deltas.copy()
             deltas[self.current_batch_size :] = 0
-        rounded = rounded_errors(deltas) if self.input_precision == "float16" else deltas
+        errors = rounded_errors(deltas) if self.input_precision == "float16" else self._round_operand(deltas)
         if self.need_err_input:
             weights = self._round_operand(self.weights.mem)
-            self.err_input.assign(g.numpy_pass(self._kind, rounded, weights).reshape(self.input.shape))
+            self.err_input.assign(g.numpy_pass(self._kind, errors, weights).reshape(self.input.shape))
         if self.need_gradient_weights:
             x = self._round_operand(self.input.mem)
-            operands = (rounded, x) if self.is_transposed else (x, rounded)
+            operands = (errors, x) if self.is_transposed else (x, errors)
             self.gradient_weights.assign(g.numpy_pass("gradient", *operands).reshape(self.weights.shape))
             if self.bias:
                 self.gradient_bias.assign(deltas.reshape(-1, deltas.shape[-1]).sum(axis=0))
@@ -364,7 +362,7 @@ class FilterGradient(GradientDescentBase, _FilterUnit):
 
     def can_sum(self, array: Array, sums: ChannelSums, fusion: Fusion) -> bool:
         """The line kernels can compute the sums of the backward pass, if they can inline each factor."""
-        fits = all(depthwise.can_inline(factor, self.geometry_.input_shape) for factor in sums.factors)
+        fits = all(depthwise_lines.can_inline(factor, self.geometry_.input_shape) for factor in sums.factors)
         return bool(sums.factors) and fits and self._can_use_line_kernels(fusion)
 
     @property
@@ -384,10 +382,10 @@ class FilterGradient(GradientDescentBase, _FilterUnit):
 
     def _build(self, chosen: list[tuple[PassSpec, Choice]]) -> None:
         fusion, spec = self.fusion_ or UNFUSED, self._spec("gradient", self.activation)
-        self._lines_: depthwise.LinesBackward | None = None
+        self._lines_: depthwise_lines.LinesBackward | None = None
         is_depthwise = all(choice.algorithm == "depthwise" for _, choice in chosen)
         if is_depthwise and self._can_use_line_kernels(fusion):  # One kernel then gives all the gradients.
-            self._lines_ = depthwise.LinesBackward(spec)
+            self._lines_ = depthwise_lines.LinesBackward(spec, fusion)
             return
         super()._build(chosen)
         if fusion.sums_read is None:
@@ -398,7 +396,7 @@ class FilterGradient(GradientDescentBase, _FilterUnit):
             ErrorScale(spec, self._output_shape(), self._result_arrays()) if spec.rounds_to_float16 else None
         )
 
-    def _run_line_kernel(self, kernel: depthwise.LinesBackward, gradient_bias: Array | None) -> None:
+    def _run_line_kernel(self, kernel: depthwise_lines.LinesBackward, gradient_bias: Array | None) -> None:
         operands = {
             "input": self.input,
             "weights": self.weights,
