@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 import subprocess
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -16,6 +17,7 @@ from tests.support import assert_close, needs_program
 from tests.tasks.folders import scene
 from veles_lite import load_model, save_model
 from veles_lite.net import Net
+from veles_lite.serving.predict_route import _json_records
 
 ROWS = [{"<b>town</b>": "Köln", "size": 1.5}, {"size": 7, "<b>town</b>": "<script>"}]
 CSV = "<b>town</b>,size\nKöln,1.5\n<script>,7\n"
@@ -170,3 +172,22 @@ IMAGE = saved(np.zeros((8, 8, 3), np.uint8))
 def test_a_bad_request_is_told_why(served, kind, request_, status, words):
     reply = served(kind)[0].ask("/predict", *request_)
     assert reply.status == status and words in reply.json["error"], reply.body
+
+
+def test_many_rows_keep_their_order_whether_their_numbers_are_text_or_not(served):
+    server, model = served("table")
+    rows = [{"<b>town</b>": "Köln", "size": n / 8 if n % 2 else n // 8} for n in range(100)]
+    reply = server.ask("/predict", rows)
+    assert_close(outputs(reply), model.predict(pd.DataFrame(rows)), 1e-5)
+    assert reply.body == server.ask("/predict", [row | {"size": str(row["size"])} for row in rows]).body
+    for size in (10**400, True):
+        reply = server.ask("/predict", [rows[0], rows[0] | {"size": size}])
+        assert reply.status == 400 and "row 1, column 'size'" in reply.json["error"]
+
+
+def test_small_answers_become_json_in_pieces():
+    task = SimpleNamespace(served=lambda answer, frame: {"output": answer})
+    samples = SimpleNamespace(names=list("abcdefg"), frames=[None] * 7, task=task)
+    pieces = [*_json_records(samples, np.arange(5), 0, 2), *_json_records(samples, np.arange(5, 7), 5, 2)]
+    records = json.loads(b"[" + b"".join(pieces) + b"]")
+    assert records == [{"input": name, "output": n} for n, name in enumerate("abcdefg")]

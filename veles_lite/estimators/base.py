@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import inspect
 import math
 import os
 from collections.abc import Callable, Iterator, Sequence, Sized
@@ -147,11 +146,17 @@ class NetEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
         for name in [name for name in vars(self) if name.endswith("_") or name == "_trained"]:
             delattr(self, name)
 
+    @classmethod
+    @functools.cache
+    def _parameter_names(cls) -> dict[str, str]:
+        """Return the names of the estimator's parameters, by the workflow's names for them."""
+        return {_SETTINGS.get(name, name): name for name in cls._get_param_names()}
+
     @contextlib.contextmanager
     def _sklearn_errors(self) -> Iterator[None]:
         """Have errors name the estimator's parameters, and raise them as `ValueError` for scikit-learn."""
         try:
-            with Parameters(_parameter_names(type(self))).in_use():
+            with Parameters(self._parameter_names()).in_use():
                 yield
         except UserError as error:
             raise ValueError("\n".join([str(error), *getattr(error, "__notes__", ())])) from error
@@ -285,7 +290,7 @@ class NetEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
     def _conditions(self, problem: Problem) -> list[Any]:
         """Return all that the workflow of a later call depends on, apart from its arrays."""
         # Text reveals edits in place. The layers and the pipeline matter only in the first call.
-        names = set(_parameter_names(type(self)).values()) - {"layers", "pipeline", "random_state", "device"}
+        names = set(self._parameter_names().values()) - {"layers", "pipeline", "random_state", "device"}
         given = [repr(getattr(self, name)) for name in sorted(names)]
         # Class weights such as "balanced" depend on the batch, so no two calls are alike.
         batch = object() if isinstance(problem.evaluator_config.get("class_weights"), str) else None
@@ -386,12 +391,6 @@ class NetEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
             samples = self._validate_like_training(X)
             model = self._models.for_samples(_count(samples))
             return model.predict(samples), model
-
-
-@functools.cache
-def _parameter_names(estimator_class: Any) -> dict[str, str]:
-    """Return the names of an estimator's parameters, by the workflow's names for them."""
-    return {_SETTINGS.get(name, name): name for name in inspect.signature(estimator_class).parameters}
 
 
 def _count(samples: Any) -> int:

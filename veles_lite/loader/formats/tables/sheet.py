@@ -161,9 +161,7 @@ class _Body:
         short_row = None  # The number and the width of the earliest row that lacks the present column.
         for index, (title, column) in enumerate(zip(titles, own_columns, strict=False)):
             name = title or f"column {index + 1 - len(blank)}"
-            if not (
-                title or column[0] or any(any(column.take(x).factorize().texts) for x in column.chunks())
-            ):
+            if not title and column.is_blank():
                 name = f"empty column {index + 1}"
                 blank.add(name)
             if not title:

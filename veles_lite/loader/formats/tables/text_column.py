@@ -108,6 +108,12 @@ class TextColumn:
         bounds = zip(starts.tolist(), ends.tolist(), strict=True)
         return [str(data[start:end], "utf-8", _ERRORS).strip(WHITESPACE) for start, end in bounds]
 
+    def is_blank(self) -> bool:
+        """Return whether no cell holds more than white space."""
+        return not (
+            any(self.texts([0])) or any(any(self.take(rows).factorize().texts) for rows in self.chunks())
+        )
+
     def factorize(self) -> Factors:
         """Return the distinct stripped texts, in the order of their first appearance, and each cell's."""
         if len(self) < FEW_CELLS:
