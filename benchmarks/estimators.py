@@ -27,7 +27,7 @@ def rows(device: OpenCLDevice) -> Iterator[Row]:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)
         yield from _rows("digits", *load_digits(return_X_y=True), *_rivals(device, (100,), 32, epochs=20))
-        yield from _rows("20,000 x 40", *table, *_rivals(device, (256, 128), 200, epochs=5))
+        yield from _rows("large table", *table, *_rivals(device, (256, 128), 200, epochs=5))
 
 
 def _rivals(device: OpenCLDevice, widths: tuple[int, ...], batch: int, epochs: int) -> tuple[Any, Any]:
