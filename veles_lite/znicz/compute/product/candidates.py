@@ -33,7 +33,7 @@ _DIRECT_BLOCKS = {32: ((6, 4), (5, 4), (8, 2), (4, 4), (1, 4)), 16: ((6, 2), (4,
 #: The numbers of steps to try for a tile of the direct product, the best first.
 _CHUNKS = (512, 256, 1024)
 #: A gradient packs its left operand again for each tile, so it prefers tiles with fewer steps and more
-#: columns. The second list is for a gradient whose sum is split among the cores.
+#: columns. The second list is for a small gradient whose sum is split among the cores.
 _GRADIENT_CHUNKS = (256, 128, 512)
 _SPLIT_GRADIENT_CHUNKS = (128, 64, 256)
 #: The same for a product in pairs, by whether it is a gradient. None may exceed `pairs.MOST_DEPTH`.
@@ -42,6 +42,8 @@ _PAIR_CHUNKS = {False: (512, 256), True: (256, 512, 128)}
 _PAIR_COST, _NARROWING_COST = 0.82, 14
 #: In pairs, starting and storing a register block costs as much as this many steps.
 _PAIR_OVERHEAD_STEPS = 16
+#: From this many steps for each core on, adding up the cores' parts costs little beside computing them.
+_LONG_SUM_STEPS = 512
 #: The part of a core's second-level cache that is safe to count on.
 _CACHE_BYTES = 768 * 1024
 #: The cost of transforming one vector of a Winograd tile.
@@ -186,31 +188,37 @@ def _rate_cpu_products(spec: PassSpec) -> _Rated:
     splits, chunks = 1, _CHUNKS
     if spec.kind == "gradient":
         # Where the filters are small beside the images, each core sums over its own share of the images.
-        # The partial gradients are then cheap to add.
-        if 3 * cores * g.filters * g.depth < g.pixels * min(g.depth, g.filters):
+        # The partial gradients are then cheap to add. Cores that share the rows of one gradient prefetch each
+        # other's cache lines, so long sums are split for larger filters too.
+        core_pixels, longer_side = g.pixels / cores, max(g.depth, g.filters)
+        is_small = 3 * longer_side < core_pixels
+        if is_small or (core_pixels >= _LONG_SUM_STEPS and longer_side < 2 * core_pixels):
             splits = max(1, min(cores, g.pixels // _LEAST_SPLIT_STEPS))
-        chunks = _SPLIT_GRADIENT_CHUNKS if splits > 1 else _GRADIENT_CHUNKS
+        chunks = _SPLIT_GRADIENT_CHUNKS if splits > 1 and is_small else _GRADIENT_CHUNKS
     for algorithm, blocks, rows, columns, steps in _product_shapes(spec):
+        rated = []
         for index, (step_cost, choice) in enumerate(_rate_direct_blocks(spec, rows, columns)):
             cost = blocks * step_cost * (steps + _BLOCK_OVERHEAD_STEPS)
-            if index > 0:  # The first block is the default.
-                cost = _TIE_BREAK * cost + _BUILD_COST
+            is_default = index == 0
+            rated.append((cost if is_default else _TIE_BREAK * cost + _BUILD_COST, choice, chunks))
+        if algorithm == "direct" or g.taps == 1:  # Pairs need A's rows or its steps to lie side by side.
+            for step_cost, choice in _rate_pairs(spec, rows, columns):
+                cost = blocks * step_cost * (steps + _PAIR_OVERHEAD_STEPS)
+                rated.append((cost, choice, _PAIR_CHUNKS[spec.kind == "gradient"]))
+        for cost, choice, sizes in rated:
             if algorithm == "thin":  # This algorithm pads the images and transposes its result, unvectorised.
                 padded_copy = 0 if g.with_padding_included() == g else math.prod(g.input_shape)
                 cost += 4 * g.filters * g.depth + padded_copy
-            for rank, chunk in enumerate(chunks):
+            for rank, chunk in enumerate(sizes):
                 yield cost * _TIE_BREAK**rank, choice.changed(algorithm=algorithm, chunk=chunk, splits=splits)
-        if algorithm == "direct":
-            for step_cost, choice in _rate_pairs(spec, rows, columns):
-                for rank, chunk in enumerate(_PAIR_CHUNKS[spec.kind == "gradient"]):
-                    cost = blocks * step_cost * (steps + _PAIR_OVERHEAD_STEPS) * _TIE_BREAK**rank
-                    yield cost, choice.changed(chunk=chunk, splits=splits)
 
 
 def _rate_pairs(spec: PassSpec, rows: int, columns: int) -> _Rated:
     """Rate the products in pairs of 16-bit values, by the cost of one step over `rows` by `columns` sums."""
     for arithmetic, width in pairs.forms(spec):
-        if columns < 2 * width:
+        # With few channels, the steps of A do not fill a vector, and would be gathered one by one.
+        has_few_channels = spec.geometry.group_channels * spec.geometry.x.taps < 2 * width
+        if columns < 2 * width or has_few_channels:
             continue
         choice = Choice("direct", width, rows=4, columns=width // 4, arithmetic=arithmetic)
         vectors = ceil_div(columns, width)
