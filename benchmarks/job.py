@@ -1,34 +1,19 @@
 """The whole ``mnist`` job as a process, with a warm kernel cache, against the same job in PyTorch."""
 
 import json
-import statistics
-import subprocess
-import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
 from benchmarks import peer
+from benchmarks.processes import compare_processes, run_python
 from benchmarks.timing import Row
 from veles_lite.backends import OpenCLDevice
 from veles_lite.datasets import MNIST
 
 _ROUNDS = 3
-# A child starts with its parent's peak memory, so a small process stands between this one and the job.
-_MEASURE = (
-    "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True); "
-    "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
-)
-
-
-class _Run(NamedTuple):
-    seconds: float
-    megabytes: float
-    printed: list[str]
 
 
 def rows(device: OpenCLDevice, data: str | None = None) -> Iterator[Row]:
@@ -46,26 +31,11 @@ def rows(device: OpenCLDevice, data: str | None = None) -> Iterator[Row]:
             "result.json",
         ]
         theirs = [str(Path(__file__).with_name("mnist_pytorch.py")), source, peer.torch_device(device).type]
-        _run([*ours, "--epochs", "1"], folder)
-        mine, peers = zip(*[(_run(ours, folder), _run(theirs, folder)) for _ in range(_ROUNDS)], strict=True)
+        run_python([*ours, "--epochs", "1"], folder)
+        rounds = [(run_python(ours, folder), run_python(theirs, folder)) for _ in range(_ROUNDS)]
         accuracy = json.loads(Path(folder, "result.json").read_text())["test_accuracy"]
-    peer.require_agreement("mnist, test accuracy", accuracy, float(peers[0].printed[-1]), tolerance=0.01)
-    memory = "/".join(f"{max(run.megabytes for run in side):.0f}" for side in (mine, peers))
-    seconds = [statistics.median(run.seconds for run in side) for side in (mine, peers)]
-    ratios = [other.seconds / run.seconds for run, other in zip(mine, peers, strict=True)]
-    yield Row(f"Whole mnist job ({memory} MB at peak)", seconds[0], "channels-last", seconds[1], ratios, 1.6)
-
-
-def _run(arguments: list[str], folder: str) -> _Run:
-    started = time.perf_counter()
-    command = [sys.executable, "-c", _MEASURE, sys.executable, *arguments]
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
-    if done.returncode:
-        raise SystemExit(done.stderr)
-    *printed, peak = done.stdout.splitlines()
-    return _Run(
-        time.perf_counter() - started, int(peak) / (2**20 if sys.platform == "darwin" else 2**10), printed
-    )
+    peer.require_agreement("mnist, test accuracy", accuracy, float(rounds[0][1].printed[-1]), tolerance=0.01)
+    yield compare_processes("Whole mnist job", rounds, "channels-last", 1.6)
 
 
 def _full_sized_data(folder: Path) -> Path:
