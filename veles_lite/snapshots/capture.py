@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from veles_lite import __version__
 from veles_lite.engine.finding import first_unit, units_by_unique_name
 from veles_lite.error import ConfigError
@@ -56,7 +58,10 @@ def capture(workflow: Workflow, best: bool = False, notes: Mapping[str, Any] | N
     """Return the document of a snapshot of `workflow`. With `best`, its net has the best epoch's weights."""
     _require_initialized(workflow)
     units = units_by_unique_name(workflow)
+    # An array that two units share is named after the first, which must be its layer.
+    units = dict(sorted(units.items(), key=lambda item: isinstance(item[1], BestWeights)))
     states = {key: unit.get_state() for key, unit in units.items()}
+    _share_best_weights(states, units)
     return {
         "written_by": __version__,
         "seed": workflow.run_seed,
@@ -130,11 +135,33 @@ def _require_initialized(workflow: Workflow) -> None:
         raise ConfigError(f"{workflow} has no state to save yet: initialize it first.")
 
 
+def _share_best_weights(states: dict[str, dict[str, Any]], units: Mapping[str, Unit]) -> None:
+    """Where a best weight equals the present one, make both the same array, which a file holds only once."""
+    kept = _best_weights_in(states, units)
+    for key, unit in units.items():
+        for name, present in states[key].items():
+            best = kept.get(place := f"{unit.name}/{name}")
+            if (
+                isinstance(present, np.ndarray)
+                and isinstance(best, np.ndarray)
+                and _are_identical(present, best)
+            ):
+                kept[place] = present
+
+
+def _are_identical(a: np.ndarray, b: np.ndarray) -> bool:
+    return (a.shape, a.dtype) == (b.shape, b.dtype) and a.tobytes() == b.tobytes()
+
+
+def _best_weights_in(states: dict[str, dict[str, Any]], units: Mapping[str, Unit]) -> dict[str, Any]:
+    return next((states[key] for key, unit in units.items() if isinstance(unit, BestWeights)), {})
+
+
 def _with_best_weights(
     states: dict[str, dict[str, Any]], units: Mapping[str, Unit]
 ) -> dict[str, dict[str, Any]]:
     """Return `states` with each layer's state after the best epoch, if a `BestWeights` has kept it."""
-    kept = next((states[key] for key, unit in units.items() if isinstance(unit, BestWeights)), {})
+    kept = _best_weights_in(states, units)
     return states | {
         key: {name: kept.get(f"{unit.name}/{name}", value) for name, value in states[key].items()}
         for key, unit in units.items()

@@ -15,6 +15,14 @@ from veles_lite.error import ConfigError
 from veles_lite.memory import Array
 from veles_lite.mutable import Bool
 
+_READERS: dict[str, Callable[[Any], Any]] = {
+    "$float": float,
+    "$bytes": bytes.fromhex,
+    "$dict": dict,
+    "$set": set,
+    "$tuple": tuple,
+}
+
 
 class Encoder:
     """Encodes values, and collects the `tensors` that they refer to."""
@@ -65,27 +73,17 @@ class Encoder:
 
 def decode(value: Any, tensors: Mapping[str, np.ndarray]) -> Any:
     """Return the value that an `Encoder` turned into `value` and `tensors`."""
-    readers: dict[str, Callable[[Any], Any]] = {
-        "$tensor": tensors.__getitem__,
-        "$scalar": lambda name: tensors[name].reshape(())[()],
-        "$float": float,
-        "$bytes": bytes.fromhex,
-        "$dict": dict,
-        "$set": set,
-        "$tuple": tuple,
-    }
-
-    def read(item: Any) -> Any:
-        if isinstance(item, list):
-            return list(map(read, item))
-        if not isinstance(item, dict):
-            return item
-        if any(key.startswith("$") for key in item):
-            ((tag, inner),) = item.items()
-            return readers[tag](read(inner))
-        return {key: read(inner) for key, inner in item.items()}
-
-    return read(value)
+    if isinstance(value, list):
+        return [decode(item, tensors) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if not any(key.startswith("$") for key in value):
+        return {key: decode(item, tensors) for key, item in value.items()}
+    ((tag, inner),) = value.items()
+    inner = decode(inner, tensors)
+    if tag == "$tensor":
+        return tensors[inner]
+    return tensors[inner].reshape(())[()] if tag == "$scalar" else _READERS[tag](inner)
 
 
 def _unstorable_error(location: str, what: str) -> ConfigError:
