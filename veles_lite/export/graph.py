@@ -28,7 +28,8 @@ class Graph:
     def __init__(self) -> None:
         self.onnx = import_extra("onnx", "onnx", "Exporting to ONNX")
         self.nodes: list[Any] = []
-        self.constants: list[Any] = []
+        #: The arrays by name. They go into the model last, since protobuf copies whatever it is given.
+        self.constants: dict[str, np.ndarray] = {}
         #: For each image that has been transposed to channels first, the name of the result.
         self.planar_names: dict[str, str] = {}
         #: The name of the layer that is being added. The names of its nodes start with it.
@@ -54,7 +55,7 @@ class Graph:
         array = np.asarray(value)
         array = array.astype({"f": float_type, "b": bool}.get(array.dtype.kind, np.int64))
         name = f"{self.scope}/constant_{len(self.constants)}"
-        self.constants.append(self.onnx.numpy_helper.from_array(array, name))
+        self.constants[name] = array
         return name
 
 

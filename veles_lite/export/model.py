@@ -74,7 +74,7 @@ def write_onnx(members: Sequence[Trained], path: str | os.PathLike[str]) -> None
             count = graph.constant(float(len(answers)), np.float64 if gives_double else np.float32)
             answers = [graph.node("Div", graph.node("Sum", *answers), count)]
         graph.nodes.append(onnx.helper.make_node("Identity", answers, [end.name], end.name))
-    size = sum(len(constant.raw_data) + _OVERHEAD_PER_CONSTANT for constant in graph.constants)
+    size = sum(array.nbytes + _OVERHEAD_PER_CONSTANT for array in graph.constants.values())
     if size > _LARGEST_FILE:
         raise ExportError(f"The net takes {size:,} bytes, and an ONNX file holds {_LARGEST_FILE:,} at most.")
 
@@ -84,7 +84,7 @@ def write_onnx(members: Sequence[Trained], path: str | os.PathLike[str]) -> None
     onnx_inputs = list(map(value_info, inputs, input_types))
     onnx_outputs = [value_info(end, DOUBLE if gives_double else FLOAT) for end in first.outputs]
     model = onnx.helper.make_model(
-        onnx.helper.make_graph(graph.nodes, "net", onnx_inputs, onnx_outputs, graph.constants),
+        onnx.helper.make_graph(graph.nodes, "net", onnx_inputs, onnx_outputs),
         opset_imports=[onnx.helper.make_opsetid("", OPSET)],
         ir_version=_IR_VERSION,
         producer_name="veles_lite",
@@ -93,13 +93,19 @@ def write_onnx(members: Sequence[Trained], path: str | os.PathLike[str]) -> None
     onnx.helper.set_model_props(
         model, metadata(preprocessing) | {"signature": json.dumps(signature.to_stored())}
     )
+    for name, array in graph.constants.items():
+        element_type = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
+        data = array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes()
+        model.graph.initializer.add(name=name, dims=array.shape, data_type=element_type, raw_data=data)
+    content = model.SerializeToString()
+    del model, graph  # The checker makes copies of its own.
     try:
-        onnx.checker.check_model(model, full_check=True)
+        onnx.checker.check_model(content, full_check=True)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
         raise ExportError(f"ONNX's checker rejects the model: {str(error).strip()}") from None
     try:
         with replacing(Path(path).expanduser()) as temporary:
-            temporary.write_bytes(model.SerializeToString())
+            temporary.write_bytes(content)
     except OSError as error:
         raise ExportError(f"Cannot write {path}: {error.strerror}.") from error
 

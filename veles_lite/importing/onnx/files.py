@@ -58,10 +58,14 @@ class Tensors:
             if tensor.data_location == tensor.EXTERNAL:
                 data = self._external(tensor, label)
                 tensor = onnx.TensorProto(dims=shape, data_type=tensor.data_type, raw_data=data)
-            # A damaged shape must not make NumPy allocate more than the data could fill.
-            if min(shape, default=0) >= 0 and math.prod(shape) <= _MOST_NUMBERS_PER_BYTE * tensor.ByteSize():
-                self.count += math.prod(shape)
-                return onnx.numpy_helper.to_array(tensor)
+            # A damaged shape must not make NumPy allocate more than the data could fill. Raw floats are only
+            # reshaped, which spares them `ByteSize`, for which protobuf serialises the tensor.
+            is_raw = tensor.data_type == tensor.FLOAT and tensor.HasField("raw_data")
+            is_bounded = is_raw or math.prod(shape) <= _MOST_NUMBERS_PER_BYTE * tensor.ByteSize()
+            if min(shape, default=0) >= 0 and is_bounded:
+                array = onnx.numpy_helper.to_array(tensor)
+                self.count += array.size
+                return array
         except BadFormatError:
             raise
         except OSError as error:
