@@ -40,6 +40,9 @@ class Sizing:
     centering: Literal["floor", "round"] = "floor"
     #: The colour of any padding, as one byte or one for each channel.
     fill: tuple[int, ...] = (0,)
+    #: Whether a JPEG file may be decoded at a half, a quarter or an eighth of its size, if that leaves twice
+    #: the scaled size. That is much quicker, but changes pixels by a few levels.
+    draft: bool = False
 
     def __post_init__(self) -> None:
         for name, counts, least, most in (
@@ -55,7 +58,12 @@ class Sizing:
                     f"{most}, not {values!r:.80}."
                 )
             object.__setattr__(self, name, tuple(values))
-        for name, choices in (("fit", get_args(Fit)), ("filter", FILTERS), ("centering", ("floor", "round"))):
+        for name, choices in (
+            ("fit", get_args(Fit)),
+            ("filter", FILTERS),
+            ("centering", ("floor", "round")),
+            ("draft", (False, True)),
+        ):
             if (value := getattr(self, name)) not in choices:
                 raise ConfigError(f"{name} of a Sizing is one of {choices}, not {value!r:.80}.")
 
@@ -84,8 +92,9 @@ class Sizing:
         height, width = self.scaled_size(original or (image.height, image.width))
         top, left = self._crop_origin((height, width))
         resample = Image.Resampling(FILTERS.index(self.filter))
-        if height * width > _MOST_SCALED_PIXELS:
-            # Only the part that the crop keeps is scaled. `box` is that part in the pixels of `image`.
+        if height * width > _MOST_SCALED_PIXELS or original not in (None, image.size[::-1]):
+            # Only the part that the crop keeps is scaled, which is quicker but may round otherwise. `box` is
+            # that part in the pixels of `image`.
             x0, y0 = max(left, 0), max(top, 0)
             x1, y1 = min(left + self.size[1], width), min(top + self.size[0], height)
             box = (

@@ -243,3 +243,17 @@ def test_every_key_of_the_processors_that_are_carried_out(short_name):
         elif not is_the_librarys(offs := off_transformers(name, variation)):
             faults.append((variation, offs))
     assert not faults
+
+
+@pytest.mark.parametrize("orientation", [1, 3, 6])
+@pytest.mark.parametrize(
+    ("size", "side", "is_drafted"),
+    [((480, 640), 30, True), ((480, 640), 120, True), ((480, 640), 121, False), ((481, 640), 30, False)],
+)
+def test_a_draft_keeps_each_pixel_in_its_place(size, side, is_drafted, orientation, tmp_path):
+    (exif := Image.Exif())[0x0112] = orientation
+    photo(*size).save(path := tmp_path / "photo.jpg", exif=exif, quality=95, subsampling=0)
+    sizing = Sizing((side - 3, side - 4), (side, side), "shortest_edge", "bicubic")
+    exact, drafted = (read_image(path, resize=dataclasses.replace(sizing, draft=x)) for x in (False, True))
+    off = np.abs(drafted.astype(int) - exact)
+    assert off.any() == is_drafted and off.mean() < 1 and off.max() < 8

@@ -155,7 +155,13 @@ def _timm_input(pretrained_cfg: Mapping[str, Any], size: Size | None, channels: 
     fit = fits[settings["crop_mode"]]
     fill = tuple(round(255 * value) for value in settings["mean"]) if fit == "contain" else (0,)
     sizing = Sizing(
-        size, scaled=(height, width), fit=fit, filter=settings["interpolation"], centering="round", fill=fill
+        size,
+        scaled=(height, width),
+        fit=fit,
+        filter=settings["interpolation"],
+        centering="round",
+        fill=fill,
+        draft=True,
     )
     return Input(resize=sizing, mean=tuple(mean), std=tuple(std))
 
@@ -191,7 +197,7 @@ def _read_transformers_config(
         model_input, size = _refusing_input(error, label), processors.likely_size(processor)
     size = _image_size(size or vision.get("image_size"))
     if size is not None and model_input.mean is not None and model_input.resize is None:
-        model_input = dataclasses.replace(model_input, resize=Sizing(size, scaled=size))
+        model_input = dataclasses.replace(model_input, resize=Sizing(size, scaled=size, draft=True))
     names = _class_names(config.get("id2label"))
     model_classes = " ".join(config.get("architectures") or ())
     count = len(names) if names else config.get("num_labels")

@@ -18,7 +18,7 @@ from veles_lite.sizing import Size, Sizing
 from veles_lite.tasks import Frame
 
 #: A piece has as many whole batches as fit in this many bytes, and at least one.
-_MAX_PIECE_BYTES = 1 << 24
+_MAX_PIECE_BYTES = 1 << 23
 
 
 class Answers(NamedTuple):

@@ -5,14 +5,16 @@ In the formats, a *part* is one of the three sets, and a sample's *answer* is it
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import hashlib
+import itertools
 import math
 import mmap
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -174,6 +176,39 @@ def read_all(
     advance: Callable[[int], None] | None = None,
 ) -> np.ndarray:
     """Copy all samples into `out` in parallel. `advance` is called with the size of each finished chunk."""
+    with thread_pool(threads) as pool:
+        for count in _start_reading(samples, out, pool):
+            if advance is not None:
+                advance(count)
+    return out
+
+
+def read_ahead(parts: Iterable[Samples]) -> Iterator[np.ndarray]:
+    """Yield each of `parts` as an array. Threads read the next one while the caller works."""
+    with thread_pool() as pool:
+
+        def start(samples: Samples) -> tuple[np.ndarray, Iterator[int]]:
+            out = np.empty(samples.shape, samples.dtype)
+            return out, _start_reading(samples, out, pool)
+
+        # Taking a pair starts its second part.
+        for (out, counts), _ in itertools.pairwise(itertools.chain(map(start, parts), [(None, ())])):
+            sum(counts)  # This waits for the threads, and raises their errors.
+            yield cast(np.ndarray, out)
+
+
+@contextlib.contextmanager
+def thread_pool(threads: int | None = None) -> Iterator[ThreadPoolExecutor]:
+    """Yield a pool, by default with a thread for each core. Work that has not begun ends with the block."""
+    pool = ThreadPoolExecutor(threads or usable_cores())
+    try:
+        yield pool
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _start_reading(samples: Samples, out: np.ndarray, pool: ThreadPoolExecutor) -> Iterator[int]:
+    """Have `pool` copy all samples into `out`. The result waits for each chunk, and gives its size."""
     step = max(1, min(samples.chunk, _CHUNK_BYTES // samples.sample_bytes))
 
     def read(start: int) -> int:
@@ -182,14 +217,7 @@ def read_all(
             samples.read(np.arange(start, end), out[start:end])
         return end - start
 
-    pool = ThreadPoolExecutor(threads or usable_cores())
-    try:
-        for count in pool.map(read, range(0, len(samples), step)):
-            if advance is not None:
-                advance(count)
-    finally:
-        pool.shutdown(cancel_futures=True)
-    return out
+    return pool.map(read, range(0, len(samples), step))
 
 
 def chunks_of(samples: Samples, dtype: np.dtype) -> Iterator[tuple[int, np.ndarray]]:

@@ -48,6 +48,8 @@ _ORIENTATION = 0x0112
 #: To save memory, an image with more than `_LARGE_PIXELS` is first shrunk in strips of `_STRIP_PIXELS`. It
 #: stays at least `_MIN_OVERSAMPLING` times as large as wanted, which keeps the final resize accurate.
 _LARGE_PIXELS, _STRIP_PIXELS, _MIN_OVERSAMPLING = 1 << 24, 1 << 20, 16
+#: A JPEG is quicker to decode at a fraction of its size. Leaving twice the wanted size keeps the quality.
+_DRAFT_FACTORS, _DRAFT_OVERSAMPLING = (8, 4, 2), 2
 _large_image_lock = threading.Lock()
 _warnings_lock = threading.Lock()  # Python's filter of warnings is shared by all threads.
 
@@ -121,6 +123,7 @@ def _open_image(path: ImageSource) -> Iterator[PILImage]:
     too_large = f"{path} claims more than the limit of {MAX_PIXELS:,} pixels."
     try:
         with _warnings_lock, warnings.catch_warnings(action="ignore"):
+            Image.preinit()  # If a common format is not loaded, opening imports all of Pillow's plugins.
             source = io.BytesIO(path.content) if isinstance(path, Upload) else path
             image = path.copy() if isinstance(path, Image.Image) else Image.open(source, formats=_FORMATS)
         with image:
@@ -165,17 +168,21 @@ def _is_large(image: PILImage) -> bool:
 def read_header(path: ImageSource) -> Header:
     """Read an image's size and depth without decoding its pixels."""
     with _open_image(path) as image:
-        size = upright_size = image.height, image.width
-        with contextlib.suppress(Exception):  # Damaged metadata is ignored.
-            if "exif" in image.info and image.getexif().get(_ORIENTATION, 1) > 4:
-                upright_size = size[::-1]
         # Pillow opens 16-bit colour images in an 8-bit mode, and only the decoder's arguments reveal the
         # depth. In a BMP file, ";16" means 16 bits for all three channels together.
         first_tiles = getattr(image, "tile", ())[:1]
         has_16_bits = any(";16" in str(arguments) for *_, arguments in first_tiles) and image.format != "BMP"
         depth = _DEPTHS.get(image.mode[:2], "16-bit colour" if has_16_bits else "8-bit")
         has_frames = image.format != "MPO" and getattr(image, "is_animated", False)  # MPO adds a preview.
-        return Header(size, upright_size, image.mode in _GREY_MODES, depth, has_frames)
+        return Header(image.size[::-1], _upright_size(image), image.mode in _GREY_MODES, depth, has_frames)
+
+
+def _upright_size(image: PILImage) -> tuple[int, int]:
+    """Return the height and width after the EXIF orientation is applied, without decoding the image."""
+    with contextlib.suppress(Exception):  # Damaged metadata is ignored.
+        if "exif" in image.info and image.getexif().get(_ORIENTATION, 1) > 4:
+            return image.size
+    return image.height, image.width
 
 
 def value_range(path: ImageSource) -> tuple[float, float]:
@@ -229,8 +236,8 @@ def decode(path: ImageSource, options: Decoding) -> np.ndarray:
     if isinstance(options.resize, Sizing):
         return _decode_with_sizing(path, options.resize.at(size or options.resize.size), options)
     with _open_image(path) as image:
-        if size is not None:  # JPEG can skip most of the work; twice the size keeps the quality.
-            image.draft(None, (2 * max(size),) * 2)
+        if size is not None:
+            image.draft(None, (_DRAFT_OVERSAMPLING * max(size),) * 2)
         with _load_pixels(image):
             if size is not None and _is_large(image):
                 image = _apply_orientation(_shrink_in_strips(image, mode, max(size), options))
@@ -243,18 +250,31 @@ def decode(path: ImageSource, options: Decoding) -> np.ndarray:
 
 
 def _decode_with_sizing(path: ImageSource, sizing: Sizing, options: Decoding) -> np.ndarray:
-    """Decode as the libraries of published models do: at full size, and ignoring the colour profile."""
+    """Decode as the libraries of published models do, which ignore the colour profile."""
     mode = _MODES[options.channels]
-    with _open_image(path) as image, _load_pixels(image):
-        image.info.pop("icc_profile", None)
-        if _is_large(image):
-            original = image.height, image.width
-            small = _shrink_in_strips(image, mode, max(sizing.scaled), options)
-            is_turned = small.size != _apply_orientation(small).size
-            result = sizing.apply(small, original[::-1] if is_turned else original)
-        else:
-            result = sizing.apply(_convert_to_mode(_apply_orientation(image), mode, options.value_range))
-        return np.array(result).reshape(*sizing.size, -1)
+    with _open_image(path) as image:
+        original = image.height, image.width
+        if sizing.draft:
+            _draft(image, sizing)
+        with _load_pixels(image):
+            image.info.pop("icc_profile", None)
+            if _is_large(image):
+                image = _shrink_in_strips(image, mode, max(sizing.scaled), options)
+            is_turned = image.size != _apply_orientation(image).size
+            image = _convert_to_mode(image, mode, options.value_range)
+            return np.array(sizing.apply(image, original[::-1] if is_turned else original)).reshape(
+                *sizing.size, -1
+            )
+
+
+def _draft(image: PILImage, sizing: Sizing) -> None:
+    """Have a JPEG decoded at a fraction of its size. Only whole factors keep each pixel in its place."""
+    size = _upright_size(image)
+    sides = list(zip(size, sizing.scaled_size(size), strict=True))
+    for factor in _DRAFT_FACTORS:
+        if all(side % factor == 0 and side // factor >= _DRAFT_OVERSAMPLING * to for side, to in sides):
+            image.draft(None, (image.width // factor, image.height // factor))
+            return
 
 
 def _strips(image: PILImage, multiple: int) -> Iterator[PILImage]:

@@ -7,7 +7,6 @@ import itertools
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
@@ -16,7 +15,7 @@ import numpy as np
 from veles_lite.error import LoaderError
 from veles_lite.loader.findings import Findings
 from veles_lite.loader.formats.base import Batch, Format, Reading
-from veles_lite.loader.formats.dataset import PARTS, Dataset, Samples, read_all, usable_cores
+from veles_lite.loader.formats.dataset import PARTS, Dataset, Samples, read_ahead, thread_pool
 from veles_lite.loader.formats.files import File, Upload
 from veles_lite.loader.formats.image_decoding import (
     RESIZINGS,
@@ -47,8 +46,9 @@ if TYPE_CHECKING:
 
 _File = TypeVar("_File")
 _Result = TypeVar("_Result")
+_Resize = TypeVar("_Resize")
 #: Prediction decodes about this many bytes at a time.
-_BATCH_BYTES = 1 << 25
+_BATCH_BYTES = 1 << 23
 #: `decode` converts images of up to this many pixels in one piece, and larger ones in strips.
 _MAX_PIXELS_COPIED = 1 << 24
 #: Without an ``image_size``, images keep their size if all have the same and it is at most `_MAX_SIDE_KEPT`.
@@ -96,6 +96,13 @@ class ImageOptions(Options):
         "crop cuts off what sticks out; stretch, the default with masks, keeps it",
         metavar="crop|stretch",
     )
+    draft: bool | None = option(
+        None,
+        "let an imported model decode large JPEG files at a smaller size (the default)",
+        choices=(True, False),
+        parse=bool,
+        for_inputs=True,
+    )
     skip_corrupt: bool = option(False, "leave unreadable images out, and count them", parse=bool)
     value_range: tuple[float, float] | None = option(
         None,
@@ -111,10 +118,17 @@ class ImageOptions(Options):
             self.resize = call_checked(Sizing, "resize", self.resize)
         if not isinstance(self.resize, Sizing | None):
             one_of(*RESIZINGS)(self.resize, "resize")
+        self.resize = self.with_draft(self.resize)
         if self.image_size is not None:
             self.image_size = check_image_size(self.image_size, "image_size")
         if self.value_range is not None:
             self.value_range = Check("(low, high)", _as_range)(self.value_range, "value_range")
+
+    def with_draft(self, resize: _Resize) -> _Resize:
+        """Return `resize` with the setting ``draft``, if that is given and `resize` is a `Sizing`."""
+        if self.draft is None or not isinstance(resize, Sizing):
+            return resize
+        return dataclasses.replace(resize, draft=self.draft)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -230,20 +244,24 @@ class ImageFormat(Format, Decoding):
     def _decode_batches(
         self, names: list[str], images: Sequence[ImageSource], reading: Reading
     ) -> Iterator[Batch]:
-        """Decode the images in parallel, and yield them in batches."""
+        """Yield the images in batches. They are decoded in parallel, one batch ahead of the caller."""
         reading.admit(len(images))
         if self.value_range and (eight_bit := [each for each in images if not read_header(each).is_deep]):
             reading.findings.add_warning(
                 f"The net was trained on 16-bit or float images, unlike {listed(eight_bit, 3)}."
             )
         # The size comes from `reading`, because a model also accepts images that are already cropped.
-        decoding = dataclasses.replace(self, image_size=(reading.shape[0], reading.shape[1]))
+        size, resize = (
+            (reading.shape[0], reading.shape[1]),
+            reading.options(ImageOptions).with_draft(self.resize),
+        )
+        decoding = dataclasses.replace(self, image_size=size, resize=resize)
         step = max(1, _BATCH_BYTES // math.prod(reading.shape))
-        for start in range(0, len(images), step):
-            batch = images[start : start + step]
-            samples = ImageSamples(batch, decoding)
-            pixels = read_all(samples, np.empty(samples.shape, np.uint8))
-            yield Batch(names[start : start + step], pixels, batch)
+        parts = [slice(start, start + step) for start in range(0, len(images), step)]
+        for part, pixels in zip(
+            parts, read_ahead(ImageSamples(images[part], decoding) for part in parts), strict=True
+        ):
+            yield Batch(names[part], pixels, images[part])
 
 
 def with_skipping_advice(error: UnreadableImage) -> LoaderError:
@@ -254,7 +272,7 @@ def with_skipping_advice(error: UnreadableImage) -> LoaderError:
 class ImageSamples(Samples):
     """Samples that are decoded from image files each time they are read."""
 
-    chunk = 32
+    chunk = 8
     is_encoded = True
 
     def __init__(self, files: Sequence[ImageSource], options: Decoding, may_be_skipped: bool = False) -> None:
@@ -325,11 +343,8 @@ def _override_stored_reader(reader: ImageFormat, options: ImageOptions) -> Image
 
 def in_parallel(function: Callable[[_File], _Result], files: Sequence[_File]) -> list[_Result]:
     """Return the result of `function` for each of `files`, computed in a thread for each core."""
-    pool = ThreadPoolExecutor(usable_cores())
-    try:
+    with thread_pool() as pool:
         return list(pool.map(function, files))
-    finally:
-        pool.shutdown(cancel_futures=True)
 
 
 def _is_readable(file: str) -> bool:
