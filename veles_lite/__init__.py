@@ -23,8 +23,9 @@ def load_model(
     path: str | PathLike[str] | Workflow | Net | Sequence[Any],
     *,
     device: Device | str | None = None,
-    batch_size: int = 64,
+    batch_size: int | None = None,
     workflow: str | PathLike[str] | Workflow | None = None,
+    input_precision: str | None = None,
 ) -> Model:
     """Load a trained net, ready to ``predict``.
 
@@ -33,13 +34,15 @@ def load_model(
     ensemble, gives a model that averages its members.
 
     `device` is a `Device`, ``"numpy"``, ``"ocl"`` or ``"ocl:PLATFORM:DEVICE"``. Any number of samples goes
-    through in batches of `batch_size`; with 1, a single sample is answered soonest. A stored net with units
-    or layer types of your own needs its `workflow`: the file, or a new instance.
+    through in batches of `batch_size`. That is by default 64, or less for a large net on a CPU; with 1, a
+    single sample is answered soonest. A stored net with units or layer types of your own needs its
+    `workflow`: the file, or a new instance. `input_precision`, such as ``"fast"``, replaces that setting of
+    all layers.
     """
     from veles_lite.prediction import Model
     from veles_lite.runs.models import open_members
 
-    with open_members(path, workflow) as members:
+    with open_members(path, workflow, input_precision=input_precision) as members:
         return Model(members, device, batch_size)
 
 

@@ -151,6 +151,8 @@ root.common.engine.update(
     {
         "backend": "auto",
         "precision_type": "float",
+        # A run gives this to its workflow as the keyword of the same name, unless it is None.
+        "input_precision": None,
         # Whether sizes are compiled into kernels: "always", "never", or "auto" for large arrays only.
         "specialise": "auto",
     }

@@ -16,7 +16,7 @@ from tests.support import assert_close, device_for
 from veles_lite import import_model, load_model
 from veles_lite.dummy import DummyUnit
 from veles_lite.error import BadFormatError, LoaderError, MissingExtraError, UserError
-from veles_lite.importing.hub import read_bare_resnet
+from veles_lite.importing.hub import read_bare_resnet, resnets
 from veles_lite.signature import Input, Output
 from veles_lite.sizing import Sizing
 
@@ -106,7 +106,7 @@ def test_a_resnet_of_timm(architecture, tmp_path, without_libraries):
     assert set(net.gradients(np.ones((1, 3, 32, 40)), err_output=np.ones((1, 3)), device="numpy")) == set(
         dict(module.named_parameters())
     )
-    sizing = Sizing((32, 40), (35, 44), "cover", "bicubic", "round")
+    sizing = Sizing((32, 40), (35, 44), "cover", "bicubic", "round", draft=True)
     statistics = {"mean": (25.5, 51, 76.5), "std": (102, 127.5, 153)}
     assert net.signature.input == Input("x", (3, 32, 40), "NCHW", "float32", sizing, **statistics)
     assert net.signature.output == Output("output", "fc", (3,), "NC", "logits", ("a", "b", "c"))
@@ -398,3 +398,8 @@ def test_real_models_answer_for_photos_as_their_libraries_do(name):
     print(f"{name}: at most {np.abs(found - expected).max():.2g} off")
     assert np.array_equal(found.argmax(1), expected.argmax(1)) and np.abs(found - expected).max() < 0.02
     assert model.class_names[442] == "bell cote, bell cot"
+
+
+def test_a_resnet_as_timm_saves_it_needs_no_library():
+    assert resnets.variant_in_config({"architecture": "resnet18", "model_args": {"global_pool": "avg"}})
+    assert not resnets.variant_in_config({"architecture": "resnet18", "model_args": {"global_pool": "max"}})

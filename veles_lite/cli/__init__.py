@@ -24,11 +24,13 @@ from veles_lite.error import UserError
 from veles_lite.runs import memory
 from veles_lite.runs.workflow_file import bundled_workflows, find_workflow, imported_workflow
 from veles_lite.support.files import is_user_fixable
-from veles_lite.support.process import resend_lost_interrupts
+from veles_lite.support.process import collect_garbage_seldom, resend_lost_interrupts
 
 __all__ = ["main"]
 
 _PROGRAM = "veles-lite"
+#: These commands make their objects once and then end, so they leave little garbage.
+_BRIEF_COMMANDS = ("export", "inspect", "pack", "predict")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -39,6 +41,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     escape_unencodable_output()
     resend_lost_interrupts()
+    if argv is None and words and words[0] in _BRIEF_COMMANDS:  # The process is this command's own.
+        collect_garbage_seldom()
     try:
         with contextlib.ExitStack() as stack:
             with (

@@ -14,6 +14,9 @@ from veles_lite.cli.terminal import say
 from veles_lite.runs import Run
 from veles_lite.support.spelling import nearest_hint
 
+#: These are those of `veles_lite.net.layer`, which would take long to import for ``--help``.
+INPUT_PRECISIONS = ("ieee", "fast", "bfloat16", "float16")
+
 
 class Parser(argparse.ArgumentParser):
     """A parser that reports a mistake in a line or two.
@@ -59,6 +62,7 @@ def add_workflow_arguments(parser: argparse.ArgumentParser) -> None:
         help="files that change the workflow's settings, and overrides of single ones",
     )
     add_device_arguments(parser)
+    add_precision_argument(parser)
     add("-r", "--random-seed", type=at_least(0), metavar="N", help="the seed of all randomness (default: 0)")
 
 
@@ -68,6 +72,14 @@ def add_device_arguments(parser: argparse.ArgumentParser) -> None:
         "-a", "--backend", choices=("auto", "ocl", "numpy"), help="auto prefers a GPU, then OpenCL on the CPU"
     )
     add("-d", "--device", metavar="PLATFORM:DEVICE", help="an OpenCL device, as 'devices' lists them")
+
+
+def add_precision_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--input-precision",
+        choices=INPUT_PRECISIONS,
+        help="the precision of the operands of matrix products (default: each layer's own)",
+    )
 
 
 def add_data_arguments(parser: argparse.ArgumentParser) -> None:

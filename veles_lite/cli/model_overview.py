@@ -7,11 +7,11 @@ from pathlib import Path
 from veles_lite.error import UserError
 from veles_lite.finetuning import recipe
 from veles_lite.finetuning.backbone import Backbone, image_shape, open_backbone
-from veles_lite.importing.hub import is_repository
 from veles_lite.loader.formats.tables import TableFormat
 from veles_lite.net import Net
 from veles_lite.net.heads import classifier_of
 from veles_lite.net.net import parameter_count
+from veles_lite.pretrained.finding import is_repository
 from veles_lite.signature import Output
 from veles_lite.snapshots.container import BEST
 from veles_lite.support.text import listed, quoted, table

@@ -13,7 +13,7 @@ import numpy as np
 
 from veles_lite.error import BadFormatError, ConfigError
 from veles_lite.importing import import_net, is_foreign
-from veles_lite.importing.hub import is_repository, read_bare_resnet
+from veles_lite.importing.hub import read_bare_resnet
 from veles_lite.importing.onnx import declared_sample_shape
 from veles_lite.loader import Normalize
 from veles_lite.loader.formats.image_decoding import check_image_size
@@ -21,7 +21,7 @@ from veles_lite.net import Net, Value
 from veles_lite.net.classifier import classifier_of
 from veles_lite.net.shapes import with_shapes
 from veles_lite.net.source import source_after_training
-from veles_lite.pretrained.finding import find_weights
+from veles_lite.pretrained.finding import find_weights, is_repository
 from veles_lite.signature import Input
 from veles_lite.snapshots.capture import describe_data
 from veles_lite.snapshots.container import Snapshot, checksum_of, read

@@ -11,10 +11,9 @@ import os
 import sys
 from typing import Any
 
-from veles_lite.importing.hub import is_repository, read_repository
-from veles_lite.importing.onnx import read_onnx
 from veles_lite.net import Net
 from veles_lite.net.input_checks import checked_batches
+from veles_lite.pretrained.finding import is_repository
 from veles_lite.snapshots.container import SnapshotError
 from veles_lite.snapshots.sources import snapshot_of
 from veles_lite.snapshots.stored_net import missing_types, stored_net
@@ -30,12 +29,16 @@ from veles_lite.znicz.training.signatures import with_trained_signature
 def import_net(source: Any, example: Any) -> Net:
     """Import `source` with the importer for its kind. `import_model` describes the arguments."""
     if _is_onnx(source):
+        from veles_lite.importing.onnx import read_onnx
+
         return read_onnx(source, example)
     if _is_module(source):
         from veles_lite.importing.torch import read_module
 
         return read_module(source, example)
     if is_repository(source):
+        from veles_lite.importing.hub import read_repository
+
         return read_repository(source, example)
     net = _read_own(source)
     if example is not None:  # Our own nets have all their sizes, so an example is only checked.

@@ -26,7 +26,13 @@ from veles_lite.loader.formats.options import Settings
 from veles_lite.loader.inputs import Item, named_inputs
 from veles_lite.net.input_checks import sample_name
 from veles_lite.prediction.pieces import Answers, Piece, concatenate_parts, frame_of, frames_of, in_pieces
-from veles_lite.prediction.predictor import Namer, Predictor, as_raw_samples, first_that_fits
+from veles_lite.prediction.predictor import (
+    Namer,
+    Predictor,
+    as_raw_samples,
+    default_batch_size,
+    first_that_fits,
+)
 from veles_lite.settings import integer
 from veles_lite.snapshots.container import Snapshot
 from veles_lite.tasks import Frame, Task, task_named
@@ -43,11 +49,14 @@ class Model:
         self,
         members: Sequence[tuple[Snapshot, Workflow | None]],
         device: Device | str | None,
-        batch_size: int,
+        batch_size: int | None,
         smaller_batch_sizes: Sequence[int] = (),
     ) -> None:
+        device = device_from(device)
+        if batch_size is None:
+            batch_size = default_batch_size(members[0][0], device)
         self.batch_size = integer(1)(batch_size, "batch_size", "a model")
-        sizes, device = [self.batch_size, *smaller_batch_sizes], device_from(device)
+        sizes = [self.batch_size, *smaller_batch_sizes]
         self.members = [Predictor(snapshot, workflow, device, sizes) for snapshot, workflow in members]
         first = self.members[0]
         self.device = first.device

@@ -23,7 +23,7 @@ from veles_lite.memory import Array
 from veles_lite.prediction.intake import Intake, passes_integers
 from veles_lite.snapshots.container import Snapshot
 from veles_lite.snapshots.stored_net import missing_types, stored_inputs
-from veles_lite.snapshots.trained import Trained, build_trained, ending_at, feature_layer
+from veles_lite.snapshots.trained import Folded, Trained, build_trained, ending_at, feature_layer
 from veles_lite.support.remedies import code, keyword, remedy
 from veles_lite.support.text import listed, quoted
 from veles_lite.workflow import Workflow
@@ -33,6 +33,9 @@ _T = TypeVar("_T")
 Namer = Callable[[int], str]
 
 _MAX_BATCH_SIZE = 1 << 20
+_USUAL_BATCH_SIZE = 64
+#: A CPU gains hardly any speed from a batch whose `_bytes_per_sample` come to more than this for each core.
+_BATCH_BYTES_PER_CORE = 1 << 24
 _FLOAT32_BYTES = 4
 
 
@@ -52,7 +55,8 @@ class Predictor:
         self.source = None if trained.imported is None else trained.for_tensors()
         self._is_hand_wired = missing_types(snapshot) is None
         #: The net for `features` is built from the snapshot, in which no layers are folded together.
-        self._snapshot = None if self._is_hand_wired else dataclasses.replace(snapshot, units={})
+        is_unfolded = not (self._is_hand_wired or isinstance(snapshot, Folded))
+        self._snapshot = dataclasses.replace(snapshot, units={}) if is_unfolded else None
         #: The layer whose features were asked for last, and the predictor that ends there.
         self._truncated: tuple[str | None, Predictor] | None = None
         self._lock = threading.Lock()
@@ -191,13 +195,17 @@ def _mark_overflows(outputs: np.ndarray, name_of: Namer) -> None:
     logging.getLogger("veles_lite").warning("No answer for %s: the net overflows on values so large.", names)
 
 
-def _refuse_huge_batches(snapshot: Snapshot, device: Device, batch_size: int) -> None:
-    """Refuse, before anything is allocated, a batch whose input and largest output cannot fit in memory."""
-    advice = remedy("Lower {}.", keyword("batch_size"))
-    if batch_size > _MAX_BATCH_SIZE:
-        raise ConfigError(
-            f"A batch of {batch_size:,} samples is above the limit of {_MAX_BATCH_SIZE:,}. {advice}"
-        )
+def default_batch_size(snapshot: Snapshot, device: Device) -> int:
+    """Return the usual batch size or, on a CPU, the smaller power of two that suits a large net."""
+    size = _USUAL_BATCH_SIZE
+    if isinstance(device, OpenCLDevice) and device.kind == "CPU":
+        while size > 1 and size * _bytes_per_sample(snapshot) > device.cores * _BATCH_BYTES_PER_CORE:
+            size //= 2
+    return size
+
+
+def _bytes_per_sample(snapshot: Snapshot) -> int:
+    """Return the size of a sample's inputs together with its largest output of any layer."""
     with snapshot.errors_as_damage():
         stored = snapshot.require_net()
         inputs = sum(math.prod(value.sample_shape) for value in stored_inputs(stored).values())
@@ -205,7 +213,17 @@ def _refuse_huge_batches(snapshot: Snapshot, device: Device, batch_size: int) ->
             stored["output_shape"],
             *(layer.get("output_shape") or () for layer in stored["layers"] or ()),
         ]
-        needed = batch_size * (inputs + max(map(math.prod, outputs))) * _FLOAT32_BYTES
+        return (inputs + max(map(math.prod, outputs))) * _FLOAT32_BYTES
+
+
+def _refuse_huge_batches(snapshot: Snapshot, device: Device, batch_size: int) -> None:
+    """Refuse, before anything is allocated, a batch whose input and largest output cannot fit in memory."""
+    advice = remedy("Lower {}.", keyword("batch_size"))
+    if batch_size > _MAX_BATCH_SIZE:
+        raise ConfigError(
+            f"A batch of {batch_size:,} samples is above the limit of {_MAX_BATCH_SIZE:,}. {advice}"
+        )
+    needed = batch_size * _bytes_per_sample(snapshot)
     if batch_size > 1 and needed > (memory := _memory_of(device)):
         raise ConfigError(
             f"A batch of {batch_size:,} samples takes more than {needed / 2**30:,.1f} GiB, and {device.name} "

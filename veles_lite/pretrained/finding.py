@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from veles_lite.error import ConfigError, LoaderError
-from veles_lite.snapshots.container import BEST
+from veles_lite.snapshots.container import BEST, LAST, checksum_of
 from veles_lite.support.extras import import_extra
 from veles_lite.support.spelling import nearest_hint
 
-MODEL_FILE = "model.safetensors"
+MODEL_FILE, CONFIG = "model.safetensors", "config.json"
 _HUB_NAME = re.compile(r"(?P<repo_id>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>\S+))?", re.ASCII)
 PICKLE_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
 
@@ -33,6 +33,18 @@ def find_weights(source: str | os.PathLike[str]) -> Path:
     neighbours = [str(other) for other in file.parent.glob("*.safetensors")]
     hint = nearest_hint(file, neighbours) if neighbours else "A hub name has the form 'owner/model'."
     raise LoaderError(f"There is no file of weights {file}. {hint}")
+
+
+def is_repository(source: Any) -> bool:
+    """Whether `source` is a hub name, or a folder with a hub model's files. No server is asked."""
+    if not isinstance(source, str | os.PathLike):
+        return False
+    path = Path(source).expanduser()
+    if not path.is_dir():
+        return not path.exists() and hub_name(source) is not None
+    if any(checksum_of(path / name) for name in (BEST, LAST, MODEL_FILE)):  # Only snapshots have one.
+        return False
+    return any(any(path.glob(name)) for name in (CONFIG, MODEL_FILE, "*.onnx", "onnx/*.onnx"))
 
 
 def hub_name(source: object) -> re.Match[str] | None:

@@ -55,6 +55,8 @@ class Run:
     backend: str | None = None
     #: A `Device`, or an OpenCL device as ``"PLATFORM:DEVICE"``.
     device: Device | str | None = None
+    #: The workflow's keyword of this name, such as ``"fast"``. A resumed run keeps it.
+    input_precision: str | None = None
     #: The snapshot, or the folder of an earlier run, to resume or to test.
     snapshot: PathLike | None = None
     #: The snapshot, or the folder of an earlier run, whose weights a new run starts with.

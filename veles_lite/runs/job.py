@@ -32,6 +32,7 @@ from veles_lite.runs.data import DataSource
 from veles_lite.runs.loops import call_after_each_step, turn_into_test
 from veles_lite.runs.workflow_file import find_workflow, flatten_settings, imported_workflow
 from veles_lite.search.space import Pick, copy_containers, pick_default, resolve_tunables
+from veles_lite.settings import keywords_of
 from veles_lite.snapshots import Snapshotter, container
 from veles_lite.snapshots.container import LAST, Snapshot
 from veles_lite.snapshots.restore import restore, resuming_data
@@ -182,7 +183,9 @@ class Job:
         if self.stored_notes is None and snapshot is not None:
             self.stored_notes = snapshot.notes, snapshot.path
         self.configuration = Configuration(self.path, *(self.stored_notes or ()))
-        self.configuration.apply(run.settings, run.overrides)
+        # As a setting, the precision is stored with the run.
+        precision = {"root.common.engine.input_precision": run.input_precision} if run.input_precision else {}
+        self.configuration.apply(run.settings, {**run.overrides, **precision})
         self.run = dataclasses.replace(run, data=self.configuration.resolve_data(run.data, run.download))
         if run.random_seed not in (None, prng.current_seed()):  # The option wins over a seed in the files.
             prng.seed(run.random_seed)
@@ -215,6 +218,13 @@ class Job:
         self._stop_if_dry_run_ends_before("load")
         self._resolve_tunable_keywords(keywords)
         self._data.before_build(keywords)
+        if (precision := root.common.engine.input_precision) is not None:
+            if "input_precision" not in keywords_of(workflow_class):
+                raise ConfigError(
+                    f"{workflow_class.__name__} takes no input_precision, as a StandardWorkflow does. "
+                    "Give that setting to its layers."
+                )
+            keywords["input_precision"] = precision
         if self.snapshot is not None:
             prng.seed(self.snapshot.seed)  # The file's ``run`` may have set a seed of its own.
             # A class with this keyword, such as that for fine-tuning, builds its net from the snapshot.

@@ -21,6 +21,7 @@ from veles_lite.runs.workflow_file import find_workflow, imported_workflow
 from veles_lite.snapshots.container import Snapshot
 from veles_lite.snapshots.sources import copy_if_hand_wired, members_of
 from veles_lite.snapshots.stored_net import missing_types
+from veles_lite.snapshots.trained import with_input_precision
 from veles_lite.workflow import Workflow
 
 #: A model's snapshot, and a new workflow to take the units from if the snapshot cannot make them.
@@ -32,24 +33,28 @@ def open_members(
     source: Any,
     workflow: str | os.PathLike[str] | ModuleType | Workflow | None,
     settings: Sequence[str] = (),
+    input_precision: str | None = None,
 ) -> Iterator[list[Member]]:
     """Yield the one model of `source`, or each member if it is an ensemble.
 
     `workflow` is a workflow file, the module that `imported_workflow` has made of one, or a new workflow.
-    Within the block, the file's layer types are defined and ``root`` has its settings.
+    Within the block, the file's layer types are defined and ``root`` has its settings. An `input_precision`
+    replaces that of all layers.
     """
-    if workflow is None or isinstance(workflow, Workflow):
-        if settings:
-            raise ConfigError(
-                f"{spell_option('settings')} changes the settings of a workflow file: "
-                f"give it with {spell_option('workflow')}."
-            )
-        yield _members_with_workflow(members_of(source), workflow)
-    elif isinstance(workflow, ModuleType):
-        yield _members_with_file(members_of(source), workflow, settings)
-    else:
-        with imported_workflow(find_workflow(workflow)) as module:
-            yield _members_with_file(members_of(source), module, settings)
+    with contextlib.ExitStack() as stack:
+        if workflow is None or isinstance(workflow, Workflow):
+            if settings:
+                raise ConfigError(
+                    f"{spell_option('settings')} changes the settings of a workflow file: "
+                    f"give it with {spell_option('workflow')}."
+                )
+            members = _members_with_workflow(members_of(source), workflow)
+        else:
+            if not isinstance(workflow, ModuleType):
+                workflow = stack.enter_context(imported_workflow(find_workflow(workflow)))
+            members = _members_with_file(members_of(source), workflow, settings)
+        members = [(with_input_precision(snapshot, input_precision), own) for snapshot, own in members]
+        yield members
 
 
 def _members_with_workflow(sources: list[Any], workflow: Workflow | None) -> list[Member]:

@@ -72,10 +72,14 @@ def stored_inputs(stored: Mapping[str, Any]) -> dict[str, Value]:
     return {name: Value.of_samples(x["shape"], dtype, x["axes"]) for name, x in stored["inputs"].items()}
 
 
+def needs_workflow_error(snapshot: Snapshot) -> SnapshotError:
+    return SnapshotError(f"The net of {snapshot.path} was wired by hand. {GIVE_WORKFLOW}")
+
+
 def stored_net(snapshot: Snapshot) -> Net:
     """Return the net of a snapshot, with its weights. It is checked as a user's list of layers is."""
     if (missing := missing_types(snapshot)) is None:
-        raise SnapshotError(f"The net of {snapshot.path} was wired by hand. {GIVE_WORKFLOW}")
+        raise needs_workflow_error(snapshot)
     if missing:
         names = ", ".join(map(repr, missing))
         raise SnapshotError(

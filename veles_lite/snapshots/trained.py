@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -28,7 +29,13 @@ from veles_lite.net.state import faults_of_state
 from veles_lite.signature import Signature
 from veles_lite.snapshots.container import Snapshot, SnapshotError
 from veles_lite.snapshots.restore import refuse
-from veles_lite.snapshots.stored_net import missing_types, stored_inputs, stored_net
+from veles_lite.snapshots.stored_net import (
+    describe_layer,
+    missing_types,
+    needs_workflow_error,
+    stored_inputs,
+    stored_net,
+)
 from veles_lite.support.spelling import nearest_hint
 from veles_lite.workflow import Workflow
 from veles_lite.znicz.forward_base import Forward
@@ -81,6 +88,41 @@ class Trained(NamedTuple):
         return _without_preprocessing(self.executables, self.imported)
 
 
+@dataclasses.dataclass(frozen=True)
+class Folded(Snapshot):
+    """A snapshot whose net has been simplified for prediction. It holds no weights but those of `graph`."""
+
+    graph: Net
+    #: These are as in `Trained`, except that a net without a loader has no preprocessing.
+    preprocessing: Preprocessing | None
+    imported: Net | None
+
+
+def folded(snapshot: Snapshot) -> Snapshot:
+    """Return `snapshot` as `Folded`. A hand-wired net stays as it is.
+
+    This needs no device. A caller that then drops `snapshot` frees a copy of the weights before it builds.
+    """
+    if isinstance(snapshot, Folded) or missing_types(snapshot) is None:
+        return snapshot
+    stored, preprocessing = snapshot.require_net(), stored_preprocessing(snapshot)
+    net = stored_net(snapshot)
+    with snapshot.errors_as_damage():
+        _require_output_shape(snapshot, net.value_of(net.outputs[0]).sample_shape)
+        # An imported net that was saved untrained prepares its inputs as its signature says.
+        if stored.get("follows_signature") and (preprocessing := preprocessing_for(net)):
+            net = _with_main_output(net)
+        imported = None
+        if net.is_imported and stored["preprocessing"] is None:
+            imported = without_arrays(net).with_signature(net.signature)
+        with _blaming_the_net(snapshot):
+            graph = for_inference(net)
+    emptied = dataclasses.replace(
+        snapshot, units={}, net=stored | {"states": {}, "outputs": list(net.outputs)}
+    )
+    return Folded(**vars(emptied), graph=graph, preprocessing=preprocessing, imported=imported)
+
+
 def build_trained(
     snapshot: Snapshot, device: Device, batch_sizes: Sequence[int], workflow: Workflow | None = None
 ) -> Trained:
@@ -89,36 +131,30 @@ def build_trained(
     The workflow must not be initialized, and cannot be used for anything else afterwards.
     """
     sizes = sorted(set(batch_sizes), reverse=True)
-    is_hand_wired, stored = missing_types(snapshot) is None, snapshot.require_net()
+    snapshot = folded(snapshot)
+    stored, imported, executables = snapshot.require_net(), None, {}
     with snapshot.errors_as_damage():
         samples = next(iter(stored_inputs(stored).values()))
         refuse_oversized("A batch", (sizes[0], *samples.sample_shape), samples.dtype, device)
-        preprocessing = stored_preprocessing(snapshot)
+        if isinstance(snapshot, Folded):
+            preprocessing, imported = snapshot.preprocessing, snapshot.imported
+        else:
+            preprocessing = stored_preprocessing(snapshot)
         # A loader feeds only the first input, so only that can hold padded sequences.
-        padded = tuple(stored["inputs"])[:1] if preprocessing and is_padded(preprocessing.reader) else ()
-        imported, outputs, executables = None, stored["outputs"], {}
-        if is_hand_wired and workflow is not None:
+        has_padding = stored["preprocessing"] and preprocessing and is_padded(preprocessing.reader)
+        padded = tuple(stored["inputs"])[:1] if has_padding else ()
+        if isinstance(snapshot, Folded):
+            with _blaming_the_net(snapshot):
+                executables = _build_executables(snapshot.graph, device, sizes, padded)
+        elif workflow is None:
+            raise needs_workflow_error(snapshot)
+        else:
             class_names = preprocessing.class_names if preprocessing else None
             workflows = [workflow, *(copy.deepcopy(workflow) for _ in sizes[1:])]
             for size, own in zip(sizes, workflows, strict=True):
                 batch = new_batch(samples, size, device, bool(padded))
                 executables[size] = _adopt_workflow_units(snapshot, own, batch, device, class_names)
-            shape = executables[sizes[0]].outputs[0].shape[1:]
-        else:
-            net = stored_net(snapshot)
-            shape = net.value_of(net.outputs[0]).sample_shape
-            # An imported net that was saved untrained prepares its inputs as its signature says.
-            if stored.get("follows_signature") and (preprocessing := preprocessing_for(net)):
-                net = _with_main_output(net)
-                outputs = list(net.outputs)
-            if net.is_imported and stored["preprocessing"] is None:
-                imported = without_arrays(net).with_signature(net.signature)
-            try:
-                executables = _build_executables(net, device, sizes, padded)
-            except (BadFormatError, ConfigError) as error:
-                raise SnapshotError(f"The net of {snapshot.path} cannot be built: {error}") from error
-        if list(shape) != stored["output_shape"]:
-            refuse(snapshot, [f"its net gives {stored['output_shape']}, and this one {list(shape)}"])
+            _require_output_shape(snapshot, executables[sizes[0]].outputs[0].shape[1:])
     if preprocessing is None and imported is not None:
         return _without_preprocessing(executables, imported)
     largest = executables[sizes[0]]
@@ -126,7 +162,7 @@ def build_trained(
         executables,
         preprocessing or _no_preprocessing(samples),
         _arrangements(list(stored["inputs"]), largest.inputs, "samples"),
-        _arrangements(outputs, largest.outputs, "outputs"),
+        _arrangements(stored["outputs"], largest.outputs, "outputs"),
         is_bare=preprocessing is None,
         imported=imported,
     )
@@ -169,14 +205,39 @@ def ending_at(snapshot: Snapshot, layer: str | None) -> Snapshot:
     return dataclasses.replace(snapshot, net=snapshot.require_net() | end)
 
 
+def with_input_precision(snapshot: Snapshot, name: str | None) -> Snapshot:
+    """Return the snapshot with its net changed as by `Net.with_input_precision`."""
+    if name is None:
+        return snapshot
+    if missing_types(snapshot) is None:
+        raise ConfigError(
+            f"The net of {snapshot.path} was wired by hand, so set input_precision on its units."
+        )
+    layers = list(map(describe_layer, stored_net(snapshot).with_input_precision(name).nodes))
+    return dataclasses.replace(snapshot, net=snapshot.require_net() | {"layers": layers})
+
+
 def _build_executables(
     net: Net, device: Device, sizes: list[int], padded: tuple[str, ...]
 ) -> dict[int, Executable]:
     """Return the folded net for each batch size. Only the device keeps the folded weights."""
-    parameters = Parameters(for_inference(net), device)
+    parameters = Parameters(net, device)
     executables = {size: build_executable(parameters, Mode(size, padded=padded)) for size in sizes}
     parameters.release_host_copy()
     return executables
+
+
+@contextlib.contextmanager
+def _blaming_the_net(snapshot: Snapshot) -> Iterator[None]:
+    try:
+        yield
+    except (BadFormatError, ConfigError) as error:
+        raise SnapshotError(f"The net of {snapshot.path} cannot be built: {error}") from error
+
+
+def _require_output_shape(snapshot: Snapshot, shape: tuple[int, ...]) -> None:
+    if list(shape) != (stored := snapshot.require_net()["output_shape"]):
+        refuse(snapshot, [f"its net gives {stored}, and this one {list(shape)}"])
 
 
 def _with_main_output(net: Net) -> Net:

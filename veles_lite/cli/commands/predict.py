@@ -12,16 +12,20 @@ from veles_lite.backends import select_device
 from veles_lite.cli.arguments import (
     add_device_arguments,
     add_model_arguments,
+    add_precision_argument,
     add_reading_arguments,
     at_least,
     reading_settings,
 )
 from veles_lite.cli.terminal import say
 from veles_lite.error import ConfigError
+from veles_lite.support.process import release_free_memory
 from veles_lite.support.text import table
 
 if TYPE_CHECKING:
+    from veles_lite.prediction import Model
     from veles_lite.prediction.results import Results
+    from veles_lite.runs.models import Member
     from veles_lite.tasks.base import Cell
 
 HELP = "Apply a trained net to images, folders of them, tables or .npy arrays."
@@ -53,26 +57,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="LAYER",
         help="give that layer's output, by default that before the head, in place of predictions",
     )
-    add("--batch-size", type=at_least(1), default=64, metavar="N", help="samples in one pass (default: 64)")
+    add(
+        "--batch-size",
+        type=at_least(1),
+        metavar="N",
+        help="samples in one pass (default: up to 64, and 1 for a few images)",
+    )
     add_device_arguments(parser)
+    add_precision_argument(parser)
     add_reading_arguments(parser, for_inputs=True)
 
 
 def run(arguments: argparse.Namespace) -> int:
     from veles_lite.loader.findings import Findings
     from veles_lite.loader.formats.options import Settings
-    from veles_lite.prediction import Model
     from veles_lite.prediction.results import SUFFIXES, Features, Results, write_files
     from veles_lite.runs.folders import refuse_overwriting
     from veles_lite.runs.models import open_members
-    from veles_lite.snapshots.trained import ending_at
 
     # Without --features the attribute is missing, since None stands for the default layer.
     output, wants_features = arguments.output, hasattr(arguments, "features")
-    with open_members(arguments.snapshot, arguments.workflow_module, arguments.settings) as members:
-        if wants_features:
-            members = [(ending_at(snapshot, arguments.features), workflow) for snapshot, workflow in members]
-        model = Model(members, select_device(arguments.backend, arguments.device), arguments.batch_size)
+    workflow, precision = arguments.workflow_module, arguments.input_precision
+    with open_members(arguments.snapshot, workflow, arguments.settings, precision) as members:
+        model = _build_model(members, arguments)
         # A task with a SUFFIX, such as masks, can write a file for each answer in place of one table.
         has_files = not wants_features and model.task.SUFFIX is not None
         writes_files = has_files and output is not None and output.suffix.lower() not in SUFFIXES
@@ -108,6 +115,28 @@ def run(arguments: argparse.Namespace) -> int:
             what = results.task.NAME
         say(f"Wrote the {what} for {results.count:,} samples to {output}.")
     return 0
+
+
+def _build_model(members: list[Member], arguments: argparse.Namespace) -> Model:
+    """Return the model. Each step empties or overwrites `members`, to free a copy of the weights."""
+    from veles_lite.loader.formats.image_decoding import is_image
+    from veles_lite.prediction import Model
+    from veles_lite.prediction.predictor import default_batch_size
+    from veles_lite.snapshots.trained import ending_at, folded
+
+    if hasattr(arguments, "features"):
+        members[:] = [(ending_at(snapshot, arguments.features), workflow) for snapshot, workflow in members]
+    members[:] = [(folded(snapshot), workflow) for snapshot, workflow in members]
+    device = select_device(arguments.backend, arguments.device)
+    if (batch_size := arguments.batch_size) is None:
+        batch_size = default_batch_size(members[0][0], device)
+        # There are no sizes in between, since each size has kernels of its own to compile.
+        if len(arguments.inputs) < batch_size and all(is_image(path.name) for path in arguments.inputs):
+            batch_size = 1
+    model = Model(members, device, batch_size)
+    members.clear()
+    release_free_memory()
+    return model
 
 
 def _print_table(results: Results) -> None:

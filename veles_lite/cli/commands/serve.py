@@ -6,7 +6,12 @@ import os
 import re
 
 from veles_lite.backends import select_device
-from veles_lite.cli.arguments import add_device_arguments, add_model_arguments, at_least
+from veles_lite.cli.arguments import (
+    add_device_arguments,
+    add_model_arguments,
+    add_precision_argument,
+    at_least,
+)
 from veles_lite.error import ConfigError
 from veles_lite.support.extras import import_extra
 
@@ -50,6 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for flag, default, meaning in _NUMERIC_OPTIONS:
         add(flag, type=at_least(1), default=default, metavar="N", help=f"{meaning} (default: {default})")
     add_device_arguments(parser)
+    add_precision_argument(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -80,7 +86,9 @@ def run(arguments: argparse.Namespace) -> int:
         )
     with (
         server.listen(arguments.host, arguments.port) as listener,
-        open_members(arguments.snapshot, arguments.workflow, arguments.settings) as members,
+        open_members(
+            arguments.snapshot, arguments.workflow, arguments.settings, arguments.input_precision
+        ) as members,
     ):
         hosts = server.Hosts(arguments.host, server.is_loopback(listener), arguments.allow_host)
         if not (token or server.is_loopback(listener)):

@@ -19,29 +19,16 @@ from typing import Any
 from veles_lite.error import BadFormatError
 from veles_lite.importing.configs import ModelConfig, is_timm_config, read_config
 from veles_lite.importing.hub import libraries, resnets
-from veles_lite.importing.hub.repository import CONFIG, Repository
+from veles_lite.importing.hub.repository import Repository
 from veles_lite.importing.onnx import declared_sample_shape, read_onnx
 from veles_lite.importing.signatures import with_config
 from veles_lite.net import Net
 from veles_lite.pretrained.checkpoints import Checkpoint
-from veles_lite.pretrained.finding import MODEL_FILE, hub_name
-from veles_lite.snapshots.container import BEST, LAST, checksum_of
+from veles_lite.pretrained.finding import CONFIG, MODEL_FILE
 
 _DEFAULT_SIZE = (224, 224)
 #: Weights without a config tell nothing of their images, and a ResNet's last dense layer gives logits.
 _WITHOUT_CONFIG = ModelConfig(meaning="logits", has_head=None)
-
-
-def is_repository(source: Any) -> bool:
-    """Whether `source` is a hub name, or a folder with a hub model's files. No server is asked."""
-    if not isinstance(source, str | os.PathLike):
-        return False
-    path = Path(source).expanduser()
-    if not path.is_dir():
-        return not path.exists() and hub_name(source) is not None
-    if any(checksum_of(path / name) for name in (BEST, LAST, MODEL_FILE)):  # Only snapshots have one.
-        return False
-    return any(any(path.glob(name)) for name in (CONFIG, MODEL_FILE, "*.onnx", "onnx/*.onnx"))
 
 
 def read_repository(source: str | os.PathLike[str], example: Any = None) -> Net:

@@ -10,6 +10,7 @@ from typing import Any
 from veles_lite.error import BadFormatError, LoaderError
 from veles_lite.pretrained.checkpoints import Checkpoint
 from veles_lite.pretrained.finding import (
+    CONFIG,
     MODEL_FILE,
     PICKLE_SUFFIXES,
     announce,
@@ -19,7 +20,6 @@ from veles_lite.pretrained.finding import (
     hub_name,
 )
 
-CONFIG = "config.json"
 #: The file that lists the shards of a model whose weights are split over several files.
 _INDEX = f"{MODEL_FILE}.index.json"
 _DEFAULT_ONNX_FILES = ("model.onnx", "onnx/model.onnx")

@@ -57,7 +57,9 @@ class Variant(NamedTuple):
 def variant_in_config(config: Mapping[str, Any]) -> Variant | None:
     """Return the variant of the ResNet that `config` describes, or None if it is not a plain ResNet."""
     if name := _PLAIN_ARCHITECTURES.fullmatch(str(config.get("architecture"))):
-        is_plain = not config.get("model_args") and config.get("global_pool", "avg") == "avg"
+        # When timm saves a model, it repeats the pooling among the arguments.
+        has_usual_arguments = (config.get("model_args") or {}) in ({}, {"global_pool": "avg"})
+        is_plain = has_usual_arguments and config.get("global_pool", "avg") == "avg"
         return Variant(depths=_DEPTHS[name[1]]) if is_plain and name[1] in _DEPTHS else None
     kinds = config.get("architectures")
     if config.get("model_type") != "resnet" or kinds not in ([_CLASSIFIER], [_BODY]):
