@@ -23,6 +23,13 @@ _PARTS = (
     "formulas",
     "pipeline",
     "job",
+    "commands",
+    "start",
+    "tables",
+    "estimators",
+    "serving_tables",
+    "small_calls",
+    "report",
 )
 _TITLES = (
     "Work",

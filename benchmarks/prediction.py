@@ -30,7 +30,8 @@ _TARGETS: dict[str, tuple[float | None, ...]] = {
 def rows(device: OpenCLDevice, nets: list[str] | None = None) -> Iterator[Row]:
     for name in nets or _TARGETS:
         *targets, fast_target = _TARGETS.get(name, (None, None, None))
-        module = real_module(name).eval()
+        # The wrapper hides timm's preprocessing, so that our side takes the same floats as the peers.
+        module = torch.nn.Sequential(real_module(name)).eval()
         net = veles_lite.import_model(module, torch.tensor(real_samples(name, 1)))
         for batch, target in zip(_BATCHES, targets, strict=True):
             inputs = real_samples(name, batch)

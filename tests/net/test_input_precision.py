@@ -1,4 +1,4 @@
-"""``input_precision`` for whole nets: how it is given, that runs resume, and how exact real nets' steps are."""
+"""``input_precision`` for whole nets: how it is given, that runs resume, and how exact real steps are."""
 
 import numpy as np
 import pytest
@@ -188,7 +188,5 @@ def test_every_product_of_a_real_step_is_as_exact_as_bfloat16(in_pairs, rng, nam
             )
             ratios.append(np.linalg.norm(result.mem.ravel() - exact) / np.linalg.norm(coarse - exact))
     narrowed = [ratio for ratio in ratios if ratio > 0.01]
-    print(
-        f"{len(narrowed)} of {len(ratios)} products: median {np.median(narrowed):.2f}, worst {max(ratios):.2f}"
-    )
+    print(f"{len(narrowed)} of {len(ratios)}: median {np.median(narrowed):.2f}, worst {max(ratios):.2f}")
     assert np.max(ratios) < 1 and len(narrowed) > len(ratios) / 2

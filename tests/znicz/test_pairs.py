@@ -1,4 +1,4 @@
-"""The direct product in pairs of 16-bit values: each form's portable twin, and the processor's instructions."""
+"""The direct product in pairs of 16-bit values: the portable twins, and the processor's instructions."""
 
 import numpy as np
 import pytest

@@ -196,7 +196,7 @@ def _rate_cpu_products(spec: PassSpec) -> _Rated:
             splits = max(1, min(cores, g.pixels // _LEAST_SPLIT_STEPS))
         chunks = _SPLIT_GRADIENT_CHUNKS if splits > 1 and is_small else _GRADIENT_CHUNKS
     for algorithm, blocks, rows, columns, steps in _product_shapes(spec):
-        rated = []
+        rated: list[tuple[float, Choice, tuple[int, ...]]] = []
         for index, (step_cost, choice) in enumerate(_rate_direct_blocks(spec, rows, columns)):
             cost = blocks * step_cost * (steps + _BLOCK_OVERHEAD_STEPS)
             is_default = index == 0

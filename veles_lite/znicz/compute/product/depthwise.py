@@ -1,7 +1,7 @@
 """The passes of a depthwise convolution, which has one filter for each channel.
 
-The *general kernels* of ``depthwise.cl`` serve any window on any device. Those of `depthwise_lines` are faster
-where they apply, and also serve groups of a few channels.
+The *general kernels* of ``depthwise.cl`` serve any window on any device. Those of `depthwise_lines` are
+faster where they apply, and also serve groups of a few channels.
 """
 
 from __future__ import annotations

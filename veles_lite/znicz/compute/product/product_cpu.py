@@ -13,7 +13,7 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -385,7 +385,7 @@ class _Schedule:
         self.bands_size = offset + _round_to_cache_lines(vectors * choice.width * self._depth)
         return offset
 
-    def _complete_jobs(self, jobs: list[_Job], places: dict[str, int], is_last: bool) -> Iterator[_Job]:
+    def _complete_jobs(self, jobs: list[_Job], places: dict[str, Any], is_last: bool) -> Iterator[_Job]:
         """Yield a tile's jobs with its `places`, each with its share of prefetching the next tile."""
         done = [0, *itertools.accumulate(ceil_div(x.end_row - x.first_row, self._choice.rows) for x in jobs)]
         for index, job in enumerate(jobs):
