@@ -61,7 +61,8 @@ typedef struct {
 
 INLINE Band band_of(const int index, const int bands, const int channels) {
     const int spans = channels / WIDTH / SPAN, first = spans * index / bands * SPAN;
-    const Band band = {first, (index == bands - 1 ? VECTORS(channels) : spans * (index + 1) / bands * SPAN) - first};
+    const int end = index == bands - 1 ? VECTORS(channels) : spans * (index + 1) / bands * SPAN;
+    const Band band = {first, end - first};
     return band;
 }
 
@@ -72,12 +73,12 @@ INLINE Band band_of(const int index, const int bands, const int channels) {
 #define AHEAD(line, length) \
     ((size_t)(line) * (length) * CHANNELS + (IS_ONE_BAND ? channel * (length) : channel))
 
-#define CLEAR_PADDING(before, length)                                                       \
+#define CLEAR_PADDING(before, length)                                                         \
     for (int vector = 0; vector <= CEIL_DIV(CHANNELS / WIDTH / SPAN, BANDS) * SPAN; vector++) \
-        PLAIN_LOOP for (int y = 0; y < RING_LINES; y++) {                                   \
-            __local vec *line = RING_LINE(RING_OF(vector), y);                              \
-            EACH(x, before) line[x] = 0;                                                    \
-            PLAIN_LOOP for (int x = (before) + (length); x < RING_LENGTH; x++) line[x] = 0; \
+        PLAIN_LOOP for (int y = 0; y < RING_LINES; y++) {                                     \
+            __local vec *line = RING_LINE(RING_OF(vector), y);                                \
+            EACH(x, before) line[x] = 0;                                                      \
+            PLAIN_LOOP for (int x = (before) + (length); x < RING_LENGTH; x++) line[x] = 0;   \
         }
 
 #if !BACKWARD
@@ -189,8 +190,9 @@ HOT_KERNEL(depthwise_lines_back) {
             const int channel = VECTOR_START(band.first + vector, CHANNELS);
             __local vec *totals = SUMS_IN(RING_OF(vector));
             PLAIN_LOOP for (int sum = 0; sum < SUMS; sum++) totals[sum] = 0;
-            if (result && (is_first || !part))
-                EACH_WEIGHT(cell, lane) LANE_OF(totals + SUMS + cell, lane) = filters[weight_index(channel, cell, lane)];
+            /* A band's later parts find its weights in place. */
+            if (result && (is_first || !part)) EACH_WEIGHT(cell, lane)
+                LANE_OF(totals + SUMS + cell, lane) = filters[weight_index(channel, cell, lane)];
         }
         for (int line = first_line; line < MIN(first_line + PART_LINES, lines); line++, is_first = 0) {
             const int n = line / HEIGHT, y = line % HEIGHT, is_spare = n >= samples;
@@ -237,8 +239,9 @@ HOT_KERNEL(depthwise_lines_back) {
                     vec sums[RUN] = {0};
                     PLAIN_LOOP for (int out_y = first_y; out_y < end_y; out_y++) EACH_MEMBER(member) {
                         __local const vec *from = RING_LINE(GROUP_RING, out_y) + first / SLIDE_X;
-                        __local const vec *weights = totals + SUMS + CELL(y + TOP - out_y * SLIDE_Y, 0, member);
-                        EACH_PAIRING(x, i, kx) sums[i] += MEMBER(from + x, member) * weights[kx * GROUP];
+                        const int ky = y + TOP - out_y * SLIDE_Y;
+                        EACH_PAIRING(x, i, kx)
+                            sums[i] += MEMBER(from + x, member) * totals[SUMS + CELL(ky, kx, member)];
                     }
                     EACH(i, RUN) if (first + i < LENGTH)
                         STORE(result + start + i * CHANNELS, FACTORS ? sums[i] * factors[i][0] : sums[i]);
@@ -254,7 +257,8 @@ HOT_KERNEL(depthwise_lines_back) {
             const int channel = VECTOR_START(band.first + vector, CHANNELS);
             __local const vec *totals = SUMS_IN(RING_OF(vector));
             if (filter_sums) EACH_WEIGHT(cell, lane)
-                filter_sums[part * CHANNELS * DEPTH + weight_index(channel, cell, lane)] = LANE_OF(totals + cell, lane);
+                filter_sums[part * CHANNELS * DEPTH + weight_index(channel, cell, lane)] =
+                    LANE_OF(totals + cell, lane);
             if (bias_sums) STORE(bias_sums + part * CHANNELS + channel, totals[BIAS_SUM]);
             if (factor_sums) EACH(k, FACTORS)
                 STORE(factor_sums + (FACTORS * part + k) * CHANNELS + channel, totals[FACTOR_SUMS + k]);

@@ -52,7 +52,8 @@ APART void gather_strip(vec *restrict lines, __global const dtype *source, const
             EACH_LANE(i) lines[at + i] = square[i];
             k += WIDTH;
         } else {
-            PLAIN_LOOP for (int i = 0; i < WIDTH; i++) ((dtype *)(lines + k))[i] = source[lanes[i] + steps[2 * k]];
+            dtype *line = (dtype *)(lines + k);
+            PLAIN_LOOP for (int i = 0; i < WIDTH; i++) line[i] = source[lanes[i] + steps[2 * k]];
             k++;
         }
     }
@@ -110,7 +111,8 @@ APART void narrow_tile(JOB) {
             __global const int2 *steps = JOB_STEPS;
             PLAIN_LOOP for (long k = 0; k < depth; k++) {
                 __global const dtype *from = b + steps[k].y;
-                UNROLL for (int i = 0; i < GROUP; i++) group[i][k] = LOAD(from + COLUMN_START(j + i, first, end));
+                UNROLL for (int i = 0; i < GROUP; i++)
+                    group[i][k] = LOAD(from + COLUMN_START(j + i, first, end));
             }
         }
         suits &= narrow_strip(p->strips + job->strips_offset + j * STRIP_SIZE, lines, depth, 0);
@@ -134,7 +136,8 @@ APART mask narrow_rows(JOB, __global dtype *strip, const int row) {
     PLAIN_LOOP for (int index = job->first_run; index < job->end_run; index++) {
         const Run run = p->runs[index];
         PLAIN_LOOP for (; done < run.line; done++) lines[done] = 0;
-        gather_strip(lines + done, p->a + job->a_base, lanes, (__global const int *)(p->steps + run.step), run.count);
+        __global const int *steps = (__global const int *)(p->steps + run.step);
+        gather_strip(lines + done, p->a + job->a_base, lanes, steps, run.count);
         done += run.count;
     }
     PLAIN_LOOP for (; done < depth + 4; done++) lines[done] = 0;

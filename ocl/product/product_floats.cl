@@ -29,14 +29,14 @@
     }
 
 /* Finds the panel's part of C and of the bias, and the `initial` values to which its sums are added. */
-#define OPEN_PANEL(number)                                                          \
-    enum { vectors = number };                                                      \
-    const long first = p->edges[panel], last = p->edges[panel + 1] - WIDTH - first; \
-    __global dtype *c = p->c + job->c_base + first;                                 \
-    __global const dtype *initial = c;                                              \
-    if (job->starts) initial = p->addend ? p->addend + job->c_base + first : 0;     \
-    vec biases[vectors] = {0};                                                      \
-    if (job->starts && p->bias)                                                     \
+#define OPEN_PANEL(number)                                                             \
+    enum { vectors = number };                                                         \
+    const long first = p->edges[panel], last = p->edges[panel + 1] - WIDTH - first;    \
+    __global dtype *c = p->c + job->c_base + first;                                    \
+    __global const dtype *initial = c;                                                 \
+    if (job->starts) initial = p->addend ? p->addend + job->c_base + first : 0;        \
+    vec biases[vectors] = {0};                                                         \
+    if (job->starts && p->bias)                                                        \
         EACH_VECTOR(j) biases[j] = LOAD(p->bias + job->bias_base + first + COLUMN(j)); \
     PrefetchQueue queue = *shared_queue;
 
@@ -85,7 +85,8 @@ FOR_EACH_PANEL_SIZE(DEFINE_MULTIPLY)
 
 #define IF_PANEL_HAS(number) if (VECTORS(p->edges[panel + 1] - p->edges[panel]) == number)
 #define MULTIPLY(number) \
-    IF_PANEL_HAS(number) multiply_##number(p, job, row, end - row, panel, (__global const operand *)band, queue);
+    IF_PANEL_HAS(number) \
+        multiply_##number(p, job, row, end - row, panel, (__global const operand *)band, queue);
 
 /* Multiplies the rows from `row` to `end` by the job's tile. */
 INLINE void multiply_band(JOB, const int row, const int end, PrefetchQueue *queue) {

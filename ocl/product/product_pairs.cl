@@ -22,11 +22,11 @@ typedef vec sum_vec;
 #endif
 
 #if defined(USE_VPMADDWD)
-#define ADD_PAIRS(sum, x, y)                                          \
-    {                                                                 \
-        ivec products;                                                \
+#define ADD_PAIRS(sum, x, y)                                            \
+    {                                                                   \
+        ivec products;                                                  \
         __asm__("vpmaddwd %2,%1,%0" : "=x"(products) : "x"(x), "x"(y)); \
-        __asm__("vpaddd %1,%0,%0" : "+x"(sum) : "x"(products));       \
+        __asm__("vpaddd %1,%0,%0" : "+x"(sum) : "x"(products));         \
     }
 #elif defined(USE_VPDPWSSD) && WIDTH == 8
 #define ADD_PAIRS(sum, x, y) __asm__("%{vex%} vpdpwssd %2,%1,%0" : "+x"(sum) : "x"(x), "x"(y));
@@ -39,7 +39,11 @@ typedef vec sum_vec;
 #endif
 
 #define BAND_STRIPS (p->workspace + job->tile_offset - BAND / WIDTH * STRIP_SIZE)
-#define SKIPPED (-1)
+
+/* A row of a band's strips: where it lies in C, and whether its result in 16 bits is wanted. */
+typedef struct {
+    int offset, is_stored;
+} Target;
 
 /* Adds the pair of steps `at` lines further on. */
 #define ADD_LINE(at)                                                                  \
@@ -52,18 +56,17 @@ typedef vec sum_vec;
         }                                                                             \
     }
 
-/* Defines the product of a band's strips and a panel of `number` vectors. `offsets` has the place in C of
- * each of the `count` rows, or SKIPPED. */
+/* Defines the product of a band's strips and a panel of `number` vectors. There are `count` `targets`. */
 #define DEFINE_MULTIPLY_PAIRS(number)                                                                   \
-    APART void multiply_pairs_##number(JOB, const int *offsets, const int count, const int panel,       \
+    APART void multiply_pairs_##number(JOB, const Target *targets, const int count, const int panel,    \
                                        PrefetchQueue *shared_queue) {                                   \
         OPEN_PANEL(number)                                                                              \
         const long strip_size = STRIP_SIZE;                                                             \
         __global const dtype *band = BAND_STRIPS, *b_strips =                                           \
             p->strips + job->strips_offset + (first - p->edges[job->first_panel]) / WIDTH * strip_size; \
-        NO_UNROLL for (uint row = 0; row < count; row += ROWS) {                                        \
+        NO_UNROLL for (uint row = 0; row < count; row += ROWS, targets += ROWS) {                       \
             __global const dtype *a_strip = band + row / WIDTH * strip_size + row % WIDTH;              \
-            if (initial) EACH_ROW(i) PREFETCH(initial + offsets[row + i]);                              \
+            if (initial) EACH_ROW(i) PREFETCH(initial + targets[i].offset);                             \
             sum_vec sums[ROWS][vectors];                                                                \
             EACH_SUM sums[i][j] = 0;                                                                    \
             NO_UNROLL for (int index = job->first_run; index < job->end_run; index++) {                 \
@@ -71,7 +74,7 @@ typedef vec sum_vec;
                 const long start = ((run.line >> 1) + 1) * WIDTH;                                       \
                 __global const int *rows = (__global const int *)a_strip + start;                       \
                 __global const int *columns = (__global const int *)b_strips + start;                   \
-                const int pairs = (run.line + run.count + 1 >> 1) - (run.line >> 1);                    \
+                const int pairs = ((run.line + run.count + 1) >> 1) - (run.line >> 1);                  \
                 NO_UNROLL for (int rest = pairs; rest >= 2; rest -= PREFETCH_STEPS / 2) {               \
                     prefetch_some(&queue);                                                              \
                     NO_UNROLL for (int n = MIN(rest, PREFETCH_STEPS / 2) >> 1; n > 0; n--) {            \
@@ -82,37 +85,42 @@ typedef vec sum_vec;
                 if (pairs & 1) ADD_LINE(0)                                                              \
             }                                                                                           \
             vec block[ROWS][vectors];                                                                   \
-            EACH_SUM block[i][j] = TO_VEC(sums[i][j]) * LOAD(b_strips + j * strip_size) * a_strip[i] + biases[j]; \
-            if (initial) EACH_SUM block[i][j] += LOAD(initial + MAX(offsets[row + i], offsets[BAND]) + COLUMN(j)); \
+            EACH_SUM block[i][j] = TO_VEC(sums[i][j]) * LOAD(b_strips + j * strip_size);                \
+            EACH_SUM block[i][j] = block[i][j] * a_strip[i] + biases[j];                                \
+            if (initial) EACH_SUM block[i][j] += LOAD(initial + targets[i].offset + COLUMN(j));         \
             if (job->finishes) EACH_SUM block[i][j] = activate(block[i][j]);                            \
-            EACH_ROW(i) if (offsets[row + i] != SKIPPED)                                                \
-                EACH_VECTOR(j) STORE(c + offsets[row + i] + COLUMN(j), block[i][j]);                    \
+            EACH_ROW(i) if (targets[i].is_stored) {                                                     \
+                __global dtype *to = c + targets[i].offset;                                             \
+                EACH_VECTOR(j) STORE(to + COLUMN(j), block[i][j]);                                      \
+            }                                                                                           \
         }                                                                                               \
         *shared_queue = queue;                                                                          \
     }
 FOR_EACH_PANEL_SIZE(DEFINE_MULTIPLY_PAIRS)
+
+#define MULTIPLY_PAIRS(number) \
+    IF_PANEL_HAS(number) multiply_pairs_##number(p, job, targets, count, panel, queue);
 
 /* Multiplies the rows from `row` to `end`. Each one that does not suit 16 bits is computed in float32, so
  * no row's result depends on another row. */
 APART void multiply_band_in_pairs(JOB, const int row, const int end, PrefetchQueue *queue, bool *has_floats) {
     /* The table of those rows lies before the band's strips. */
     __global int2 *others = (__global int2 *)BAND_STRIPS - (BAND + ROWS);
-    int offsets[BAND + 1], other_count = 0, count = 0;
-    offsets[BAND] = p->rows[job->first_row].y;
+    Target targets[BAND];
+    int count = 0, other_count = 0;
     PLAIN_LOOP for (int lane = 0; row + lane < end; lane += WIDTH) {
         /* Adjacent rows are loaded as a vector, which must not run past the last one. */
         const int first = p->adjacent_steps ? row + lane : MAX(job->first_row, MIN(row + lane, end - WIDTH));
-        const mask suits = narrow_rows(p, job, BAND_STRIPS + lane / WIDTH * STRIP_SIZE, first);
+        mask suits = narrow_rows(p, job, BAND_STRIPS + lane / WIDTH * STRIP_SIZE, first);
         PLAIN_LOOP for (int i = 0; i < WIDTH; i++) {
-            offsets[lane + i] = SKIPPED;
-            if (first + i < row + lane || first + i >= end) continue;
-            if (((const int *)&suits)[i])
-                offsets[lane + i] = p->rows[first + i].y, count = lane + i + 1;
-            else
-                others[other_count++] = p->rows[first + i];
+            const int2 place = p->rows[MIN(first + i, end - 1)];
+            const bool is_new = first + i >= row + lane && first + i < end, is_narrow = ((int *)&suits)[i];
+            const Target target = {place.y, is_new && is_narrow};
+            targets[lane + i] = target;
+            if (target.is_stored) count = lane + i + 1;
+            if (is_new && !is_narrow) others[other_count++] = place;
         }
     }
-#define MULTIPLY_PAIRS(number) IF_PANEL_HAS(number) multiply_pairs_##number(p, job, offsets, count, panel, queue);
     EACH_PANEL(panel) {
         FOR_EACH_PANEL_SIZE(MULTIPLY_PAIRS)
     }
