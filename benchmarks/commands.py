@@ -33,7 +33,7 @@ _COLOURS = {"red": (40, 0, 0), "green": (0, 40, 0), "blue": (0, 0, 40), "grey": 
 _PHOTOS = {"large": ((1600, 1200), 200, 20), "small": ((160, 120), 80, 20), "many": ((48, 48), 5000, 0)}
 #: Timm's nets that are imported and exported: one of many small layers, and one of large ones.
 _MODELS = ("mobilenetv3_small_100", "resnet50")
-_ROUNDS = 3
+_ROUNDS, _SHORT_ROUNDS = 3, 5
 
 
 def rows(device: OpenCLDevice) -> Iterator[Row]:
@@ -43,8 +43,8 @@ def rows(device: OpenCLDevice) -> Iterator[Row]:
             _write_photos(folder / name, size, *counts)
         _write_model(folder, "resnet18")
         yield from _predicting(folder, device)
-        yield _fine_tuning(folder, device, "small", side=64, epochs=2)
-        yield _fine_tuning(folder, device, "large", side=128, epochs=3)
+        yield _fine_tuning(folder, device, "small", side=64, epochs=2, count=2)
+        yield _fine_tuning(folder, device, "large", side=128, epochs=3, count=1)
         yield _packing(folder, "many", side=32)
         yield _packing(folder, "large", side=224)
         for name in _MODELS:
@@ -93,7 +93,7 @@ def _predicting(folder: Path, device: OpenCLDevice) -> Iterator[Row]:
         ours = ["-m", "veles_lite", "predict", model, *files, "-d", device.spec]
         theirs = [str(_HERE / "predict_onnxruntime.py"), "resnet18.onnx", *files]
         run_python([*ours, "--output", "answers.csv"], folder)
-        count = _ROUNDS if len(files) > 1 else 2 * _ROUNDS + 1
+        count = _ROUNDS if len(files) > 1 else _SHORT_ROUNDS
         rounds = [(run_python(ours, folder), run_python(theirs, folder)) for _ in range(count)]
         with (folder / "answers.csv").open() as file:
             answers = [float(row["probability"]) for row in csv.DictReader(file)]
@@ -103,13 +103,13 @@ def _predicting(folder: Path, device: OpenCLDevice) -> Iterator[Row]:
         yield compare_processes(title, rounds, "onnxruntime", target)
 
 
-def _fine_tuning(folder: Path, device: OpenCLDevice, photos: str, side: int, epochs: int) -> Row:
+def _fine_tuning(folder: Path, device: OpenCLDevice, photos: str, side: int, epochs: int, count: int) -> Row:
     settings = ["root.finetune.weights=resnet18", f"root.finetune.image_size={side}"]
     ours = ["-m", "veles_lite", "finetune", *settings, "--data", photos, "-d", device.spec]
     ours += ["--epochs", str(epochs), "--result-file", "result.json"]
     theirs = [str(_HERE / "finetune_pytorch.py"), photos, str(side), "local-dir:resnet18", str(epochs)]
     run_python(ours, folder)
-    rounds = [(run_python(ours, folder), run_python(theirs, folder)) for _ in range(2)]
+    rounds = [(run_python(ours, folder), run_python(theirs, folder)) for _ in range(count)]
     shutil.rmtree(folder / "runs")
     title = f"finetune, {_PHOTOS[photos][1]} {photos}"
     accuracy = json.loads((folder / "result.json").read_text())["test_accuracy"]
@@ -187,7 +187,7 @@ def _snapshots(folder: Path, device: OpenCLDevice, name: str, layers: list[Any])
 
 
 def _compare_calls(title: str, ours: Work, peer_name: str, theirs: Work) -> Row:
-    """Time single calls in turn. They are too long for the repetitions that `compare` makes."""
+    """Time single calls in turn. They are too long for the repetitions that `timing.compare` makes."""
     theirs.step()
     rounds = [(ours.seconds(1), theirs.seconds(1)) for _ in range(_ROUNDS)]
     seconds, peer_seconds = np.median(rounds, axis=0)
