@@ -62,6 +62,7 @@ class Program:
     ) -> None:
         self.device, self._handle, self.dtype, self.sizes, self.owner = device, handle, dtype, sizes, owner
         self._source = source
+        self._build = handle if self.is_pending else None
         if self.is_pending:
             device.pending_builds.add(self)
 
@@ -103,6 +104,11 @@ class Program:
             refusal = CompilerRefusal(message)
             refusal.device, refusal.source = self.device, self._source
             raise refusal from None
+
+    def expect_launch(self, kernel: str, group_size: tuple[int, ...] | None) -> None:
+        """Let the compiler finish a kernel in the background. `Kernel` calls this."""
+        if self._build is not None:
+            self.device.shared.compiler.expect_launch(self._build, self._source, kernel, group_size)
 
     def kernel(self, name: str) -> Kernel:
         """Return a new kernel object with arguments of its own."""
@@ -182,6 +188,8 @@ class Kernel:
         """Set the work size of later launches."""
         self.global_size = tuple(map(int, global_size))
         self.local_size = None if local_size is None else tuple(map(int, local_size))
+        if not self._has_launched:
+            self._program.expect_launch(self.name, self.local_size)
         return self
 
     def spread(self, count: int, elements_each: int = 1) -> Self:
@@ -291,7 +299,7 @@ class Kernel:
     def _prepare_first_launch(self) -> None:
         if self._deferred_arguments is not None:
             self._create_handle()
-        self.device.shared.compiler.require_cache_space()  # PoCL compiles the kernel for its work size now.
+        self.device.shared.compiler.prepare_launch(self._program.handle, self.name, self.local_size)
         self._has_launched = True
 
     def _bind_buffer(self, index: int, array: Array) -> None:

@@ -9,6 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from veles_lite.opencl.kernel_caches import cache_lock, require_pocl_cache_space
+from veles_lite.opencl.precompiling import Precompiler, process_count
 from veles_lite.opencl.sources import is_built_in
 
 _PROGRAMS_KEPT = 512
@@ -18,6 +19,9 @@ _EXACT_DIVISION = "-cl-fp32-correctly-rounded-divide-sqrt"
 #: These options skip PoCL's header that declares all builtin functions, which is slow to parse.
 #: ``ocl/common/builtins.cl`` declares those that the package's kernels need.
 _WITHOUT_HEADER = ["-D_OPENCL_H_", "-DOWN_BUILTINS"]
+
+#: The size of a work-group, or None where the runtime chooses it.
+Size = tuple[int, ...] | None
 
 
 class Compiler:
@@ -31,6 +35,8 @@ class Compiler:
         self._cache_lock: Any = cache_lock if self._is_pocl else contextlib.nullcontext
         self._thread = ThreadPoolExecutor(1, "veles_lite compiler")
         self._programs: OrderedDict[str, Future[Any]] = OrderedDict()
+        processes = process_count(self._device)
+        self._precompiler = Precompiler(self._device.name, processes) if processes else None
 
     def program(self, source: str) -> Future[Any]:
         """Return the future ``pyopencl.Program`` for `source`. A build that has failed is tried again."""
@@ -46,7 +52,24 @@ class Compiler:
         """Whether `source` is built on the compiler's thread. A user's kernel is built at once."""
         return self._is_pocl_3 and is_built_in(source)
 
-    def require_cache_space(self) -> None:
+    def expect_launch(self, build: Future[Any], source: str, kernel: str, group_size: Size) -> None:
+        """Start to compile a built-in kernel for its size of work-group, as soon as its program is built."""
+        if (precompiler := self._precompiler) is None or group_size is None or not is_built_in(source):
+            return
+
+        def add(build: Future[Any]) -> None:
+            if build.exception() is None:
+                precompiler.add(build.result(), source, kernel, group_size)
+
+        build.add_done_callback(add)
+
+    def prepare_launch(self, program: Any, kernel: str, group_size: Size) -> None:
+        """Call this before a kernel's first launch, at which PoCL compiles it unless that has been done."""
+        if self._precompiler is not None and group_size is not None:
+            self._precompiler.wait_for(program, kernel, group_size)
+        self._require_cache_space()
+
+    def _require_cache_space(self) -> None:
         """Raise `DeviceError` if the runtime's disk cache is full. Call this before the runtime compiles."""
         if self._is_pocl:
             require_pocl_cache_space()
@@ -64,7 +87,7 @@ class Compiler:
     def _build_without_header(self, source: str) -> Any:
         import pyopencl as cl
 
-        self.require_cache_space()
+        self._require_cache_space()
         try:
             with self._cache_lock(source):
                 return cl.Program(self._context, source).build([*_OPTIONS, *_WITHOUT_HEADER])
@@ -74,7 +97,7 @@ class Compiler:
     def _build(self, source: str) -> Any:
         import pyopencl as cl
 
-        self.require_cache_space()
+        self._require_cache_space()
         options = options_for(self._device)
         with self._cache_lock(source), warnings.catch_warnings():
             warnings.simplefilter("ignore", cl.CompilerWarning)

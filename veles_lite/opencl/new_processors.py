@@ -3,7 +3,7 @@
 LLVM 14 names such a processor "generic", and then refuses to compile for that name. This PoCL has no setting
 to override the name, so it is overwritten in PoCL's C struct for the device.
 
-``probe.py`` runs this file outside the package, so it must not import from veles_lite.
+``probe.py`` and ``codegen.py`` run this file outside the package, so it must not import from veles_lite.
 """
 
 import ctypes
@@ -17,9 +17,14 @@ _NAME_OFFSET = 640
 _REPLACEMENT_NAMES = {16: b"skylake-avx512", 8: b"haswell"}
 
 
+def is_pip_pocl(platform: Any) -> bool:
+    """Whether a ``pyopencl.Platform`` is the build of PoCL that pip installs."""
+    return platform.version == _BUILD
+
+
 def replace_generic_cpu_name(device: Any) -> None:
     """Replace a generic processor name in a ``pyopencl.Device``. Call this before the first build for it."""
-    if device.platform.version != _BUILD or not device.version.endswith("x86_64-unknown-linux-gnu-generic"):
+    if not is_pip_pocl(device.platform) or not device.version.endswith("x86_64-unknown-linux-gnu-generic"):
         return
     name = ctypes.c_void_p.from_address(device.int_ptr + _NAME_OFFSET)
     if ctypes.cast(name, ctypes.c_char_p).value == b"generic":
