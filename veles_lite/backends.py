@@ -188,6 +188,7 @@ class SharedContext:
         replace_generic_cpu_name(handle)
         self.handle = cl.Context([handle])
         self.compiler = Compiler(self.handle)
+        self.compiler.warm_up()
         self.mirrors: WeakSet[Mirror] = WeakSet()
 
 

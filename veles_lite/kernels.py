@@ -62,7 +62,8 @@ class Program:
     ) -> None:
         self.device, self._handle, self.dtype, self.sizes, self.owner = device, handle, dtype, sizes, owner
         self._source = source
-        self._build = handle if self.is_pending else None
+        #: The future of a built-in program, whose kernels may be compiled in the background.
+        self._build = handle if self.is_pending and is_built_in(source) else None
         if self.is_pending:
             device.pending_builds.add(self)
 
@@ -108,7 +109,7 @@ class Program:
     def expect_launch(self, kernel: str, group_size: tuple[int, ...] | None) -> None:
         """Let the compiler finish a kernel in the background. `Kernel` calls this."""
         if self._build is not None:
-            self.device.shared.compiler.expect_launch(self._build, self._source, kernel, group_size)
+            self.device.shared.compiler.expect_launch(self._build, kernel, group_size)
 
     def kernel(self, name: str) -> Kernel:
         """Return a new kernel object with arguments of its own."""
@@ -299,7 +300,8 @@ class Kernel:
     def _prepare_first_launch(self) -> None:
         if self._deferred_arguments is not None:
             self._create_handle()
-        self.device.shared.compiler.prepare_launch(self._program.handle, self.name, self.local_size)
+        items = max(self.global_size or [0])
+        self.device.shared.compiler.prepare_launch(self._program.handle, self.name, self.local_size, items)
         self._has_launched = True
 
     def _bind_buffer(self, index: int, array: Array) -> None:

@@ -3,13 +3,17 @@
 import contextlib
 import functools
 import inspect
+import os
 import warnings
 from collections import OrderedDict
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
+from veles_lite.opencl import pocl_cache
 from veles_lite.opencl.kernel_caches import cache_lock, require_pocl_cache_space
-from veles_lite.opencl.precompiling import Precompiler, process_count
+from veles_lite.opencl.new_processors import is_pip_pocl
+from veles_lite.opencl.precompiling import Job, Precompiler
+from veles_lite.opencl.program_index import ProgramIndex
 from veles_lite.opencl.sources import is_built_in
 
 _PROGRAMS_KEPT = 512
@@ -18,10 +22,10 @@ _OPTIONS = ["-cl-kernel-arg-info", "-w"]
 _EXACT_DIVISION = "-cl-fp32-correctly-rounded-divide-sqrt"
 #: These options skip PoCL's header that declares all builtin functions, which is slow to parse.
 #: ``ocl/common/builtins.cl`` declares those that the package's kernels need.
-_WITHOUT_HEADER = ["-D_OPENCL_H_", "-DOWN_BUILTINS"]
+WITHOUT_HEADER = ["-D_OPENCL_H_", "-DOWN_BUILTINS"]
 
 #: The size of a work-group, or None where the runtime chooses it.
-Size = tuple[int, ...] | None
+GroupSize = tuple[int, ...] | None
 
 
 class Compiler:
@@ -31,12 +35,22 @@ class Compiler:
         _cache_pyopencl_invokers()
         self._context, (self._device,) = context, context.devices
         self._is_pocl = "PoCL" in self._device.platform.version
-        self._is_pocl_3 = "PoCL 3." in self._device.platform.version
+        self._skips_header = skips_header(self._device)
         self._cache_lock: Any = cache_lock if self._is_pocl else contextlib.nullcontext
         self._thread = ThreadPoolExecutor(1, "veles_lite compiler")
         self._programs: OrderedDict[str, Future[Any]] = OrderedDict()
-        processes = process_count(self._device)
-        self._precompiler = Precompiler(self._device.name, processes) if processes else None
+        self._index: ProgramIndex | None = None
+        self._precompiler: Precompiler | None = None
+        # With its cache turned off, PoCL deletes a program's files together with the program.
+        has_cache = os.environ.get("POCL_KERNEL_CACHE", "1").startswith("1")
+        if is_pip_pocl(self._device.platform) and has_cache and pocl_cache.library() is not None:
+            self._index = ProgramIndex(context, [*_OPTIONS, *WITHOUT_HEADER])
+            self._precompiler = Precompiler(self._device)
+
+    def warm_up(self) -> None:
+        """With an empty cache, have PoCL load its library of builtins while the caller does other work."""
+        if self._index is not None:
+            self._thread.submit(self._build_without_header, "__kernel void nothing() {}")
 
     def program(self, source: str) -> Future[Any]:
         """Return the future ``pyopencl.Program`` for `source`. A build that has failed is tried again."""
@@ -50,23 +64,25 @@ class Compiler:
 
     def builds_in_background(self, source: str) -> bool:
         """Whether `source` is built on the compiler's thread. A user's kernel is built at once."""
-        return self._is_pocl_3 and is_built_in(source)
+        return self._skips_header and is_built_in(source)
 
-    def expect_launch(self, build: Future[Any], source: str, kernel: str, group_size: Size) -> None:
-        """Start to compile a built-in kernel for its size of work-group, as soon as its program is built."""
-        if (precompiler := self._precompiler) is None or group_size is None or not is_built_in(source):
+    def expect_launch(self, build: Future[Any], kernel: str, group_size: GroupSize) -> None:
+        """Have a kernel compiled for its size of work-group in the background, once its program is built."""
+        if (precompiler := self._precompiler) is None or group_size is None:
             return
 
         def add(build: Future[Any]) -> None:
-            if build.exception() is None:
-                precompiler.add(build.result(), source, kernel, group_size)
+            if build.exception() is None and kernel in build.result().kernel_names.split(";"):
+                precompiler.add(Job(pocl_cache.bitcode_file(build.result()), kernel, group_size))
 
         build.add_done_callback(add)
 
-    def prepare_launch(self, program: Any, kernel: str, group_size: Size) -> None:
+    def prepare_launch(self, program: Any, kernel: str, group_size: GroupSize, items: int) -> None:
         """Call this before a kernel's first launch, at which PoCL compiles it unless that has been done."""
         if self._precompiler is not None and group_size is not None:
-            self._precompiler.wait_for(program, kernel, group_size)
+            self._precompiler.wait_for(job := Job(pocl_cache.bitcode_file(program), kernel, group_size))
+            if job.is_done and items < pocl_cache.SMALL_GRID:
+                return
         self._require_cache_space()
 
     def _require_cache_space(self) -> None:
@@ -87,12 +103,17 @@ class Compiler:
     def _build_without_header(self, source: str) -> Any:
         import pyopencl as cl
 
+        if self._index is not None and (program := self._index.find(source)) is not None:
+            return program
         self._require_cache_space()
         try:
             with self._cache_lock(source):
-                return cl.Program(self._context, source).build([*_OPTIONS, *_WITHOUT_HEADER])
+                program = cl.Program(self._context, source).build([*_OPTIONS, *WITHOUT_HEADER])
         except cl.RuntimeError:  # The source may call a builtin that only the header declares.
             return self._build(source)
+        if self._index is not None:
+            self._index.add(source, program)
+        return program
 
     def _build(self, source: str) -> Any:
         import pyopencl as cl
@@ -107,6 +128,11 @@ class Compiler:
                 raise
             except Exception:  # PyOpenCL's own cache is full, unwritable or damaged.
                 return cl.Program(self._context, source).build(options, cache_dir=False)
+
+
+def skips_header(device: Any) -> bool:
+    """Whether built-in programs are built `WITHOUT_HEADER` for a ``pyopencl.Device``."""
+    return "PoCL 3." in device.platform.version
 
 
 def options_for(device: Any) -> list[str]:

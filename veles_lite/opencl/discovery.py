@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from veles_lite.error import DeviceNotFoundError
+from veles_lite.opencl.compiling import WITHOUT_HEADER, skips_header
 from veles_lite.opencl.kernel_caches import cache_lock, cache_problem_clause
 from veles_lite.support.files import bundled_folder, cache_folder
 
@@ -67,7 +68,11 @@ class Candidate:
         """Return why the device cannot be used, or None. With `retry`, an earlier success is not trusted."""
         if self.handle.version.startswith(("OpenCL 1.0", "OpenCL 1.1")):
             return f"the kernels need OpenCL 1.2, and it has {self.handle.version.strip()}"
-        arguments = [*self.spec.split(":"), str(bundled_folder("ocl") / "common" / "probe.cl")]
+        options, files = "", ["probe.cl"]
+        if skips_header(self.handle):
+            options, files = " ".join(WITHOUT_HEADER), ["precision.cl", "builtins.cl", *files]
+        paths = (str(bundled_folder("ocl") / "common" / file) for file in files)
+        arguments = [*self.spec.split(":"), options, *paths]
         return _cached_probe(f"{self.spec} {self.name} {self.runtime}", arguments, retry)
 
 
@@ -158,7 +163,12 @@ def _probe(arguments: list[str], success_file: Path) -> str | None:
     command = [sys.executable, "-P", str(Path(__file__).with_name("probe.py")), *arguments]
     try:
         done = subprocess.run(
-            command, capture_output=True, text=True, errors="replace", timeout=_PROBE_SECONDS
+            command,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_PROBE_SECONDS,
+            env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
         )
     except subprocess.TimeoutExpired:
         return f"no answer within {_PROBE_SECONDS} s"
@@ -204,4 +214,6 @@ def _installation_fingerprint() -> list[Any]:
         folders.append(Path(package.origin).with_name(".libs"))
     files = sorted(file for folder in folders for file in folder.glob("*.icd") if file.exists())
     drivers = [(str(file), file.stat().st_mtime_ns) for file in files]
-    return [sys.prefix, platform.uname()[:5], shutil.which("ld"), sorted(settings.items()), drivers]
+    # Taking these from the tuple of platform.uname would start a process.
+    system = platform.system(), platform.node(), platform.release(), platform.version(), platform.machine()
+    return [sys.prefix, system, shutil.which("ld"), sorted(settings.items()), drivers]

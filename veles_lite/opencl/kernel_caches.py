@@ -23,7 +23,7 @@ def _user_cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
 
 
-def _pocl_cache_folder() -> Path:
+def pocl_cache_folder() -> Path:
     return Path(os.environ.get("POCL_CACHE_DIR") or _user_cache_folder() / "pocl")
 
 
@@ -32,7 +32,7 @@ def cache_lock(text: str) -> Iterator[None]:
     """Hold a lock for `text`. PoCL fails now and then when two processes build the same text at once."""
     import filelock
 
-    path = _pocl_cache_folder() / f"veles_lite-{zlib.crc32(text.encode()) % _LOCK_FILE_COUNT}.lock"
+    path = pocl_cache_folder() / f"veles_lite-{zlib.crc32(text.encode()) % _LOCK_FILE_COUNT}.lock"
     with contextlib.ExitStack() as held:
         with contextlib.suppress(OSError):  # A time-out, or a folder without locks.
             held.enter_context(filelock.FileLock(path).acquire(_LOCK_TIMEOUT_SECONDS, poll_interval=0.005))
@@ -41,7 +41,7 @@ def cache_lock(text: str) -> Iterator[None]:
 
 def require_pocl_cache_space() -> None:
     """Raise `DeviceError` if PoCL's cache cannot be written, since PoCL would abort the whole process."""
-    folder = _pocl_cache_folder()
+    folder = pocl_cache_folder()
     # PoCL creates its folder as it starts. If this one is missing, PoCL uses another, which is not checked.
     if os.path.isdir(folder) and (problem := _problem_with(folder)):  # noqa: PTH112 - is_dir may raise.
         raise DeviceError(f"Kernels cannot be compiled: {problem}.")
@@ -49,7 +49,7 @@ def require_pocl_cache_space() -> None:
 
 def cache_problem_clause() -> str:
     """Return a clause for an error message if a cache folder cannot be used, or else an empty string."""
-    for folder in (_pocl_cache_folder(), _user_cache_folder()):
+    for folder in (pocl_cache_folder(), _user_cache_folder()):
         if problem := _problem_with(folder):
             return f"; {problem}"
     return ""

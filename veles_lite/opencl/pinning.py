@@ -21,9 +21,14 @@ def pin(workers: set[int]) -> None:
 
     Fewer workers than cores stay unpinned, so that Linux can move them to idle cores.
     """
-    if workers and "POCL_AFFINITY" not in os.environ and hasattr(os, "sched_setaffinity"):
+    for number, worker in enumerate(sorted(workers)):
+        pin_one(worker, number, len(workers))
+
+
+def pin_one(worker: int, number: int, count: int) -> None:
+    """Pin a thread or a process as `pin` would, given that it is the worker `number` out of `count`."""
+    if "POCL_AFFINITY" not in os.environ and hasattr(os, "sched_setaffinity"):
         cores = sorted(os.sched_getaffinity(0))
-        if len(cores) == len(workers):
+        if len(cores) == count:
             with contextlib.suppress(OSError):
-                for worker, core in zip(sorted(workers), cores, strict=True):
-                    os.sched_setaffinity(worker, {core})
+                os.sched_setaffinity(worker, {cores[number]})

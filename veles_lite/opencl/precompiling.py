@@ -1,8 +1,8 @@
 """Compiles kernels on several cores before their first launch, for the PoCL that pip installs.
 
 PoCL generates a kernel's machine code at its first launch, one kernel at a time in a process, and that is
-most of a first run's wait. So child processes run ``codegen.py``, which puts the code into PoCL's cache. They
-only save time: whatever they fail to do, PoCL does at the launch.
+most of a first run's wait. So child processes run ``precompiler_process.py``, which puts the code into PoCL's
+cache. They only save time: whatever they fail to do, PoCL does at the launch.
 """
 
 import atexit
@@ -14,114 +14,113 @@ import sys
 import threading
 from collections import OrderedDict
 from collections.abc import Iterator
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from veles_lite.error import ConfigError
-from veles_lite.opencl import codegen
-from veles_lite.opencl.new_processors import is_pip_pocl
+from veles_lite.opencl import pinning, pocl_cache
 
 _SETTING = "VELES_LITE_COMPILE_PROCESSES"
-#: One thread builds the programs, and it cannot feed more processes than this.
+#: One thread builds the programs, and it cannot keep more processes busy than this.
 _MAX_PROCESSES = 4
-#: Fewer waiting kernels than this do not repay the start of a process.
+#: Fewer kernels than this do not repay the start of a process.
 _MIN_BACKLOG = 3
-#: A process ends after this time without a job, which frees its memory.
+#: A process is ended after this time without a job, which frees its memory.
 _IDLE_SECONDS = 2
 
 
-def process_count(device: Any) -> int:
-    """Return how many processes may compile for a ``pyopencl.Device``."""
-    setting = os.environ.get(_SETTING)
-    if setting and not setting.isdecimal():
-        raise ConfigError(f"{_SETTING} is a whole number of at least 0, not {setting!r}.")
-    if not is_pip_pocl(device.platform) or codegen.library() is None:
-        return 0
-    cores = min(device.max_compute_units, len(os.sched_getaffinity(0)), _MAX_PROCESSES)
-    return int(setting) if setting else cores if cores > 1 else 0
+class Job(NamedTuple):
+    """A kernel of the program in the file `bitcode`, for one size of work-group."""
+
+    bitcode: str
+    kernel: str
+    group_size: tuple[int, ...]
+
+    @property
+    def is_done(self) -> bool:
+        return os.access(pocl_cache.code_file(*self), os.R_OK)
 
 
 class Precompiler:
-    """Hands kernels that PoCL's cache lacks to at most `limit` processes, which run only while needed."""
+    """Hands the kernels that PoCL's cache lacks to child processes, which run only while they are needed."""
 
-    def __init__(self, device_name: str, limit: int) -> None:
-        self._device_name, self._limit = device_name, limit
-        #: This guards all that follows, and is notified of each change.
+    def __init__(self, device: Any) -> None:
+        self._device_name, self._limit = device.name, _process_limit(device)
+        #: This guards the attributes below, and is notified of each change.
         self._changed = threading.Condition()
-        #: The jobs that no process has taken yet, and the jobs that are being done, by their binaries.
-        self._waiting: OrderedDict[str, codegen.Job] = OrderedDict()
-        self._running: set[str] = set()
-        #: The number of threads that are ready to take jobs. Each has a process.
-        self._feeders = 0
+        #: The jobs that no process has taken yet, in the order in which they will be taken.
+        self._waiting: OrderedDict[Job, None] = OrderedDict()
+        #: Each process has a number below `_limit` and a thread that feeds it. This has its job, if any.
+        self._running: dict[int, Job | None] = {}
 
-    def add(self, program: Any, source: str, kernel: str, group_size: tuple[int, ...]) -> None:
-        """Have a kernel of the ``pyopencl.Program`` compiled soon, unless it is already."""
-        import pyopencl as cl
-
-        binary = codegen.binary_of(program, kernel, group_size)
+    def add(self, job: Job) -> None:
+        """Have the job done soon, unless it is done already."""
         with self._changed:
-            if binary in self._waiting or binary in self._running or os.access(binary, os.F_OK):
+            if not self._limit or job in self._waiting or job in self._running.values() or job.is_done:
                 return
-            if kernel not in program.kernel_names.split(";"):
-                return
-            options = program.get_build_info(program.devices[0], cl.program_build_info.OPTIONS)
-            options = options.partition(" -I")[0]  # PyOpenCL will add its include path again.
-            self._waiting[binary] = codegen.Job(source, options, kernel, group_size, binary)
+            self._waiting[job] = None
             self._changed.notify_all()
-            backlog = len(self._waiting) + len(self._running)
-            while backlog >= _MIN_BACKLOG and self._feeders < min(backlog, self._limit):
-                try:
-                    threading.Thread(target=self._feed, name="veles_lite precompiler", daemon=True).start()
-                except RuntimeError:  # The system allows no more threads, or Python is shutting down.
-                    break
-                self._feeders += 1
+            if len(self._waiting) + len(self._running) < _MIN_BACKLOG:
+                return
+            idle_numbers = [number for number in range(self._limit) if number not in self._running]
+            for number in idle_numbers[: len(self._waiting)]:
+                # The system may allow no more threads, or Python may be shutting down.
+                with contextlib.suppress(RuntimeError):
+                    threading.Thread(
+                        None, self._feed, "veles_lite precompiler", [number], daemon=True
+                    ).start()
+                    self._running[number] = None
 
-    def wait_for(self, program: Any, kernel: str, group_size: tuple[int, ...]) -> None:
-        """Wait until the kernel is compiled, or else leave it to the launch that is about to follow."""
-        binary = codegen.binary_of(program, kernel, group_size)
+    def wait_for(self, job: Job) -> None:
+        """Wait until the job is done if a process will do it, and otherwise withdraw it."""
         with self._changed:
-            if binary in self._waiting:
-                self._waiting.move_to_end(binary, last=False)
-            while binary in self._running or (binary in self._waiting and self._feeders):
+            if job in self._waiting:
+                self._waiting.move_to_end(job, last=False)
+            while job in self._running.values() or (job in self._waiting and self._running):
                 self._changed.wait()
-            self._waiting.pop(binary, None)
+            self._waiting.pop(job, None)
 
-    def _feed(self) -> None:
+    def _feed(self, number: int) -> None:
         """Start a process, and give it jobs until none is left or it fails."""
-        job = None
         try:
             with contextlib.suppress(OSError), _process(self._device_name) as process:
-                while job := self._next_job(job):
-                    process.stdin.write(json.dumps(job) + "\n")
-                    process.stdin.flush()
+                pinning.pin_one(process.pid, number, self._limit)
+                while job := self._next_job(number):
+                    print(json.dumps(job), file=process.stdin, flush=True)
                     if not process.stdout.readline():
                         break
                 else:
                     return
-            self._limit = 0  # The next process would fail too.
+            self._limit = 0  # The next process would be likely to fail too.
         finally:
             with self._changed:
-                if job is not None:
-                    self._running.remove(job.binary)
-                self._feeders -= 1
+                del self._running[number]
                 self._changed.notify_all()
 
-    def _next_job(self, done: codegen.Job | None) -> codegen.Job | None:
+    def _next_job(self, number: int) -> Job | None:
         with self._changed:
-            if done is not None:
-                self._running.remove(done.binary)
-                self._changed.notify_all()
-            if not self._changed.wait_for(lambda: self._waiting, _IDLE_SECONDS):
-                return None
-            binary, job = self._waiting.popitem(last=False)
-            self._running.add(binary)
-            return job
+            self._running[number] = None
+            self._changed.notify_all()
+            if self._changed.wait_for(lambda: self._waiting, _IDLE_SECONDS):
+                self._running[number], _ = self._waiting.popitem(last=False)
+            return self._running[number]
+
+
+def _process_limit(device: Any) -> int:
+    """Return how many processes may compile for a ``pyopencl.Device``."""
+    if setting := os.environ.get(_SETTING):
+        if not setting.isdecimal():
+            raise ConfigError(f"{_SETTING} is a whole number of at least 0, not {setting!r}.")
+        return int(setting)
+    cores = min(device.max_compute_units, len(os.sched_getaffinity(0)), _MAX_PROCESSES)
+    return cores if cores > 1 else 0
 
 
 @contextlib.contextmanager
 def _process(device_name: str) -> Iterator[Any]:
-    """Run ``codegen.py`` until the block or Python ends. If Python is killed, its input ends, and so does it."""
+    """Run the script until the block or Python ends. If Python is killed, the script ends with its input."""
     with subprocess.Popen(
-        [sys.executable, "-P", codegen.__file__, device_name],
+        [sys.executable, "-P", str(Path(__file__).with_name("precompiler_process.py")), device_name],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,

@@ -1,7 +1,7 @@
 """A script that tries OpenCL, so that a runtime which crashes takes down this process alone.
 
 ``discovery.py`` runs it. Without arguments it only lists the platforms. Given the indices of a platform and a
-device, and the path of ``probe.cl``, it runs that kernel on the device.
+device, build options and the paths of the files that make up the program, it runs ``probe.cl``'s kernel there.
 """
 
 import runpy
@@ -22,8 +22,8 @@ def main(arguments: list[str]) -> None:
     new_processors["replace_generic_cpu_name"](device)
     context = cl.Context([device])
     queue = cl.CommandQueue(context)
-    program = cl.Program(context, Path(arguments[2]).read_text(encoding="utf-8"))
-    program.build(["-cl-kernel-arg-info"], cache_dir=False)
+    program = cl.Program(context, "".join(Path(file).read_text(encoding="utf-8") for file in arguments[3:]))
+    program.build(f"-cl-kernel-arg-info {arguments[2]}", cache_dir=False)
     squares = np.zeros(8, np.float32)
     buffer = cl.Buffer(context, cl.mem_flags.WRITE_ONLY, squares.nbytes)
     program.squares(queue, squares.shape, (1,), buffer, None)

@@ -1,0 +1,74 @@
+"""Reads and fills the disk cache of the PoCL that pip installs, in ways for which OpenCL has no calls.
+
+Each program has a folder in that cache, named by a hash. It holds the program's LLVM bitcode, and the machine
+code of each kernel for each size of work-group. The functions here use PoCL's own functions and C structs,
+so call them only on a platform that `is_pip_pocl`.
+
+``precompiler_process.py`` runs this file outside the package, so it must not import from veles_lite.
+"""
+
+import ctypes
+import functools
+import os
+from pathlib import Path
+from typing import Any
+
+#: A launch with at least this many work-items along an axis gets other machine code than smaller ones.
+SMALL_GRID = 65535
+#: The size of a path in PoCL, which is also more than that of its ``struct _cl_command_node``.
+_BUFFER_BYTES = 1024
+#: The offsets in bytes of the fields of that struct which select a kernel's machine code.
+_KERNEL_OFFSET, _GROUP_SIZE_OFFSET, _DEVICE_OFFSET = 0x10, 0x48, 0xB8
+#: The offset of the pointer to the hash in ``struct _cl_program``, and the size of a hash.
+_HASH_OFFSET, _HASH_BYTES = 0xE0, 41
+
+
+@functools.cache
+def library() -> Any:
+    """Return pip's PoCL as a ``ctypes`` library, or None if this process has not loaded it."""
+    import pyopencl as cl
+
+    try:
+        (path,) = Path(cl.__file__).with_name(".libs").glob("libpocl-*.so")
+        return ctypes.PyDLL(str(path), os.RTLD_NOLOAD)
+    except (OSError, ValueError):
+        return None
+
+
+def bitcode_file(program: Any) -> str:
+    """Return the path of the bitcode of a built ``pyopencl.Program``."""
+    path = ctypes.create_string_buffer(_BUFFER_BYTES)
+    library().pocl_cache_program_bc_path(path, ctypes.c_void_p(program.int_ptr), 0)
+    return os.fsdecode(path.value)
+
+
+def code_file(bitcode: str, kernel: str, group_size: tuple[int, ...]) -> str:
+    """Return the path of a kernel's machine code, for launches below `SMALL_GRID`."""
+    x, y, z = (*group_size, 1, 1)[:3]
+    return f"{bitcode.rpartition('/')[0]}/{kernel}/{x}-{y}-{z}-goffs0-smallgrid/{kernel}.so"
+
+
+def load(context: Any, bitcode: Path, options: list[str]) -> Any:
+    """Return the ``pyopencl.Program`` in a bitcode file. Raise `OSError` unless PoCL's cache has that file."""
+    import pyopencl as cl
+
+    program = cl.Program(context, context.devices, [bitcode.read_bytes()])
+    # PoCL gives a program from bitcode no hash, and would keep the kernels of all such programs in one folder.
+    program_hash = (ctypes.c_char * _HASH_BYTES).from_address(
+        ctypes.c_size_t.from_address(program.int_ptr + _HASH_OFFSET).value
+    )
+    program_hash.value = os.fsencode("/".join(bitcode.parts[-3:-1]))[: _HASH_BYTES - 1]
+    if not bitcode.samefile(bitcode_file(program.build(options))):
+        raise FileNotFoundError(bitcode)
+    return program
+
+
+def generate_code(program: Any, kernel: str, group_size: tuple[int, ...]) -> None:
+    """Write the `code_file` of a kernel without launching it. PoCL aborts the process if that fails."""
+    import pyopencl as cl
+
+    handle, command = cl.Kernel(program, kernel), ctypes.create_string_buffer(_BUFFER_BYTES)
+    ctypes.c_void_p.from_buffer(command, _KERNEL_OFFSET).value = handle.int_ptr
+    ctypes.c_void_p.from_buffer(command, _DEVICE_OFFSET).value = program.devices[0].int_ptr
+    (ctypes.c_size_t * 3).from_buffer(command, _GROUP_SIZE_OFFSET)[:] = (*group_size, 1, 1)[:3]
+    library().pocl_check_kernel_disk_cache(command, 1)
