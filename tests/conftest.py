@@ -23,6 +23,8 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+if "PYTEST_XDIST_WORKER" in os.environ:  # The other workers keep all cores busy.
+    os.environ.setdefault("VELES_LITE_COMPILE_PROCESSES", "0")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -62,8 +62,10 @@ class Program:
     ) -> None:
         self.device, self._handle, self.dtype, self.sizes, self.owner = device, handle, dtype, sizes, owner
         self._source = source
+        #: Whether the source is made of the package's own files alone.
+        self.is_built_in = is_built_in(source)
         #: The future of a built-in program, whose kernels may be compiled in the background.
-        self._build = handle if self.is_pending and is_built_in(source) else None
+        self._build = handle if self.is_pending and self.is_built_in else None
         if self.is_pending:
             device.pending_builds.add(self)
 
@@ -100,7 +102,7 @@ class Program:
             raise
         except cl.Error as error:
             message = f"The kernels of {self.owner} do not compile{cache_problem_clause()}.\n{error}"
-            if not is_built_in(self._source):
+            if not self.is_built_in:
                 raise KernelBuildError(message) from None
             refusal = CompilerRefusal(message)
             refusal.device, refusal.source = self.device, self._source
@@ -127,7 +129,7 @@ class Kernel:
         self.name, self.owner, self.device = name, program.owner, program.device
         self.global_size: tuple[int, ...] | None = None
         self.local_size: tuple[int, ...] | None = None
-        self._program = program
+        self.program = program
         #: While the program's build is pending, the OpenCL kernel does not exist, and `set_arg` collects its
         #: indices and values here. This is None once the kernel exists.
         self._deferred_arguments: list[tuple[int, Any]] | None = []
@@ -145,7 +147,7 @@ class Kernel:
         """Wait for the program, create the OpenCL kernel, and bind the arguments that were deferred."""
         import pyopencl as cl
 
-        program, built = self._program, self._program.handle
+        program, built = self.program, self.program.handle
         if self.name not in (names := built.kernel_names.split(";")):
             raise KernelBuildError(
                 f"The program of {self.owner} has no kernel {self.name!r}. {nearest_hint(self.name, names)}"
@@ -175,7 +177,7 @@ class Kernel:
     @property
     def dtype(self) -> np.dtype:
         """The floating-point type for which the kernel was built."""
-        return self._program.dtype
+        return self.program.dtype
 
     @property
     def max_group_size(self) -> int:
@@ -190,7 +192,7 @@ class Kernel:
         self.global_size = tuple(map(int, global_size))
         self.local_size = None if local_size is None else tuple(map(int, local_size))
         if not self._has_launched:
-            self._program.expect_launch(self.name, self.local_size)
+            self.program.expect_launch(self.name, self.local_size)
         return self
 
     def spread(self, count: int, elements_each: int = 1) -> Self:
@@ -255,14 +257,21 @@ class Kernel:
             self._arrays[index] = value.root
             return
         self._arrays.pop(index, None)
-        if isinstance(value, int):
-            value = struct.pack("i", value)
-        elif type(value) is float:
-            value = self._float_format.pack(value)
-        if isinstance(value, bytes | np.generic):
+        if type(value := self._packed(value)) is bytes:
             self._set_value(index, value)
         else:
             self.handle.set_arg(index, value)
+
+    def arguments(self) -> list[Any]:
+        """Return all arguments of the last launch. Those that are passed by value are given as bytes."""
+        return list(map(self._packed, (*self._arguments, *map(int, self.program.sizes))))
+
+    def _packed(self, value: Any) -> Any:
+        if isinstance(value, int):
+            return struct.pack("i", value)
+        if type(value) is float:
+            return self._float_format.pack(value)
+        return value.tobytes() if isinstance(value, (np.generic, np.ndarray)) else value
 
     def __call__(self, *arguments: Any) -> Any:
         """Bind `arguments` from the first index on, queue a launch, and return its ``pyopencl.Event``."""
@@ -301,7 +310,7 @@ class Kernel:
         if self._deferred_arguments is not None:
             self._create_handle()
         items = max(self.global_size or [0])
-        self.device.shared.compiler.prepare_launch(self._program.handle, self.name, self.local_size, items)
+        self.device.shared.compiler.prepare_launch(self.program.handle, self.name, self.local_size, items)
         self._has_launched = True
 
     def _bind_buffer(self, index: int, array: Array) -> None:

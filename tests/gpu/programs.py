@@ -109,19 +109,19 @@ def collect(device, workloads):
 
 
 def launch_of(kernel):
-    values = [*kernel._arguments, *kernel._program.sizes]
+    values = [*kernel._arguments, *kernel.program.sizes]
     buffers = [
         (value.devmem, is_written)
         for value, is_written in zip(kernel._arguments, kernel._writes, strict=True)
         if isinstance(value, Array) and value
     ]
     return Launch(
-        kernel._program._source,
+        kernel.program._source,
         kernel.name,
         kernel.owner,
         kernel.global_size,
         kernel.local_size,
-        _argument_bytes(values, kernel._program.dtype),
+        _argument_bytes(values, kernel.program.dtype),
         kernel.handle.get_work_group_info(cl.kernel_work_group_info.LOCAL_MEM_SIZE, kernel.device.handle),
         tuple(_operand(*each) for each in buffers),
     )

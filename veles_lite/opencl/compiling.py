@@ -43,7 +43,9 @@ class Compiler:
         self._precompiler: Precompiler | None = None
         # With its cache turned off, PoCL deletes a program's files together with the program.
         has_cache = os.environ.get("POCL_KERNEL_CACHE", "1").startswith("1")
-        if is_pip_pocl(self._device.platform) and has_cache and pocl_cache.library() is not None:
+        #: Whether the functions of ``pocl_cache.py`` can be used.
+        self.uses_pocl_cache = has_cache and is_pip_pocl(self._device.platform) and bool(pocl_cache.library())
+        if self.uses_pocl_cache:
             self._index = ProgramIndex(context, [*_OPTIONS, *WITHOUT_HEADER])
             self._precompiler = Precompiler(self._device)
 
@@ -77,13 +79,17 @@ class Compiler:
 
         build.add_done_callback(add)
 
-    def prepare_launch(self, program: Any, kernel: str, group_size: GroupSize, items: int) -> None:
-        """Call this before a kernel's first launch, at which PoCL compiles it unless that has been done."""
+    def prepare_launch(self, program: Any, kernel: str, group_size: GroupSize, items: int) -> bool:
+        """Call this before a kernel's first launch. Return False if that launch may have to compile it.
+
+        `items` is the largest number of work-items along an axis.
+        """
         if self._precompiler is not None and group_size is not None:
             self._precompiler.wait_for(job := Job(pocl_cache.bitcode_file(program), kernel, group_size))
             if job.is_done and items < pocl_cache.SMALL_GRID:
-                return
+                return True
         self._require_cache_space()
+        return False
 
     def _require_cache_space(self) -> None:
         """Raise `DeviceError` if the runtime's disk cache is full. Call this before the runtime compiles."""

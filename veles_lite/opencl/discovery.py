@@ -168,7 +168,7 @@ def _probe(arguments: list[str], success_file: Path) -> str | None:
             text=True,
             errors="replace",
             timeout=_PROBE_SECONDS,
-            env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
+            env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},  # NumPy's idle threads would spin.
         )
     except subprocess.TimeoutExpired:
         return f"no answer within {_PROBE_SECONDS} s"

@@ -10,6 +10,7 @@ so call them only on a platform that `is_pip_pocl`.
 import ctypes
 import functools
 import os
+import struct
 from pathlib import Path
 from typing import Any
 
@@ -72,3 +73,25 @@ def generate_code(program: Any, kernel: str, group_size: tuple[int, ...]) -> Non
     ctypes.c_void_p.from_buffer(command, _DEVICE_OFFSET).value = program.devices[0].int_ptr
     (ctypes.c_size_t * 3).from_buffer(command, _GROUP_SIZE_OFFSET)[:] = (*group_size, 1, 1)[:3]
     library().pocl_check_kernel_disk_cache(command, 1)
+
+
+@functools.cache
+def group_function(bitcode: str, kernel: str) -> int:
+    """Return the address of a kernel's code for a work-group of one item, or raise `OSError`.
+
+    It takes the addresses of the arguments' values, a `launch_context`, and the group's three indices.
+    """
+    function = ctypes.CDLL(code_file(bitcode, kernel, (1,)))[f"_pocl_kernel_{kernel}_workgroup"]
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+def launch_context(groups: int) -> bytes:
+    """Return the ``struct pocl_context`` of a launch along one axis, in work-groups of one item."""
+    group_counts, offsets, group_size, printf_buffer, axes = (
+        (groups, 1, 1),
+        (0, 0, 0),
+        (1, 1, 1),
+        (0, 0, 0),
+        1,
+    )
+    return struct.pack("9N2PII", *group_counts, *offsets, *group_size, *printf_buffer, axes)

@@ -46,6 +46,10 @@ class Precompiler:
 
     def __init__(self, device: Any) -> None:
         self._device_name, self._limit = device.name, _process_limit(device)
+        self._clear()
+        os.register_at_fork(after_in_child=self._clear)  # A forked process has none of the threads.
+
+    def _clear(self) -> None:
         #: This guards the attributes below, and is notified of each change.
         self._changed = threading.Condition()
         #: The jobs that no process has taken yet, in the order in which they will be taken.

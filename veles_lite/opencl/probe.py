@@ -1,7 +1,7 @@
 """A script that tries OpenCL, so that a runtime which crashes takes down this process alone.
 
 ``discovery.py`` runs it. Without arguments it only lists the platforms. Given the indices of a platform and a
-device, build options and the paths of the files that make up the program, it runs ``probe.cl``'s kernel there.
+device, build options and the paths of the files of a program, it runs the kernel of ``probe.cl`` there.
 """
 
 import runpy
