@@ -13,8 +13,8 @@ from veles_lite.opencl.replay import Replay
 
 FLOAT, SIZE = np.dtype(np.float32), 1024
 SOURCE = """
-__kernel void turn(__global const float *x, __global float *y, __global const float *absent, const float shift,
-                   const int2 steps, __local float *held, const int size) {
+__kernel void turn(__global const float *x, __global float *y, __global const float *absent,
+                   const float shift, const int2 steps, __local float *held, const int size) {
     for (int i = get_global_id(0); i < size; i += get_global_size(0)) {
         ((volatile __local float *)held)[i] = x[(i * steps.x + steps.y) % size];
         y[i] = absent ? 0 : ((volatile __local float *)held)[i] + shift;

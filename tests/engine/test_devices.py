@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import uuid
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -110,15 +111,18 @@ def test_the_pip_pocl_keeps_its_processor_s_name_where_we_look():
         assert device.version.endswith(f"-gnu-{name.decode()}")
 
 
-def test_kernels_of_one_name_share_what_pyopencl_generates_for_them(monkeypatch):
+def test_pyopencl_generates_a_kernel_s_functions_only_when_they_are_called(monkeypatch):
     from pyopencl import invoker
 
-    program = (
-        compiling.Compiler(OpenCLDevice().context).program("kernel void idle(global int *a) {}").result()
-    )
-    cl.Kernel(program, "idle")
-    monkeypatch.setattr(invoker, "invoker_cache", None)
-    assert cl.Kernel(program, "idle").num_args == 1
+    device, values = OpenCLDevice(), np.zeros(1, np.int32)
+    program = device.build("kernel void fill(global int *a, int b) { *a = b; }").result()
+    with monkeypatch.context() as patch:
+        patch.setattr(invoker, "invoker_cache", None)
+        kernel = cl.Kernel(program, "fill")
+    buffer = cl.Buffer(device.context, cl.mem_flags.READ_WRITE, values.nbytes)
+    kernel(device.queue, (1,), None, buffer, np.int32(7), wait_for=None)
+    cl.enqueue_copy(device.queue, values, buffer)
+    assert values[0] == 7
 
 
 def test_the_backend_comes_from_the_config():
@@ -319,6 +323,8 @@ def test_a_nearly_full_disk_is_found_before_pocl_writes(monkeypatch):
     if "PoCL" not in device.handle.platform.version:
         pytest.skip("Only PoCL needs it.")
     unit = adder(device, np.ones(4, np.float32))
+    unit.sources_["engine_probes"]["UNCACHED"] = uuid.uuid4().hex
+    unit.initialize(device=device)
     with monkeypatch.context() as patch:
         patch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(total=1 << 30, free=3 << 20))
         with pytest.raises(DeviceError, match="needs 16 MB free, and has 3 MB"):

@@ -100,12 +100,9 @@ class Chainer:
         local_memory = cl.LocalMemory(max([1, *(call.local_bytes for call in calls)]))
         sched_yield = ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value
         handle = cl.Kernel(self._build.result(), _KERNEL)
-        handle.set_args(
-            *(array.devmem for array in arrays),
-            np.int32(len(calls)),
-            local_memory,
-            np.uint64(sched_yield or 0),
-        )
+        others = np.int32(len(calls)), local_memory, np.uint64(sched_yield or 0)
+        for index, value in enumerate([*(array.devmem for array in arrays), *others]):
+            handle.set_arg(index, value)
         return Launch(handle, (workers,), (1,), (arrays, calls))
 
 

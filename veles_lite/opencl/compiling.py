@@ -32,7 +32,7 @@ class Compiler:
     """Builds and caches the programs of a context. PoCL 3 builds the built-in ones on a background thread."""
 
     def __init__(self, context: Any) -> None:
-        _cache_pyopencl_invokers()
+        _defer_pyopencl_invokers()
         self._context, (self._device,) = context, context.devices
         self._is_pocl = "PoCL" in self._device.platform.version
         self._skips_header = skips_header(self._device)
@@ -155,26 +155,30 @@ def options_for(device: Any) -> list[str]:
 
 
 @functools.cache
-def _cache_pyopencl_invokers() -> None:
+def _defer_pyopencl_invokers() -> None:
     """Make it cheap to create many kernel objects.
 
-    For each one, PyOpenCL loads two generated functions from a database, which is slow. This patches PyOpenCL
-    to keep those functions in memory.
+    For each one, PyOpenCL loads two generated functions from a database, which is slow and must be writable.
+    `Kernel` calls neither of them, so this patches PyOpenCL to load them at their first call.
     """
     from pyopencl import invoker
 
-    generate, generated = getattr(invoker, "generate_enqueue_and_set_args", None), {}
+    generate = getattr(invoker, "generate_enqueue_and_set_args", None)
     if generate is None:
         return
+    names = list(inspect.signature(generate).parameters)
 
-    signature = inspect.signature(generate)
-
-    def generate_once(*arguments: Any, **keywords: Any) -> Any:
-        given = signature.bind(*arguments, **keywords).arguments
+    def generate_later(*arguments: Any, **keywords: Any) -> Any:
+        given = dict(zip(names, arguments, strict=False), **keywords)
         if given.get("arg_types", ()) is not None:  # Such a kernel belongs to another package.
             return generate(*arguments, **keywords)
-        if (key := tuple(value for name, value in given.items() if name != "devs")) not in generated:
-            generated[key] = generate(*arguments, **keywords)
-        return generated[key]
+        generated: list[Any] = []
 
-    invoker.generate_enqueue_and_set_args = generate_once
+        def call(index: int, /, *values: Any, **options: Any) -> Any:
+            if not generated:
+                generated.extend(generate(*arguments, **keywords))
+            return generated[index](*values, **options)
+
+        return functools.partial(call, 0), functools.partial(call, 1)
+
+    invoker.generate_enqueue_and_set_args = generate_later

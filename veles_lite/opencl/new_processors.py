@@ -3,7 +3,7 @@
 LLVM 14 names such a processor "generic", and then refuses to compile for that name. This PoCL has no setting
 to override the name, so it is overwritten in PoCL's C struct for the device.
 
-``probe.py`` and ``precompiler_process.py`` run this file outside the package, so it must not import from veles_lite.
+The scripts in this folder run this file outside the package, so it must not import from veles_lite.
 """
 
 import ctypes

@@ -50,11 +50,11 @@ def code_file(bitcode: str, kernel: str, group_size: tuple[int, ...]) -> str:
 
 
 def load(context: Any, bitcode: Path, options: list[str]) -> Any:
-    """Return the ``pyopencl.Program`` in a bitcode file. Raise `OSError` unless PoCL's cache has that file."""
+    """Return the ``pyopencl.Program`` in a bitcode file, or raise `OSError` if PoCL's cache lacks it."""
     import pyopencl as cl
 
     program = cl.Program(context, context.devices, [bitcode.read_bytes()])
-    # PoCL gives a program from bitcode no hash, and would keep the kernels of all such programs in one folder.
+    # PoCL gives a program from bitcode no hash, so the kernels of all such programs would share a folder.
     program_hash = (ctypes.c_char * _HASH_BYTES).from_address(
         ctypes.c_size_t.from_address(program.int_ptr + _HASH_OFFSET).value
     )
@@ -71,7 +71,7 @@ def generate_code(program: Any, kernel: str, group_size: tuple[int, ...]) -> Non
     handle, command = cl.Kernel(program, kernel), ctypes.create_string_buffer(_BUFFER_BYTES)
     ctypes.c_void_p.from_buffer(command, _KERNEL_OFFSET).value = handle.int_ptr
     ctypes.c_void_p.from_buffer(command, _DEVICE_OFFSET).value = program.devices[0].int_ptr
-    (ctypes.c_size_t * 3).from_buffer(command, _GROUP_SIZE_OFFSET)[:] = (*group_size, 1, 1)[:3]
+    (ctypes.c_size_t * 3).from_buffer(command, _GROUP_SIZE_OFFSET)[:] = [*group_size, 1, 1][:3]
     library().pocl_check_kernel_disk_cache(command, 1)
 
 
