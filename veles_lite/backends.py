@@ -21,7 +21,7 @@ from numpy.typing import DTypeLike
 
 from veles_lite.config import root
 from veles_lite.error import ConfigError, DeviceError, DeviceNotFoundError
-from veles_lite.opencl import discovery, pinning
+from veles_lite.opencl import chains, discovery, pinning
 from veles_lite.opencl.compiling import Compiler
 from veles_lite.opencl.new_processors import replace_generic_cpu_name
 from veles_lite.support.process import resend_lost_interrupts
@@ -188,7 +188,9 @@ class SharedContext:
         replace_generic_cpu_name(handle)
         self.handle = cl.Context([handle])
         self.compiler = Compiler(self.handle)
-        self.compiler.warm_up()
+        if self.compiler.uses_pocl_cache:
+            # With an empty cache, PoCL thus loads its library of builtins while the caller does other work.
+            chains.start_build(self.compiler)
         self.mirrors: WeakSet[Mirror] = WeakSet()
 
 
@@ -309,6 +311,8 @@ class OpenCLDevice(Target):
         properties = cl.command_queue_properties.PROFILING_ENABLE if self.profiling else 0
         self._queue = cl.CommandQueue(self.context, properties=properties)
         self._enqueue_marker = cl.enqueue_marker
+        #: What joins this queue's launches into one, or None.
+        self.chain = chains.new_chain(self)
         self._launches = 0
         #: The launches that a `Replay` is recording, by thread.
         self.recordings: dict[int, list[Kernel]] = {}

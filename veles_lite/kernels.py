@@ -19,6 +19,7 @@ import numpy as np
 from veles_lite.engine.fallback import CompilerRefusal
 from veles_lite.error import BadFormatError, KernelBuildError
 from veles_lite.memory import Array
+from veles_lite.opencl.chains import Record, record_of
 from veles_lite.opencl.kernel_caches import cache_problem_clause
 from veles_lite.opencl.sources import is_built_in
 from veles_lite.support.arithmetic import ceil_div, round_up
@@ -134,6 +135,8 @@ class Kernel:
         #: indices and values here. This is None once the kernel exists.
         self._deferred_arguments: list[tuple[int, Any]] | None = []
         self._has_launched = False
+        #: The result of `record`, which is `_UNBOUND` whenever it has to be made anew.
+        self._record: Record | None = _UNBOUND
         if not program.is_pending:
             self._create_handle()
 
@@ -189,6 +192,7 @@ class Kernel:
 
     def over(self, global_size: Sequence[int], local_size: Sequence[int] | None = None) -> Self:
         """Set the work size of later launches."""
+        self._record = _UNBOUND
         self.global_size = tuple(map(int, global_size))
         self.local_size = None if local_size is None else tuple(map(int, local_size))
         if not self._has_launched:
@@ -254,13 +258,15 @@ class Kernel:
         self._arguments[index] = value
         self._buffers.pop(index, None)  # This forces a new binding, even for another view of the same owner.
         if isinstance(value, Array):
-            self._arrays[index] = value.root
+            self._arrays[index], self._record = value.root, _UNBOUND
             return
         self._arrays.pop(index, None)
         if type(value := self._packed(value)) is bytes:
             self._set_value(index, value)
         else:
             self.handle.set_arg(index, value)
+        if not isinstance(self._record, Record) or not self._record.change(index, value):
+            self._record = _UNBOUND
 
     def arguments(self) -> list[Any]:
         """Return all arguments of the last launch. Those that are passed by value are given as bytes."""
@@ -274,8 +280,11 @@ class Kernel:
         return value.tobytes() if isinstance(value, (np.generic, np.ndarray)) else value
 
     def __call__(self, *arguments: Any) -> Any:
-        """Bind `arguments` from the first index on, queue a launch, and return its ``pyopencl.Event``."""
-        if not self._has_launched:
+        """Bind `arguments` from the first index on, queue a launch, and return its ``pyopencl.Event``.
+
+        Launches that the device's chain has joined share one event.
+        """
+        if is_first := not self._has_launched:
             self._prepare_first_launch()
         bound, device = self._arguments, self.device
         for index, value in enumerate(arguments):
@@ -296,7 +305,11 @@ class Kernel:
             if self._writes[index]:
                 owner.change_count += 1
         try:
-            event = self._enqueue(device.queue, self.handle, self.global_size, self.local_size)
+            # PoCL compiles a kernel at its first launch, and `on_launch` needs an event for each launch.
+            if device.chain is None or is_first or device.on_launch or (record := self.record()) is None:
+                event = self._enqueue(device.queue, self.handle, self.global_size, self.local_size)
+            else:
+                event = device.chain.add(device, record.data)
         except Exception:
             if missing := [str(index) for index, value in enumerate(bound) if value is _UNBOUND]:
                 raise TypeError(
@@ -306,11 +319,22 @@ class Kernel:
         device.note_launch(self, event)
         return event
 
+    def record(self) -> Record | None:
+        """Return a launch with the bound arguments for the device's chain, or None if it cannot take one."""
+        if self._record is _UNBOUND:
+            try:
+                self._record = record_of(self)
+            except OSError:
+                return None
+        return self._record
+
     def _prepare_first_launch(self) -> None:
         if self._deferred_arguments is not None:
             self._create_handle()
         items = max(self.global_size or [0])
         self.device.shared.compiler.prepare_launch(self.program.handle, self.name, self.local_size, items)
+        if self.device.chain is not None and self.program.is_built_in:
+            self.device.chain.prepare(self.device)
         self._has_launched = True
 
     def _bind_buffer(self, index: int, array: Array) -> None:
@@ -324,7 +348,7 @@ class Kernel:
                 )
         array.initialize(self.device)
         owner = self._arrays[index] = array.root  # A plan may have moved the Array into an arena.
-        self._buffers[index] = owner.devmem
+        self._buffers[index], self._record = owner.devmem, _UNBOUND
         self.handle.set_arg(index, array.devmem)
 
 

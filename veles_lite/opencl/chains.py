@@ -1,166 +1,196 @@
-"""Joins recorded launches into one, on the PoCL that pip installs.
+"""Joins launches that follow each other into one, on the PoCL that pip installs.
 
-PoCL's threads sleep between launches, and waking them takes longer than many a kernel of a small batch. The
-kernel in ``chain.cl`` calls the machine code of the recorded kernels itself, with the same work-groups.
+PoCL's threads sleep between launches, and waking them takes longer than many a kernel. The kernel in
+``chain.cl`` calls the machine code of other kernels itself, from a `Record` of each launch. While a chain is
+the last command in its queue and has not ended, the host adds further records to it. So launches run in the
+same order, and no later, than if each were queued.
 """
 
 from __future__ import annotations
 
 import ctypes
 import functools
-import itertools
+import os
+import struct
+import threading
 from collections.abc import Sequence
+from concurrent.futures import Future
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from veles_lite.memory import Array, aligned_zeros
+from veles_lite.memory import Array, aligned_bytes
 from veles_lite.opencl import pocl_cache, sources
 from veles_lite.support.arithmetic import round_up
 
 if TYPE_CHECKING:
     from veles_lite.backends import OpenCLDevice
     from veles_lite.kernels import Kernel
+    from veles_lite.opencl.compiling import Compiler
 
 _KERNEL = "run_chain"
 _MAX_ARGUMENTS = 256
-#: This is the size of two cache lines, which are fetched together, and of the widest type of an argument.
-_SLOT_BYTES = 128
-_COUNTER_STRIDE = _SLOT_BYTES // 4
+_LINE_BYTES, _BLOCK_BYTES = 64, 1 << 18
+#: The struct ``Launch`` of ``chain.cl``.
+_LAUNCH = struct.Struct("6iQ")
+#: Python has no atomic operation, so a gate is a spin lock of glibc, which has these values on x86-64.
+_OPEN, _TAKEN = 1, 0
+_GATE = struct.Struct("i")
 
 
-class _Call(NamedTuple):
-    """A launch as the chain makes it."""
+class Record:
+    """A launch in the form that ``chain.cl`` reads. An argument is bytes, or None for local memory."""
 
-    #: The address of the machine code that runs one work-group.
-    function: int
-    groups: int
-    #: The bytes of each argument, or None for the one in local memory.
-    arguments: list[bytes | None]
-    local_bytes: int
-    #: What the addresses among the arguments point into.
-    buffers: list[Any]
+    def __init__(self, function: int, groups: int, arguments: Sequence[bytes | None], workers: int) -> None:
+        #: The buffers that the arguments point into. They must live as long as the record may be queued.
+        self.buffers: list[Any] = []
+        self.data = bytearray(_LAUNCH.size + 4 * len(arguments))
+        self._offsets = [-1 if value is None else self._append(value) for value in arguments]
+        self._sizes = [len(value or b"") for value in arguments]
+        context = self._append(pocl_cache.launch_context(groups))
+        counters = self._append(bytes((workers + 1) * _LINE_BYTES))
+        header = _TAKEN, len(self.data), groups, len(arguments), counters, context, function
+        _LAUNCH.pack_into(self.data, 0, *header)
+        struct.pack_into(f"{len(arguments)}i", self.data, _LAUNCH.size, *self._offsets)
 
+    def change(self, index: int, value: Any) -> bool:
+        """Change an argument that is passed by value. Return False if the record has to be made anew."""
+        if type(value) is not bytes or len(value) != self._sizes[index]:
+            return False
+        self.data[self._offsets[index] : self._offsets[index] + len(value)] = value
+        return True
 
-class Launch(NamedTuple):
-    """A ``pyopencl.Kernel`` with all its arguments bound, and its work size."""
-
-    handle: Any
-    global_size: tuple[int, ...] | None
-    local_size: tuple[int, ...] | None
-    #: What the arguments point into, which has to live as long as they do.
-    memory: object = None
-
-    @classmethod
-    def of(cls, kernel: Kernel) -> Launch:
-        return cls(kernel.handle, kernel.global_size, kernel.local_size)
-
-
-class Chainer:
-    """Makes the chains of a device on which that `is_possible`. It starts to compile their kernel at once."""
-
-    def __init__(self, device: OpenCLDevice) -> None:
-        self._device, self._compiler = device, device.shared.compiler
-        self._build = self._compiler.program(_source())
-        self._compiler.expect_launch(self._build, _KERNEL, (1,))
-
-    @staticmethod
-    def is_possible(device: OpenCLDevice) -> bool:
-        return device.works_in_place and device.profile == "cpu" and device.shared.compiler.uses_pocl_cache
-
-    def finish_compiling(self) -> None:
-        """Leave the first chain nothing to compile, if need be by launching an empty one."""
-        import pyopencl as cl
-
-        if not self._compiler.prepare_launch(self._build.result(), _KERNEL, (1,), 1):
-            empty = self._chain([])
-            cl.enqueue_nd_range_kernel(self._device.queue, empty.handle, empty.global_size, empty.local_size)
-
-    def join(self, kernels: Sequence[Kernel]) -> list[Launch]:
-        """Return launches that repeat the last ones of `kernels`. Only compiled kernels can be joined."""
-        calls, launches = {kernel: _call_of(kernel) for kernel in kernels}, []
-        for can_join, group in itertools.groupby(kernels, lambda kernel: calls[kernel] is not None):
-            neighbours = list(group)
-            if can_join and len(neighbours) > 1:
-                launches.append(self._chain(list(filter(None, map(calls.get, neighbours)))))
-            else:
-                launches += map(Launch.of, neighbours)
-        return launches
-
-    def _chain(self, calls: Sequence[_Call]) -> Launch:
-        import pyopencl as cl
-
-        workers = min(self._device.cores, max((call.groups for call in calls), default=1))
-        counters = aligned_zeros((len(calls) * (workers + 1) + 1, _COUNTER_STRIDE), np.int32)
-        # An Array's memory outlives the launches that are still queued when it is dropped.
-        arrays = [Array(table) for table in (*_tables(calls), counters)]
-        for array in arrays:
-            array.initialize(self._device)
-        local_memory = cl.LocalMemory(max([1, *(call.local_bytes for call in calls)]))
-        sched_yield = ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value
-        handle = cl.Kernel(self._build.result(), _KERNEL)
-        others = np.int32(len(calls)), local_memory, np.uint64(sched_yield or 0)
-        for index, value in enumerate([*(array.devmem for array in arrays), *others]):
-            handle.set_arg(index, value)
-        return Launch(handle, (workers,), (1,), (arrays, calls))
+    def _append(self, value: bytes) -> int:
+        """Add `value`, aligned as a vector of its size would be, and return its offset."""
+        offset = round_up(len(self.data), min(_LINE_BYTES, 1 << (len(value) - 1).bit_length()))
+        self.data += bytes(offset - len(self.data)) + value
+        return offset
 
 
-def _call_of(kernel: Kernel) -> _Call | None:
-    """Return the kernel's last launch, or None if only PoCL can make it."""
+def record_of(kernel: Kernel) -> Record | None:
+    """Return the kernel's next launch, or None if only PoCL can make it.
+
+    Raise `OSError` if PoCL has yet to compile the kernel.
+    """
     import pyopencl as cl
 
     # A user's kernel may call printf, which needs PoCL.
-    if not kernel.program.is_built_in or kernel.local_size != (1,) or kernel.global_size is None:
+    if not kernel.program.is_built_in or kernel.local_size != (1,) or len(kernel.global_size or ()) != 1:
         return None
-    (groups,) = kernel.global_size
+    (groups,) = kernel.global_size or ()
     arguments: list[bytes | None] = []
     local_bytes, buffers = 0, []
     for value in kernel.arguments():
         if isinstance(value, bytes):
             arguments.append(value)
         elif isinstance(value, Array) and value.root.devmem is not None:
-            arguments.append(np.uint64(value.host.ctypes.data).tobytes())
+            arguments.append(struct.pack("P", value.root.host.ctypes.data + value.offset * value.itemsize))
             buffers.append(value.root.devmem)
         elif value is None or isinstance(value, Array):
-            arguments.append(bytes(8))
+            arguments.append(struct.pack("P", 0))
         elif isinstance(value, cl.LocalMemory) and not local_bytes:
             arguments.append(None)
             local_bytes = value.size
         else:
             return None
     # Local memory that the kernel's body declares becomes further arguments, which only PoCL knows.
-    query = cl.kernel_work_group_info.LOCAL_MEM_SIZE
-    declares_local = kernel.handle.get_work_group_info(query, kernel.device.handle) != local_bytes
-    if declares_local or groups >= pocl_cache.SMALL_GRID or len(arguments) > _MAX_ARGUMENTS:
+    query, device = cl.kernel_work_group_info.LOCAL_MEM_SIZE, kernel.device
+    if kernel.handle.get_work_group_info(query, device.handle) != local_bytes:
         return None
-    try:
-        function = pocl_cache.group_function(pocl_cache.bitcode_file(kernel.program.handle), kernel.name)
-    except OSError:  # Somebody has emptied the cache.
+    if not 0 < groups < pocl_cache.SMALL_GRID or len(arguments) > _MAX_ARGUMENTS:
         return None
-    return _Call(function, groups, arguments, local_bytes, buffers)
+    function = pocl_cache.group_function(pocl_cache.bitcode_file(kernel.program.handle), kernel.name)
+    record = Record(function, groups, arguments, device.handle.max_compute_units)
+    record.buffers = buffers
+    return record
 
 
-def _tables(calls: Sequence[_Call]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return the tables `launches`, `offsets` and `values` of ``chain.cl``."""
-    values = bytearray()
+class Chain:
+    """Queues the records of one stream. The stream is passed to each call, which avoids a reference cycle."""
 
-    def offset_of(value: bytes) -> int:
-        offset = len(values)
-        values.extend(value.ljust(round_up(len(value), _SLOT_BYTES), b"\0"))
-        return offset
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._handle: Any = None
+        #: The memory for records, its address and its ``pyopencl.Buffer``, and how much of it is used.
+        self._block, self._address, self._buffer, self._end = memoryview(b""), 0, None, 0
+        #: The event of the launch that ends with the last record.
+        self._event: Any = None
 
-    launches, offsets = [], list[int]()
-    for call in calls:
-        context = offset_of(pocl_cache.launch_context(call.groups))
-        launches.append((call.function, context, call.groups, len(offsets), len(call.arguments)))
-        offsets += [-1 if value is None else offset_of(value) for value in call.arguments]
-    return np.array(launches, np.uint64), np.array(offsets, np.int32), np.frombuffer(values, np.uint8)
+    def prepare(self, device: OpenCLDevice) -> None:
+        """Have the chain's own kernel compiled, so that a later launch does not wait for that."""
+        if self._handle is not None:
+            return
+        import pyopencl as cl
+
+        queue, compiler, libc = device.queue, device.shared.compiler, ctypes.PyDLL(None)
+        program = start_build(compiler).result()
+        is_compiled = compiler.prepare_launch(program, _KERNEL, (1,), 1)
+        with self._lock:
+            if self._handle is not None:
+                return
+            handle = cl.Kernel(program, _KERNEL)
+            handle.set_arg(2, cl.LocalMemory(device.local_memory))
+            for index, function in enumerate((libc.sched_yield, libc.usleep), 3):
+                handle.set_arg(index, struct.pack("P", ctypes.cast(function, ctypes.c_void_p).value))
+            self._take_gate = libc.pthread_spin_trylock
+            self._take_gate.argtypes = [ctypes.c_void_p]
+            self._last_event = pocl_cache.last_event_of(queue)
+            self._enqueue, self._workers = cl.enqueue_nd_range_kernel, (device.handle.max_compute_units,)
+            self._set_value = getattr(handle, "_set_arg_buf", handle.set_arg)
+            self._handle = handle
+        if not is_compiled:
+            self.add(device, Record(0, 0, [], *self._workers).data)
+
+    def add(self, device: OpenCLDevice, records: bytes | bytearray) -> Any:
+        """Queue the `data` of one or more records, and return an event that ends no earlier than they do."""
+        queue = device.queue
+        with self._lock:
+            # If Ctrl-C interrupts this, the next call starts a new chain.
+            event, self._event = self._event, None
+            if self._end + len(records) + _GATE.size > len(self._block):
+                event = None
+                self._renew_block(device, len(records) + _GATE.size)
+            start = self._end
+            end = self._end = start + len(records)
+            self._block[start + _GATE.size : end] = memoryview(records)[_GATE.size :]
+            _GATE.pack_into(self._block, end, _OPEN)
+            is_last = event is not None and self._last_event.value == event.int_ptr
+            if not is_last or self._take_gate(self._address + start) != 0:
+                self._set_value(1, _GATE.pack(start))
+                event = self._enqueue(queue, self._handle, self._workers, (1,))
+            self._event = event
+        return event
+
+    def _renew_block(self, device: OpenCLDevice, least_bytes: int) -> None:
+        import pyopencl as cl
+
+        if self._buffer is not None:
+            device.retire(self._buffer, None)
+        self._block, self._end = memoryview(b""), 0
+        block = aligned_bytes(max(_BLOCK_BYTES, least_bytes), device.alignment)
+        self._buffer = cl.Buffer(device.context, cl.mem_flags.USE_HOST_PTR, hostbuf=block)
+        self._handle.set_arg(0, self._buffer)
+        self._address, self._block = block.ctypes.data, block.data
+
+
+def new_chain(device: OpenCLDevice) -> Chain | None:
+    """Return a chain for a queue of `device`, or None if its launches have to be queued one by one."""
+    is_possible = device.works_in_place and device.profile == "cpu" and device.shared.compiler.uses_pocl_cache
+    is_wanted = not device.profiling and os.environ.get("VELES_LITE_CHAIN") != "0"
+    return Chain() if is_possible and is_wanted else None
+
+
+def start_build(compiler: Compiler) -> Future[Any]:
+    """Start to compile the chain's kernel, and return the future of its program."""
+    build = compiler.program(_source())
+    compiler.expect_launch(build, _KERNEL, (1,))
+    return build
 
 
 @functools.cache
 def _source() -> str:
-    defines = {"sizeof_dtype": 4, "MAX_ARGUMENTS": _MAX_ARGUMENTS, "COUNTER_STRIDE": _COUNTER_STRIDE}
-    prelude = sources.assemble({}, defines, np.dtype(np.float32))
+    defines = {"MAX_ARGUMENTS": _MAX_ARGUMENTS, "LINE_BYTES": _LINE_BYTES, "OPEN": _OPEN, "TAKEN": _TAKEN}
+    prelude = sources.assemble({}, {"sizeof_dtype": 4, **defines}, np.dtype(np.float32))
     text = Path(__file__).with_name("chain.cl").read_text(encoding="utf-8")
     return f'{prelude}#line 1 "chain.cl"\n{text}'

@@ -24,6 +24,9 @@ _EXACT_DIVISION = "-cl-fp32-correctly-rounded-divide-sqrt"
 #: ``ocl/common/builtins.cl`` declares those that the package's kernels need.
 WITHOUT_HEADER = ["-D_OPENCL_H_", "-DOWN_BUILTINS"]
 
+#: If one of these is turned off, PoCL does not keep the files that ``pocl_cache.py`` looks for.
+_CACHE_SWITCHES = ("POCL_KERNEL_CACHE", "POCL_WORK_GROUP_SPECIALIZATION")
+
 #: The size of a work-group, or None where the runtime chooses it.
 GroupSize = tuple[int, ...] | None
 
@@ -41,18 +44,12 @@ class Compiler:
         self._programs: OrderedDict[str, Future[Any]] = OrderedDict()
         self._index: ProgramIndex | None = None
         self._precompiler: Precompiler | None = None
-        # With its cache turned off, PoCL deletes a program's files together with the program.
-        has_cache = os.environ.get("POCL_KERNEL_CACHE", "1").startswith("1")
+        has_cache = all(os.environ.get(name, "1").startswith("1") for name in _CACHE_SWITCHES)
         #: Whether the functions of ``pocl_cache.py`` can be used.
         self.uses_pocl_cache = has_cache and is_pip_pocl(self._device.platform) and bool(pocl_cache.library())
         if self.uses_pocl_cache:
             self._index = ProgramIndex(context, [*_OPTIONS, *WITHOUT_HEADER])
             self._precompiler = Precompiler(self._device)
-
-    def warm_up(self) -> None:
-        """With an empty cache, have PoCL load its library of builtins while the caller does other work."""
-        if self._index is not None:
-            self._thread.submit(self._build_without_header, "__kernel void nothing() {}")
 
     def program(self, source: str) -> Future[Any]:
         """Return the future ``pyopencl.Program`` for `source`. A build that has failed is tried again."""

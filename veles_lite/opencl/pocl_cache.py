@@ -22,6 +22,8 @@ _BUFFER_BYTES = 1024
 _KERNEL_OFFSET, _GROUP_SIZE_OFFSET, _DEVICE_OFFSET = 0x10, 0x48, 0xB8
 #: The offset of the pointer to the hash in ``struct _cl_program``, and the size of a hash.
 _HASH_OFFSET, _HASH_BYTES = 0xE0, 41
+#: The offset of ``last_event`` in ``struct _cl_command_queue``.
+_LAST_EVENT_OFFSET = 0x80
 
 
 @functools.cache
@@ -95,3 +97,8 @@ def launch_context(groups: int) -> bytes:
         1,
     )
     return struct.pack("9N2PII", *group_counts, *offsets, *group_size, *printf_buffer, axes)
+
+
+def last_event_of(queue: Any) -> ctypes.c_size_t:
+    """Return the field of a ``pyopencl.CommandQueue`` that points to the event of its last command."""
+    return ctypes.c_size_t.from_address(queue.int_ptr + _LAST_EVENT_OFFSET)

@@ -6,8 +6,6 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from veles_lite.opencl.chains import Chainer, Launch
-
 if TYPE_CHECKING:
     from veles_lite.backends import OpenCLDevice
     from veles_lite.kernels import Kernel
@@ -27,25 +25,28 @@ class Replay:
 
         self._work, self._device, self._enqueue = work, device, cl.enqueue_nd_range_kernel
         self._calls = 0
-        self._chainer = Chainer(device) if Chainer.is_possible(device) else None
-        self._launches: list[Launch] | None = None
+        #: Once the work is recorded, each of these is a kernel, or the records of several for the chain.
+        self._launches: list[Kernel | bytes] | None = None
+        #: The buffers that those records point into.
+        self._buffers: list[object] = []
 
     def __call__(self) -> None:
-        if self._launches is not None and self._device.on_launch is None:
-            enqueue, queue = self._enqueue, self._device.queue
-            for handle, global_size, local_size, _ in self._launches:
-                enqueue(queue, handle, global_size, local_size)
+        device = self._device
+        if self._launches is not None and device.on_launch is None:
+            for launch in self._launches:
+                if not isinstance(launch, bytes):
+                    self._enqueue(device.queue, launch.handle, launch.global_size, launch.local_size)
+                elif device.chain is not None:
+                    device.chain.add(device, launch)
             return
         if self._calls == 1:
             self._record()
         else:
             self._work()
-        if self._calls == 0 and self._chainer is not None:
-            self._chainer.finish_compiling()
         self._calls += 1
 
     def _record(self) -> None:
-        if self._chainer is not None:
+        if self._device.chain is not None:
             self._device.sync()  # PoCL may still be compiling the kernels of the first call.
         kernels: list[Kernel] = []
         self._device.recordings[threading.get_ident()] = kernels
@@ -54,5 +55,16 @@ class Replay:
         finally:
             del self._device.recordings[threading.get_ident()]
         # A kernel that was launched twice has only its last arguments, so such work is never replayed.
-        if len(set(kernels)) == len(kernels):
-            self._launches = self._chainer.join(kernels) if self._chainer else list(map(Launch.of, kernels))
+        if len(set(kernels)) != len(kernels):
+            return
+        launches: list[Kernel | bytes] = []
+        for kernel in kernels:
+            if self._device.chain is None or (record := kernel.record()) is None:
+                launches.append(kernel)
+                continue
+            self._buffers += record.buffers
+            if launches and isinstance(launches[-1], bytes):
+                launches[-1] += record.data
+            else:
+                launches.append(bytes(record.data))
+        self._launches = launches
