@@ -306,10 +306,11 @@ class Kernel:
                 owner.change_count += 1
         try:
             # PoCL compiles a kernel at its first launch, and `on_launch` needs an event for each launch.
-            if device.chain is None or is_first or device.on_launch or (record := self.record()) is None:
+            chain = None if is_first or device.on_launch is not None else device.chain
+            if chain is None or (record := chain.record_for(self)) is None:
                 event = self._enqueue(device.queue, self.handle, self.global_size, self.local_size)
             else:
-                event = device.chain.add(device, record.data)
+                event = chain.add(device, record.data)
         except Exception:
             if missing := [str(index) for index, value in enumerate(bound) if value is _UNBOUND]:
                 raise TypeError(

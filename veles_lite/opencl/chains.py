@@ -142,6 +142,13 @@ class Chain:
         if not is_compiled:
             self.add(device, Record(0, 0, [], *self._workers).data)
 
+    def record_for(self, kernel: Kernel) -> Record | None:
+        """Return the record of a kernel that has been launched before, or None if PoCL should launch it.
+
+        On an idle queue a launch may well stay alone, and PoCL's own way is then the quicker one.
+        """
+        return kernel.record() if self._handle is not None and self._last_event.value else None
+
     def add(self, device: OpenCLDevice, records: bytes | bytearray) -> Any:
         """Queue the `data` of one or more records, and return an event that ends no earlier than they do."""
         queue = device.queue

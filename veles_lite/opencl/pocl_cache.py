@@ -73,7 +73,7 @@ def generate_code(program: Any, kernel: str, group_size: tuple[int, ...]) -> Non
     handle, command = cl.Kernel(program, kernel), ctypes.create_string_buffer(_BUFFER_BYTES)
     ctypes.c_void_p.from_buffer(command, _KERNEL_OFFSET).value = handle.int_ptr
     ctypes.c_void_p.from_buffer(command, _DEVICE_OFFSET).value = program.devices[0].int_ptr
-    (ctypes.c_size_t * 3).from_buffer(command, _GROUP_SIZE_OFFSET)[:] = [*group_size, 1, 1][:3]
+    struct.pack_into("3N", command, _GROUP_SIZE_OFFSET, *(*group_size, 1, 1)[:3])
     library().pocl_check_kernel_disk_cache(command, 1)
 
 
