@@ -172,7 +172,9 @@ def test_mistakes_at_the_start(trained, capsys, monkeypatch):
 def test_concurrent_requests_get_their_own_answers_and_build_no_kernel(tmp_path):
     soak.save_model(path := tmp_path / "net.safetensors")
     (cache := tmp_path / "kernels").mkdir()
-    with serving(path, "-a", "ocl", "--batch-size", 4, POCL_CACHE_DIR=str(cache)) as server:
+    # A compiling process could still be at work on a kernel that is never launched.
+    settings = {"POCL_CACHE_DIR": str(cache), "VELES_LITE_COMPILE_PROCESSES": "0"}
+    with serving(path, "-a", "ocl", "--batch-size", 4, **settings) as server:
         built = set(cache.rglob("*"))
         kinds = soak.crowd(server, load_model(path, device="numpy", batch_size=3), range(1000))
         assert kinds.total() == 1000 and kinds["hang-up"] == 20 and len(kinds) == 9
