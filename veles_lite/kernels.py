@@ -19,6 +19,7 @@ import numpy as np
 from veles_lite.engine.fallback import CompilerRefusal
 from veles_lite.error import BadFormatError, KernelBuildError
 from veles_lite.memory import Array
+from veles_lite.opencl.chains import Record, record_of
 from veles_lite.opencl.kernel_caches import cache_problem_clause
 from veles_lite.opencl.sources import is_built_in
 from veles_lite.support.arithmetic import ceil_div, round_up
@@ -62,6 +63,10 @@ class Program:
     ) -> None:
         self.device, self._handle, self.dtype, self.sizes, self.owner = device, handle, dtype, sizes, owner
         self._source = source
+        #: Whether the source is made of the package's own files alone.
+        self.is_built_in = is_built_in(source)
+        #: The future of a built-in program, whose kernels may be compiled in the background.
+        self._build = handle if self.is_pending and self.is_built_in else None
         if self.is_pending:
             device.pending_builds.add(self)
 
@@ -98,11 +103,16 @@ class Program:
             raise
         except cl.Error as error:
             message = f"The kernels of {self.owner} do not compile{cache_problem_clause()}.\n{error}"
-            if not is_built_in(self._source):
+            if not self.is_built_in:
                 raise KernelBuildError(message) from None
             refusal = CompilerRefusal(message)
             refusal.device, refusal.source = self.device, self._source
             raise refusal from None
+
+    def expect_launch(self, kernel: str, group_size: tuple[int, ...] | None) -> None:
+        """Let the compiler finish a kernel in the background. `Kernel` calls this."""
+        if self._build is not None:
+            self.device.shared.compiler.expect_launch(self._build, kernel, group_size)
 
     def kernel(self, name: str) -> Kernel:
         """Return a new kernel object with arguments of its own."""
@@ -120,11 +130,13 @@ class Kernel:
         self.name, self.owner, self.device = name, program.owner, program.device
         self.global_size: tuple[int, ...] | None = None
         self.local_size: tuple[int, ...] | None = None
-        self._program = program
+        self.program = program
         #: While the program's build is pending, the OpenCL kernel does not exist, and `set_arg` collects its
         #: indices and values here. This is None once the kernel exists.
         self._deferred_arguments: list[tuple[int, Any]] | None = []
         self._has_launched = False
+        #: The result of `record`, which is `_UNBOUND` whenever it has to be made anew.
+        self._record: Record | None = _UNBOUND
         if not program.is_pending:
             self._create_handle()
 
@@ -138,7 +150,7 @@ class Kernel:
         """Wait for the program, create the OpenCL kernel, and bind the arguments that were deferred."""
         import pyopencl as cl
 
-        program, built = self._program, self._program.handle
+        program, built = self.program, self.program.handle
         if self.name not in (names := built.kernel_names.split(";")):
             raise KernelBuildError(
                 f"The program of {self.owner} has no kernel {self.name!r}. {nearest_hint(self.name, names)}"
@@ -168,7 +180,7 @@ class Kernel:
     @property
     def dtype(self) -> np.dtype:
         """The floating-point type for which the kernel was built."""
-        return self._program.dtype
+        return self.program.dtype
 
     @property
     def max_group_size(self) -> int:
@@ -180,8 +192,11 @@ class Kernel:
 
     def over(self, global_size: Sequence[int], local_size: Sequence[int] | None = None) -> Self:
         """Set the work size of later launches."""
+        self._record = _UNBOUND
         self.global_size = tuple(map(int, global_size))
         self.local_size = None if local_size is None else tuple(map(int, local_size))
+        if not self._has_launched:
+            self.program.expect_launch(self.name, self.local_size)
         return self
 
     def spread(self, count: int, elements_each: int = 1) -> Self:
@@ -243,21 +258,33 @@ class Kernel:
         self._arguments[index] = value
         self._buffers.pop(index, None)  # This forces a new binding, even for another view of the same owner.
         if isinstance(value, Array):
-            self._arrays[index] = value.root
+            self._arrays[index], self._record = value.root, _UNBOUND
             return
         self._arrays.pop(index, None)
-        if isinstance(value, int):
-            value = struct.pack("i", value)
-        elif type(value) is float:
-            value = self._float_format.pack(value)
-        if isinstance(value, bytes | np.generic):
+        if type(value := self._packed(value)) is bytes:
             self._set_value(index, value)
         else:
             self.handle.set_arg(index, value)
+        if not isinstance(self._record, Record) or not self._record.change(index, value):
+            self._record = _UNBOUND
+
+    def arguments(self) -> list[Any]:
+        """Return all arguments of the last launch. Those that are passed by value are given as bytes."""
+        return list(map(self._packed, (*self._arguments, *map(int, self.program.sizes))))
+
+    def _packed(self, value: Any) -> Any:
+        if isinstance(value, int):
+            return struct.pack("i", value)
+        if type(value) is float:
+            return self._float_format.pack(value)
+        return value.tobytes() if isinstance(value, (np.generic, np.ndarray)) else value
 
     def __call__(self, *arguments: Any) -> Any:
-        """Bind `arguments` from the first index on, queue a launch, and return its ``pyopencl.Event``."""
-        if not self._has_launched:
+        """Bind `arguments` from the first index on, queue a launch, and return its ``pyopencl.Event``.
+
+        Launches that the device's chain has joined share one event.
+        """
+        if is_first := not self._has_launched:
             self._prepare_first_launch()
         bound, device = self._arguments, self.device
         for index, value in enumerate(arguments):
@@ -278,7 +305,12 @@ class Kernel:
             if self._writes[index]:
                 owner.change_count += 1
         try:
-            event = self._enqueue(device.queue, self.handle, self.global_size, self.local_size)
+            # PoCL compiles a kernel at its first launch, and `on_launch` needs an event for each launch.
+            chain = None if is_first or device.on_launch is not None else device.chain
+            if chain is None or (record := chain.record_for(self)) is None:
+                event = self._enqueue(device.queue, self.handle, self.global_size, self.local_size)
+            else:
+                event = chain.add(device, record.data)
         except Exception:
             if missing := [str(index) for index, value in enumerate(bound) if value is _UNBOUND]:
                 raise TypeError(
@@ -288,10 +320,22 @@ class Kernel:
         device.note_launch(self, event)
         return event
 
+    def record(self) -> Record | None:
+        """Return a launch with the bound arguments for the device's chain, or None if it cannot take one."""
+        if self._record is _UNBOUND:
+            try:
+                self._record = record_of(self)
+            except OSError:
+                return None
+        return self._record
+
     def _prepare_first_launch(self) -> None:
         if self._deferred_arguments is not None:
             self._create_handle()
-        self.device.shared.compiler.require_cache_space()  # PoCL compiles the kernel for its work size now.
+        items = max(self.global_size or [0])
+        self.device.shared.compiler.prepare_launch(self.program.handle, self.name, self.local_size, items)
+        if self.device.chain is not None and self.program.is_built_in:
+            self.device.chain.prepare(self.device)
         self._has_launched = True
 
     def _bind_buffer(self, index: int, array: Array) -> None:
@@ -305,7 +349,7 @@ class Kernel:
                 )
         array.initialize(self.device)
         owner = self._arrays[index] = array.root  # A plan may have moved the Array into an arena.
-        self._buffers[index] = owner.devmem
+        self._buffers[index], self._record = owner.devmem, _UNBOUND
         self.handle.set_arg(index, array.devmem)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from veles_lite.backends import OpenCLDevice
@@ -15,8 +15,9 @@ class Replay:
     """A faster stand-in for `work`, a function that only launches kernels, and always the same ones.
 
     The first call of `work` may launch more, for example to pack filters, so the second call is recorded.
-    Later calls only queue the recorded kernels again, with the arguments that are still bound to them. So no
-    other code may bind those kernels or write their Arrays. A replay does not raise the Arrays' versions.
+    Later calls only queue the recorded kernels again, with the same arguments, and joined into one launch if
+    the device allows that. So no other code may bind those kernels or write their Arrays. A replay does not
+    raise the Arrays' versions.
     """
 
     def __init__(self, work: Callable[[], object], device: OpenCLDevice) -> None:
@@ -24,14 +25,19 @@ class Replay:
 
         self._work, self._device, self._enqueue = work, device, cl.enqueue_nd_range_kernel
         self._calls = 0
-        #: The OpenCL kernel, the global size and the local size of each launch, once they are recorded.
-        self._launches: list[tuple[Any, ...]] | None = None
+        #: Once the work is recorded, each of these is a kernel, or the records of several for the chain.
+        self._launches: list[Kernel | bytes] | None = None
+        #: The buffers that those records point into.
+        self._buffers: list[object] = []
 
     def __call__(self) -> None:
-        if self._launches is not None and self._device.on_launch is None:
-            enqueue, queue = self._enqueue, self._device.queue
-            for handle, global_size, local_size in self._launches:
-                enqueue(queue, handle, global_size, local_size)
+        device = self._device
+        if self._launches is not None and device.on_launch is None:
+            for launch in self._launches:
+                if not isinstance(launch, bytes):
+                    self._enqueue(device.queue, launch.handle, launch.global_size, launch.local_size)
+                elif device.chain is not None:
+                    device.chain.add(device, launch)
             return
         if self._calls == 1:
             self._record()
@@ -40,6 +46,8 @@ class Replay:
         self._calls += 1
 
     def _record(self) -> None:
+        if self._device.chain is not None:
+            self._device.sync()  # PoCL may still be compiling the kernels of the first call.
         kernels: list[Kernel] = []
         self._device.recordings[threading.get_ident()] = kernels
         try:
@@ -47,5 +55,16 @@ class Replay:
         finally:
             del self._device.recordings[threading.get_ident()]
         # A kernel that was launched twice has only its last arguments, so such work is never replayed.
-        if len(set(kernels)) == len(kernels):
-            self._launches = [(each.handle, each.global_size, each.local_size) for each in kernels]
+        if len(set(kernels)) != len(kernels):
+            return
+        launches: list[Kernel | bytes] = []
+        for kernel in kernels:
+            if self._device.chain is None or (record := kernel.record()) is None:
+                launches.append(kernel)
+                continue
+            self._buffers += record.buffers
+            if launches and isinstance(launches[-1], bytes):
+                launches[-1] += record.data
+            else:
+                launches.append(bytes(record.data))
+        self._launches = launches
