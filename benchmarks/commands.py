@@ -85,12 +85,13 @@ def _export(module: Any, path: Path) -> None:
 def _predicting(folder: Path, device: OpenCLDevice) -> Iterator[Row]:
     veles_lite.save_model(folder / "resnet18", folder / "resnet18.safetensors")
     photos = sorted(map(str, folder.glob("large/train/*/*")))
-    for title, model, files, target in (
-        ("predict, 1 photo", "resnet18.safetensors", photos[:1], 0.6),
-        ("predict, 1, hub's files", "resnet18", photos[:1], None),
-        (f"predict, {len(photos)} photos", "resnet18.safetensors", photos, 1.7),
+    for title, model, files, options, target in (
+        ("predict, 1 photo", "resnet18.safetensors", photos[:1], [], 0.6),
+        ("predict, 1, hub's files", "resnet18", photos[:1], [], None),
+        (f"predict, {len(photos)} photos", "resnet18.safetensors", photos, [], 1.7),
+        (f"predict, {len(photos)} photos, --draft", "resnet18.safetensors", photos, ["--draft"], 1.7),
     ):
-        ours = ["-m", "veles_lite", "predict", model, *files, "-d", device.spec]
+        ours = ["-m", "veles_lite", "predict", model, *files, *options, "-d", device.spec]
         theirs = [str(_HERE / "predict_onnxruntime.py"), "resnet18.onnx", *files]
         run_python([*ours, "--output", "answers.csv"], folder)
         count = _ROUNDS if len(files) > 1 else _SHORT_ROUNDS

@@ -42,15 +42,19 @@
 #define HOT_TARGET \
     __attribute__((target("avx512f,avx512vl,avx512dq,avx512bw"), min_vector_width(512)))
 #define INLINE static inline __attribute__((always_inline)) HOT_TARGET
-#define HOT __attribute__((noinline)) HOT_TARGET void
 #else
 #define HOT_TARGET
 #define INLINE static inline __attribute__((always_inline))
-#define HOT INLINE void
 #endif
 /* This marks a function that is compiled once and on its own, which makes a large program much quicker to
  * build. */
 #define APART __attribute__((noinline)) HOT_TARGET
+/* PoCL compiles a kernel's own body three times, and a function that is not inlined only once. */
+#if GPU_PROFILE
+#define HOT INLINE void
+#else
+#define HOT APART void
+#endif
 
 /* Opens a kernel whose body is a HOT function. The body can use `worker` and `workers` for FOR_SHARE. First
  * define the kernel's parameters as name_PARAMETERS and their names as name_ARGUMENTS, since OpenCL C 1.2 has

@@ -106,7 +106,7 @@ def test_a_resnet_of_timm(architecture, tmp_path, without_libraries):
     assert set(net.gradients(np.ones((1, 3, 32, 40)), err_output=np.ones((1, 3)), device="numpy")) == set(
         dict(module.named_parameters())
     )
-    sizing = Sizing((32, 40), (35, 44), "cover", "bicubic", "round", draft=True)
+    sizing = Sizing((32, 40), (35, 44), "cover", "bicubic", "round")
     statistics = {"mean": (25.5, 51, 76.5), "std": (102, 127.5, 153)}
     assert net.signature.input == Input("x", (3, 32, 40), "NCHW", "float32", sizing, **statistics)
     assert net.signature.output == Output("output", "fc", (3,), "NC", "logits", ("a", "b", "c"))

@@ -100,11 +100,11 @@ def test_the_export_of_a_run_on_images_still_reads_them_and_names_their_classes(
     assert_close(*(model.predict(model.read(tmp_path / "photos")[1]) for model in (exported, ours)))
 
 
-def test_a_published_model_drafts_large_photos_unless_told_not_to(folder, tmp_path):
+def test_a_published_model_drafts_large_photos_only_if_told_to(folder, tmp_path):
     pixels = np.random.default_rng(0).integers(0, 256, (160, 160, 3), np.uint8)
     Image.fromarray(pixels).save(path := tmp_path / "photo.jpg")
     with Image.open(path) as image:
         exact = np.asarray(image.resize((40, 40), Image.Resampling.BICUBIC))[4:36, 4:36]
     model = veles_lite.load_model(folder, device="numpy", batch_size=1)
-    assert np.array_equal(model.read(path, draft=False)[1][0], exact)
-    assert not np.array_equal(model.read(path)[1][0], exact)
+    assert np.array_equal(model.read(path)[1][0], exact)
+    assert not np.array_equal(model.read(path, draft=True)[1][0], exact)

@@ -161,7 +161,6 @@ def _timm_input(pretrained_cfg: Mapping[str, Any], size: Size | None, channels: 
         filter=settings["interpolation"],
         centering="round",
         fill=fill,
-        draft=True,
     )
     return Input(resize=sizing, mean=tuple(mean), std=tuple(std))
 
@@ -197,7 +196,7 @@ def _read_transformers_config(
         model_input, size = _refusing_input(error, label), processors.likely_size(processor)
     size = _image_size(size or vision.get("image_size"))
     if size is not None and model_input.mean is not None and model_input.resize is None:
-        model_input = dataclasses.replace(model_input, resize=Sizing(size, scaled=size, draft=True))
+        model_input = dataclasses.replace(model_input, resize=Sizing(size, scaled=size))
     names = _class_names(config.get("id2label"))
     model_classes = " ".join(config.get("architectures") or ())
     count = len(names) if names else config.get("num_labels")

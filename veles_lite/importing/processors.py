@@ -231,7 +231,6 @@ def _sizing(name: str, settings: Mapping[str, Any]) -> Sizing | None:
         scaled=scaled,
         fit=fit if keeps_proportions else "stretch",
         filter=FILTERS[settings["resample"]],
-        draft=True,
     )
 
 

@@ -23,6 +23,9 @@ def pin(workers: set[int]) -> None:
     """
     for number, worker in enumerate(sorted(workers)):
         pin_one(worker, number, len(workers))
+        # A woken worker then does not take the core from the thread that is queueing further kernels.
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(worker, os.SCHED_BATCH, os.sched_param(0))
 
 
 def pin_one(worker: int, number: int, count: int) -> None:

@@ -98,7 +98,7 @@ class ImageOptions(Options):
     )
     draft: bool | None = option(
         None,
-        "let an imported model decode large JPEG files at a smaller size (the default)",
+        "let an imported model decode large JPEG files at a smaller size: quicker, but not exact",
         choices=(True, False),
         parse=bool,
         for_inputs=True,

@@ -232,8 +232,9 @@ class FilterLayer(Activated, _FilterUnit):
         if self.input_precision in ROUNDED_TYPES or not node.state:
             return None
         weights, (scale, shift, activation) = node.state["weights"], scaling
+        factors = scale if self.is_transposed else scale[:, None]
         state = {
-            "weights": (weights * (scale if self.is_transposed else scale[:, None])).astype(weights.dtype),
+            "weights": np.multiply(weights, factors, out=np.empty_like(weights)),
             "bias": (node.state.get("bias", 0) * scale + shift).astype(weights.dtype),
         }
         shapes = {name: values.shape for name, values in state.items()}
