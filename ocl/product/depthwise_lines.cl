@@ -41,9 +41,15 @@
 #define EACH_MEMBER(member) EACH(member, GROUP)
 #define MEMBER(from, member) spread(*(from), member)
 INLINE vec spread(const vec v, const int member) {
-    vec result;
-    EACH(lane, WIDTH) ((dtype *)&result)[lane] = ((const dtype *)&v)[lane / GROUP * GROUP + member];
-    return GROUP == 1 ? v : result;
+#if GROUP == 1
+    return v;
+#elif defined(__clang__) /* PoCL would call `shuffle` out of line. */
+    vec result = v;
+    EACH(lane, WIDTH) result[lane] = v[lane / GROUP * GROUP + member];
+    return result;
+#else
+    return shuffle(v, NAME_AT_WIDTH(as_u, mask_lane)(TO_MASK(LANES / GROUP * GROUP + member)));
+#endif
 }
 #else
 #define SPAN (GROUP / WIDTH)

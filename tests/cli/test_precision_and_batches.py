@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.numpy
 from PIL import Image
 
 from tests.support import device_for
@@ -17,7 +18,6 @@ from veles_lite.error import ConfigError
 from veles_lite.loader.formats import images
 from veles_lite.net.layer import INPUT_PRECISIONS
 from veles_lite.prediction import predictor
-from veles_lite.snapshots import container
 
 
 def precisions_of(run):
@@ -66,17 +66,17 @@ def photos(tiny):
 
 
 def test_a_few_images_go_singly_and_the_stored_weights_are_freed(cli, photos, monkeypatch):
-    sizes, read, stored = [], container.tensor_files.tensors_in, []
+    sizes, read, stored = [], safetensors.numpy.load_file, []
 
-    def remember(pieces):
-        stored.append(weakref.ref((tensors := read(pieces))["conv_relu_1/weights"]))
+    def remember(path):
+        stored.append(weakref.ref((tensors := read(path))["conv_relu_1/weights"]))
         return tensors
 
     def note(results):
         assert stored[-1]() is None
         sizes.append(results.frames_of.__self__.batch_size)
 
-    monkeypatch.setattr(container.tensor_files, "tensors_in", remember)
+    monkeypatch.setattr(safetensors.numpy, "load_file", remember)
     monkeypatch.setattr(predict, "_print_table", note)
     gc.disable()
     try:

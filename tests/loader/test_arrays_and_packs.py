@@ -167,7 +167,8 @@ def test_nothing_is_unpickled_and_absurd_headers_are_refused(tmp_path, monkeypat
 def test_a_pack_streams_the_batches_of_its_source(tmp_path, device):
     source, heard = image_folder(tmp_path / "images", images(70)), []
     summary = pack(source, tmp_path / "pack", image_size=4, progress=lambda *counts: heard.append(counts))
-    assert summary == describe(tmp_path / "pack") and heard == [(32, 70), (64, 70), (70, 70)]
+    assert summary == describe(tmp_path / "pack")
+    assert heard == [(done, 70) for done in (*range(8, 70, 8), 70)]
     assert (summary.kind, summary.sample_shape, summary.targets) == ("images", (4, 4, 3), "labels")
     settings = {"pipeline": [RandomTranslate(1)], "validation_ratio": 0.2}
     packed, direct = (

@@ -13,7 +13,7 @@ from tests.support import device_for
 from veles_lite import load_model
 from veles_lite.error import UserError
 from veles_lite.snapshots import SnapshotError, resume, save_snapshot
-from veles_lite.snapshots.container import read, serialise, write
+from veles_lite.snapshots.container import read
 
 
 @pytest.fixture(scope="module")
@@ -39,17 +39,6 @@ def test_any_safetensors_reader_finds_the_weights(path):
     assert json.loads(metadata["document"])["net"]["states"]["conv"]["weights"] == {"$tensor": "conv/weights"}
     forge(path)
     assert read(path).seed == 0
-
-
-def test_the_library_agrees_on_tensors_of_every_kind(path):
-    types = "?", "u1", "i2", "f2", "u4", "f4", "i8", "f8"
-    state = {f"{t}é{shape}": np.ones(shape, t) for t in types for shape in ((), (0, 2), (3, 1))}
-    write(path, serialise({"seed": 0, "units": {"unit": {"state": state}}}))
-    by_library = {name.removeprefix("unit/"): x for name, x in opened(path)[1].items()}
-    forge(path)  # The library writes the file anew.
-    for found in (by_library, read(path).units["unit"]["state"]):
-        for name, array in state.items():
-            np.testing.assert_array_equal(found[name], array, strict=True)
 
 
 def test_best_weights_that_equal_the_present_ones_are_stored_once(path):

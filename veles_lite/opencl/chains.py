@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
 _KERNEL = "run_chain"
 _MAX_ARGUMENTS = 256
-_LINE_BYTES, _BLOCK_BYTES = 64, 1 << 18
+_LINE_BYTES, _HALF_BLOCK_BYTES = 64, 1 << 18
 #: The struct ``Launch`` of ``chain.cl``.
 _LAUNCH = struct.Struct("6iQ")
 #: Python has no atomic operation, so a gate is a spin lock of glibc, which has these values on x86-64.
@@ -112,8 +112,12 @@ class Chain:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._handle: Any = None
-        #: The memory for records, its address and its ``pyopencl.Buffer``, and how much of it is used.
-        self._block, self._address, self._buffer, self._end = memoryview(b""), 0, None, 0
+        #: The memory for records, its address and its ``pyopencl.Buffer``. Its two halves take turns.
+        self._block, self._address, self._buffer = memoryview(b""), 0, None
+        #: Where the next record goes, and where the half that is being filled ends.
+        self._end = self._limit = 0
+        #: An event after which the other half is free.
+        self._other_half_event: Any = None
         #: The event of the launch that ends with the last record.
         self._event: Any = None
 
@@ -155,9 +159,9 @@ class Chain:
         with self._lock:
             # If Ctrl-C interrupts this, the next call starts a new chain.
             event, self._event = self._event, None
-            if self._end + len(records) + _GATE.size > len(self._block):
+            if self._end + len(records) + _GATE.size > self._limit:
                 event = None
-                self._renew_block(device, len(records) + _GATE.size)
+                self._change_halves(device, len(records) + _GATE.size)
             start = self._end
             end = self._end = start + len(records)
             self._block[start + _GATE.size : end] = memoryview(records)[_GATE.size :]
@@ -169,16 +173,29 @@ class Chain:
             self._event = event
         return event
 
-    def _renew_block(self, device: OpenCLDevice, least_bytes: int) -> None:
+    def _change_halves(self, device: OpenCLDevice, least_bytes: int) -> None:
+        """Go on in the other half of the block, or in a new block if that is too small."""
+        import pyopencl as cl
+
+        half = len(self._block) // 2
+        if least_bytes > half:
+            self._renew_block(device, max(_HALF_BLOCK_BYTES, round_up(least_bytes, _LINE_BYTES)))
+            return
+        if self._other_half_event is not None:
+            self._other_half_event.wait()
+        start = self._limit % len(self._block)
+        self._other_half_event, self._end, self._limit = cl.enqueue_marker(device.queue), start, start + half
+
+    def _renew_block(self, device: OpenCLDevice, half: int) -> None:
         import pyopencl as cl
 
         if self._buffer is not None:
             device.retire(self._buffer, None)
-        self._block, self._end = memoryview(b""), 0
-        block = aligned_bytes(max(_BLOCK_BYTES, least_bytes), device.alignment)
+        self._block, self._end, self._limit, self._other_half_event = memoryview(b""), 0, 0, None
+        block = aligned_bytes(2 * half, device.alignment)
         self._buffer = cl.Buffer(device.context, cl.mem_flags.USE_HOST_PTR, hostbuf=block)
         self._handle.set_arg(0, self._buffer)
-        self._address, self._block = block.ctypes.data, block.data
+        self._address, self._block, self._limit = block.ctypes.data, block.data, half
 
 
 def new_chain(device: OpenCLDevice) -> Chain | None:

@@ -14,12 +14,11 @@ import os
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
 from veles_lite.error import BadFormatError, UserError
-from veles_lite.snapshots import tensor_files
 from veles_lite.snapshots.upgrades import UPGRADES
 from veles_lite.snapshots.values import Encoder, decode
 from veles_lite.support.files import replacing
@@ -32,6 +31,8 @@ FORMAT, VERSION = "veles_lite.snapshot", 3
 _PLACEHOLDER_CHECKSUM = "0" * 64
 #: The first bytes of a zip archive, of the pickle protocols 2 to 5, and of a gzip file.
 _PICKLE_STARTS = (b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05", b"\x1f\x8b\x08")
+#: A safetensors file begins with the length of its header, in this many bytes.
+_HEADER_LENGTH_BYTES = 8
 
 
 class SnapshotError(BadFormatError):
@@ -66,30 +67,18 @@ class Snapshot:
         return blaming(self.path)
 
 
-class Content:
+class Content(NamedTuple):
     """The bytes of a snapshot file. They stay in pieces, since joining them would copy all the weights."""
 
-    def __init__(self, head: bytes, tensors: list[Any]) -> None:
-        self._head, self._tensors = head, tensors
-        self.size = len(head) + sum(map(len, tensors))
-        hasher = ThreadPoolExecutor(1)
-        self._checksum = hasher.submit(_hash, [head, *tensors])
-        hasher.shutdown(wait=False)
-
-    @property
-    def checksum(self) -> str:
-        return self._checksum.result()
-
-    def write_to(self, file: BinaryIO) -> None:
-        """Write the tensors while they are being hashed, and then the head with the checksum."""
-        file.seek(len(self._head))
-        file.writelines(self._tensors)
-        file.seek(0)
-        file.write(_with_checksum(self._head, _PLACEHOLDER_CHECKSUM, self.checksum))
+    before_checksum: memoryview
+    checksum: bytes
+    after_checksum: memoryview
 
 
 def serialise(document: Mapping[str, Any]) -> Content:
     """Encode a document as the bytes of a snapshot file."""
+    from safetensors.numpy import save
+
     encode = Encoder()
     # Units are encoded first, so that the tensors that the net shares with them are called
     # <unit>/<attribute>.
@@ -101,35 +90,40 @@ def serialise(document: Mapping[str, Any]) -> Content:
         "sha256": _PLACEHOLDER_CHECKSUM,
         "document": json.dumps(rest | {"units": units}, allow_nan=False, separators=(",", ":")),
     }
-    head, *tensors = tensor_files.pieces_of(encode.tensors, metadata)
-    return Content(head, tensors)
+    blank = save(encode.tensors, metadata)
+    at, view = _offset_of(_PLACEHOLDER_CHECKSUM, blank), memoryview(blank)
+    checksum = hashlib.sha256(blank).hexdigest().encode()
+    return Content(view[:at], checksum, view[at + len(_PLACEHOLDER_CHECKSUM) :])
 
 
-def write(path: Path, content: Content) -> None:
+def write(path: Path, pieces: Content) -> None:
     """Replace the file `path`. If that fails, the file that was there stays intact."""
     try:
         with replacing(path) as temporary, temporary.open("wb") as file:
-            content.write_to(file)
+            file.writelines(pieces)
     except OSError as error:
         kept = " The snapshot that was there before is whole." if path.is_file() else ""
-        size = content.size
+        size = sum(map(len, pieces))
         raise SnapshotError(f"Cannot write {path} ({size:,} bytes): {error.strerror}.{kept}") from error
 
 
 def read(path: str | os.PathLike[str], in_folder: str = LAST) -> Snapshot:
     """Read and verify a snapshot. A run's folder stands for its file `in_folder`."""
+    from safetensors.numpy import load_file
+
     path = Path(path).expanduser()
     path = path / in_folder if path.is_dir() else path
     if not path.is_file():
         raise SnapshotError(f"There is no snapshot {path}.")
-    with path.open("rb") as file:
+    with path.open("rb") as file, ThreadPoolExecutor(1) as hasher:
         metadata = _metadata_of(path)
+        checksum, version = str(metadata.get("sha256")), str(metadata.get("format_version"))
+        hashing = hasher.submit(_checksum_of_contents, file, checksum)
+        with blaming(path):
+            tensors = load_file(path)
+        is_intact = hashing.result() == checksum
         if not os.path.samestat(os.fstat(file.fileno()), path.stat()):
             return read(path)  # A live run replaced the file after it was opened.
-        checksum, version = str(metadata.get("sha256")), str(metadata.get("format_version"))
-        with blaming(path):
-            pieces, found = _read_and_hash(file, checksum)
-    is_intact = found == checksum
     if version.isdecimal() and version not in map(str, (*UPGRADES, VERSION)):
         raise SnapshotError(
             f"{path} has the format version {version:.20}, and this veles_lite reads 1 to {VERSION}. "
@@ -138,7 +132,7 @@ def read(path: str | os.PathLike[str], in_folder: str = LAST) -> Snapshot:
     if not is_intact:
         raise SnapshotError(f"{path} is damaged: its checksum does not match its contents.")
     with blaming(path):
-        document = decode(json.loads(metadata["document"]), tensor_files.tensors_in(pieces))
+        document = decode(json.loads(metadata["document"]), tensors)
         for unit in _typed_field(document, "units", dict).values():
             _typed_field(unit, "state", dict)
         for earlier in range(int(version), VERSION):
@@ -207,28 +201,20 @@ def _metadata_of(path: Path) -> dict[str, str]:
     )
 
 
-def _with_checksum(head: bytes, old: str, new: str) -> bytes:
-    """Return the head of a file with another checksum. Only the first occurrence of `old` is the checksum."""
-    return head.replace(f'"{old}"'.encode(errors="replace"), f'"{new}"'.encode(), 1)
+def _offset_of(checksum: str, content: bytes) -> int:
+    """Return the offset of the checksum's first occurrence, which is in the header, or 0 if it has none."""
+    return content.find(f'"{checksum}"'.encode(errors="replace")) + 1
 
 
-def _hash(pieces: list[Any]) -> str:
-    digest = hashlib.sha256()
-    for piece in pieces:
-        digest.update(piece)
-    return digest.hexdigest()
-
-
-def _read_and_hash(file: BinaryIO, stated: str) -> tuple[list[Any], str]:
-    """Return the pieces of a file whose header has the `stated` checksum, and its true checksum."""
-    reader = tensor_files.read_pieces(file)
-    pieces = [next(reader)]
-    digest = hashlib.sha256(_with_checksum(pieces[0], stated, _PLACEHOLDER_CHECKSUM))
-    with ThreadPoolExecutor(1) as hasher:  # It hashes one piece while the next is read.
-        for piece in reader:
-            hasher.submit(digest.update, piece)
-            pieces.append(piece)
-    return pieces, digest.hexdigest()
+def _checksum_of_contents(file: BinaryIO, stated: str) -> str:
+    """Return the true checksum of a file whose header has the `stated` one."""
+    length = file.read(_HEADER_LENGTH_BYTES)
+    head = length + file.read(int.from_bytes(length, "little"))
+    at = _offset_of(stated, head)
+    digest = hashlib.sha256(
+        head[:at] + _PLACEHOLDER_CHECKSUM.encode() + head[at + len(_PLACEHOLDER_CHECKSUM) :]
+    )
+    return hashlib.file_digest(file, lambda: digest).hexdigest()  # type: ignore[arg-type]
 
 
 def _check_net_states(net: Mapping[str, Any], units: Mapping[str, Any]) -> None:

@@ -211,7 +211,7 @@ class Snapshotter(Unit):
         if is_best and not is_new_folder:
             container.write(best, content)
         container.write(last, content)
-        self._checksum = content.checksum
+        self._checksum = content.checksum.decode()
         # In a new folder the last file comes first, since the run could not be resumed without it.
         if is_best and is_new_folder:
             container.write(best, content)
