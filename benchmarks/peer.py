@@ -46,10 +46,14 @@ def wait_for(device: torch.device) -> None:
         torch.cuda.synchronize()
 
 
+def relative_error(ours: Any, theirs: Any) -> float:
+    ours, theirs = np.asarray(ours, float), np.asarray(theirs, float)
+    return float(np.linalg.norm(ours - theirs) / np.linalg.norm(theirs))
+
+
 def require_agreement(what: str, ours: Any, theirs: Any, tolerance: float = 1e-3) -> None:
     """Stop unless the difference is within `tolerance` of the peer's norm."""
-    ours, theirs = np.asarray(ours, float), np.asarray(theirs, float)
-    error = np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)
+    error = relative_error(ours, theirs)
     if not error <= tolerance:
         raise SystemExit(f"{what}: the two sides differ by {error:.2g}, so their times cannot be compared.")
 

@@ -105,16 +105,25 @@ def _training(
         )
     with contextlib.ExitStack() as stack:
         first_start = _Side(stack, *arguments, "ieee", **caches).start
+    tolerances = {"ieee": (peer.TOLERANCE["ieee"], peer.TOLERANCE["ieee"])}
+    if where == "cpu":  # On a GPU, "fast" is float32.
+        with contextlib.ExitStack() as stack:
+            _Side(stack, *arguments, "fast")  # Compiling would count in its memory.
+        with contextlib.ExitStack() as stack:
+            in_bfloat16 = _Side(stack, *arguments, "bfloat16")
     with contextlib.ExitStack() as stack:
         ours = {"ieee": _Side(stack, *arguments, "ieee", **caches)}
-        if where == "cpu":  # On a GPU, "fast" is float32.
+        if where == "cpu":
             ours["fast"] = _Side(stack, *arguments, "fast")
         peers = {
             mode: _Side(stack, "theirs", str(folder), name, mode, torch.get_num_threads(), where)
             for mode in modes
         }
+        if "fast" in ours:
+            # An untrained deep net magnifies any rounding, so the measure is how far bfloat16 strays in it.
+            tolerances["fast"] = _errors(in_bfloat16, peers["NCHW"])
         for precision, side in ours.items():
-            _require_agreement(f"{name} in {precision}", side, peers, peer.TOLERANCE[precision])
+            _require_agreement(f"{name} in {precision}", side, peers, *tolerances[precision])
         for _ in range(_WARMING_ROUNDS + _ROUNDS):
             for side in (*ours.values(), *peers.values()):
                 side.time_steps(1 if where == "cpu" else _GPU_STEPS)
@@ -128,15 +137,27 @@ def _training(
         yield _row(f"{row.name}, fast", ours["fast"], peers, aims.fast, aims.memory)
 
 
-def _require_agreement(what: str, ours: _Side, peers: dict[str, _Side], tolerance: float) -> None:
+def _gradient_norms(ours: _Side, theirs: _Side) -> tuple[list[float], list[float]]:
+    expected = theirs.first["gradients"]
+    return [ours.first["gradients"][key] for key in expected], list(expected.values())
+
+
+def _errors(ours: _Side, theirs: _Side) -> tuple[float, float]:
+    """Return how far the first step's logits and gradients are from the peer's."""
+    logits = ours.first["logits"], theirs.first["logits"]
+    return peer.relative_error(*logits), peer.relative_error(*_gradient_norms(ours, theirs))
+
+
+def _require_agreement(
+    what: str, ours: _Side, peers: dict[str, _Side], logits: float, gradients: float
+) -> None:
+    """Stop unless the first step agrees with the peers', to the tolerances `logits` and `gradients`."""
     for mode, side in peers.items():
         peer.require_agreement(
-            f"{what}, logits in {mode}", ours.first["logits"], side.first["logits"], tolerance
+            f"{what}, logits in {mode}", ours.first["logits"], side.first["logits"], logits
         )
     # PyTorch's own modes differ by rounding, which deep gradients magnify. Its plainest one is the judge.
-    theirs = peers["NCHW"].first["gradients"]
-    mine = [ours.first["gradients"][key] for key in theirs]
-    peer.require_agreement(f"{what}, gradients", mine, list(theirs.values()), tolerance)
+    peer.require_agreement(f"{what}, gradients", *_gradient_norms(ours, peers["NCHW"]), gradients)
 
 
 def _row(name: str, ours: _Side, peers: dict[str, _Side], speed: float | None, memory: float | None) -> Row:
