@@ -48,8 +48,9 @@ _CACHE_LINE = 16
 _LEAST_TILE_COLUMNS = 64
 #: Fewer vector multiply-adds than this do not repay waking another thread.
 _LEAST_CORE_COST = 12_000
-#: With this many rows for each core, it costs little that each of them packs all of B.
-_LEAST_CORE_ROWS = 192
+#: With this many rows for each core, it costs little that each of them packs all of B. A product in pairs
+#: comes back to C sooner, and so gains with half as many.
+_LEAST_CORE_ROWS = 384
 #: Starting and storing a register block costs as much as this many steps.
 _STEPS_PER_BLOCK = 8
 #: Fetching and packing a tile costs as much as multiplying it by this many rows.
@@ -261,7 +262,8 @@ class _Schedule:
         has_one_b = product.repeats * choice.splits == len({block.b_base for block in product.blocks}) == 1
         rows = sum(len(block.rows) for block in product.blocks)
         has_many_chunks = product.steps.length > 2 * choice.chunk
-        return has_one_b and has_many_chunks and rows >= _LEAST_CORE_ROWS * self._spec.device.cores
+        least_rows = _LEAST_CORE_ROWS // 2 if choice.is_in_pairs else _LEAST_CORE_ROWS
+        return has_one_b and has_many_chunks and rows >= least_rows * self._spec.device.cores
 
     def _tile_shape(self) -> tuple[int, list[int]]:
         """Return the most steps that a tile has, and the panels at which the tiles begin and end."""
