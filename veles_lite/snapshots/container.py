@@ -8,13 +8,14 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import hashlib
+import io
 import json
 import logging
 import os
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -206,7 +207,7 @@ def _offset_of(checksum: str, content: bytes) -> int:
     return content.find(f'"{checksum}"'.encode(errors="replace")) + 1
 
 
-def _checksum_of_contents(file: BinaryIO, stated: str) -> str:
+def _checksum_of_contents(file: io.BufferedReader, stated: str) -> str:
     """Return the true checksum of a file whose header has the `stated` one."""
     length = file.read(_HEADER_LENGTH_BYTES)
     head = length + file.read(int.from_bytes(length, "little"))
@@ -214,7 +215,7 @@ def _checksum_of_contents(file: BinaryIO, stated: str) -> str:
     digest = hashlib.sha256(
         head[:at] + _PLACEHOLDER_CHECKSUM.encode() + head[at + len(_PLACEHOLDER_CHECKSUM) :]
     )
-    return hashlib.file_digest(file, lambda: digest).hexdigest()  # type: ignore[arg-type]
+    return hashlib.file_digest(file, lambda: digest).hexdigest()
 
 
 def _check_net_states(net: Mapping[str, Any], units: Mapping[str, Any]) -> None:
